@@ -1,0 +1,3 @@
+//! The `allhands` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Internal to allhands: contexts, teams and the progress engine.

@@ -1,0 +1,1 @@
+//! Internal to allhands: datatypes and reduction kernels.

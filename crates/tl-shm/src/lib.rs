@@ -1,0 +1,1 @@
+//! Internal to allhands: the transport between ranks of one host.

@@ -1,0 +1,1 @@
+//! The UCC C API on allhands, built as libucc.so.

@@ -1,0 +1,1 @@
+//! Internal to allhands: UCX bindings, loaded at run time.

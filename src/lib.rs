@@ -1,0 +1,1 @@
+//! Collective communication over shared memory and UCX.
