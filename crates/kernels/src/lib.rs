@@ -1,1 +1,110 @@
 //! Internal to allhands: datatypes and reduction kernels.
+//!
+//! A [`Kernel`] reduces untyped bytes with the widest vector instructions that the processor has.
+//! Ranks on different processors must agree bit for bit, so every result is pinned down:
+//!
+//! - Integers wrap. Their average is the wrapped sum, divided and rounded toward zero.
+//! - Logical operations give 0 or 1.
+//! - Floats round to nearest even, and multiplications are never fused with additions.
+//! - `Min` and `Max` are IEEE 754-2019's `minimum` and `maximum`: a NaN wins, and -0 is below +0.
+//! - Wherever `combine` or `average` yields a NaN, it is the positive quiet NaN without payload.
+//! - `MinLoc` and `MaxLoc` return one of the two pairs unchanged. A NaN wins, and the lower index
+//!   wins among values that compare equal or are both NaN.
+
+mod element;
+mod halves;
+mod isa;
+mod loops;
+mod table;
+#[cfg(test)]
+mod tests;
+mod types;
+#[cfg(target_arch = "x86_64")]
+mod x87;
+
+use table::{Entry, Table};
+pub use types::{Datatype, Located, Op};
+
+const CACHE_LINE: usize = 64;
+/// From this many bytes on, it pays to start the vector loop on a cache line of the output.
+const ALIGN_FROM: usize = 2048;
+
+/// The code for one operation on one datatype.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel(&'static Entry);
+
+impl Kernel {
+    /// Looks up the kernel, or returns `None` if the pair has no meaning.
+    ///
+    /// With `wide`, which only [`Datatype::is_half`] types have, [`combine`](Self::combine) and
+    /// [`average`](Self::average) work on `f32`.
+    #[inline]
+    pub fn new(datatype: Datatype, op: Op, wide: bool) -> Option<Kernel> {
+        Table::best().find(datatype, op, wide).map(Kernel)
+    }
+
+    /// Sets `into[i] = left[i] op right[i]`. [`Op::Avg`] sums.
+    ///
+    /// # Safety
+    /// All three point to `bytes` valid bytes, a whole number of elements, at any alignment.
+    /// `into` either equals an input or does not overlap it.
+    #[inline]
+    pub unsafe fn combine(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
+        // SAFETY: the caller vouches for the buffers, and the table for the instruction set.
+        unsafe {
+            if bytes < ALIGN_FROM {
+                (self.0.combine)(into, left, right, bytes);
+            } else {
+                self.combine_aligned(into, left, right, bytes);
+            }
+        }
+    }
+
+    /// A vector store that straddles two cache lines costs as much as two.
+    #[inline(never)]
+    unsafe fn combine_aligned(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
+        let head = (into.addr().wrapping_neg() % CACHE_LINE) & !(self.0.element_size - 1);
+        // SAFETY: as for `combine`; `head` is a whole number of elements and less than `bytes`.
+        unsafe {
+            (self.0.combine)(into, left, right, head);
+            (self.0.combine)(into.add(head), left.add(head), right.add(head), bytes - head);
+        }
+    }
+
+    /// Divides every element by `ranks`, which turns a sum into an average. Leaves pairs alone.
+    ///
+    /// # Safety
+    /// `data` points to `bytes` valid bytes, a whole number of elements, at any alignment.
+    #[inline]
+    pub unsafe fn average(&self, data: *mut u8, bytes: usize, ranks: u32) {
+        // SAFETY: the caller vouches for the buffer, and the table for the instruction set.
+        unsafe { (self.0.average)(data, bytes, ranks.max(1)) }
+    }
+
+    /// Converts 16-bit floats to `f32`, exactly. Other datatypes are copied.
+    ///
+    /// # Safety
+    /// `from` points to `narrow_bytes` valid bytes and `into` to as many converted elements, at
+    /// any alignment. They do not overlap.
+    #[inline]
+    pub unsafe fn widen(&self, into: *mut u8, from: *const u8, narrow_bytes: usize) {
+        // SAFETY: the caller vouches for the buffers, and the table for the instruction set.
+        unsafe { (self.0.widen)(into, from, narrow_bytes) }
+    }
+
+    /// Rounds `f32` to 16-bit floats, to nearest even. Other datatypes are copied.
+    ///
+    /// # Safety
+    /// `into` points to `narrow_bytes` valid bytes and `from` to as many unconverted elements, at
+    /// any alignment. They do not overlap.
+    #[inline]
+    pub unsafe fn narrow(&self, into: *mut u8, from: *const u8, narrow_bytes: usize) {
+        // SAFETY: the caller vouches for the buffers, and the table for the instruction set.
+        unsafe { (self.0.narrow)(into, from, narrow_bytes) }
+    }
+}
+
+/// Names the instructions that kernels use here: `avx512`, `avx2`, `sse2`, `neon` or `portable`.
+pub fn instruction_set() -> &'static str {
+    Table::best().name
+}
