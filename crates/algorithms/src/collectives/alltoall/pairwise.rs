@@ -1,0 +1,31 @@
+use crate::builder::{Blocks, PlanBuilder};
+use crate::peers::Group;
+
+/// Pairwise alltoall: `⌈(n - 1) / (k - 1)⌉` rounds, each with the next `k - 1` ranks on either side.
+/// `(n - 1) b` bytes. At radix `n` it is the flat alltoall of one round.
+///
+/// The rank's own block is copied while the first messages travel, unless it `stays` where it is.
+pub fn pairwise(
+    plan: &mut PlanBuilder,
+    group: Group,
+    radix: u32,
+    input: Blocks,
+    output: Blocks,
+    stays: bool,
+) {
+    if group.size == 1 {
+        plan.round().copy(input.of(0), output.of(0));
+    }
+    for batch in group.batches(radix) {
+        plan.round();
+        for peer in batch.clone().map(|distance| group.ahead(distance)) {
+            plan.send(group.rank(peer), input.of(peer));
+        }
+        if batch.start == 1 && !stays {
+            plan.copy(input.of(group.me), output.of(group.me));
+        }
+        for peer in batch.map(|distance| group.behind(distance)) {
+            plan.recv(group.rank(peer), output.of(peer));
+        }
+    }
+}
