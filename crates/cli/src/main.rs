@@ -1,3 +1,52 @@
 //! The `allhands` command.
 
-fn main() {}
+mod launch;
+mod run;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// What a subcommand returns: its exit status, or an error that is printed and gives status 1.
+type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+
+/// Run, measure and inspect collective programs.
+#[derive(Parser)]
+#[command(name = "allhands", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start the ranks of a program on this machine
+    Run(run::Args),
+    /// Print a completion script for a shell
+    Completions {
+        /// The shell that will read the script
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+        Command::Completions { shell } => completions(shell),
+    };
+    outcome.unwrap_or_else(|error| {
+        // A reader that has seen enough, such as `head`, is no error worth a message.
+        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            let _ = writeln!(io::stderr(), "allhands: {error}");
+        }
+        ExitCode::FAILURE
+    })
+}
+
+fn completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "allhands", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,6 +1,22 @@
 //! Internal to allhands: the out-of-band trait and its channels.
 
+mod env;
+mod ranks;
+mod tcp;
+mod threads;
+
 use std::io;
+
+pub use env::{VARIABLES, from_env};
+pub use tcp::Rendezvous;
+pub use threads::Threads;
+
+/// The launcher's side of [`from_env`], for `allhands run`.
+pub mod launcher {
+    pub use crate::env::{LIBUCC, rank_variables};
+    pub use crate::ranks::name_ranks;
+    pub use crate::tcp::Server;
+}
 
 /// A channel on which the ranks of a job can meet before the library connects them.
 ///
@@ -19,4 +35,34 @@ pub trait Oob: Send + 'static {
 
     /// Advances the allgather without blocking. At its end, returns all ranks' data in rank order.
     fn poll(&mut self) -> io::Result<Option<Vec<u8>>>;
+}
+
+impl Oob for Box<dyn Oob> {
+    fn rank(&self) -> usize {
+        (**self).rank()
+    }
+
+    fn size(&self) -> usize {
+        (**self).size()
+    }
+
+    fn start(&mut self, data: &[u8]) -> io::Result<()> {
+        (**self).start(data)
+    }
+
+    fn poll(&mut self) -> io::Result<Option<Vec<u8>>> {
+        (**self).poll()
+    }
+}
+
+fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message.into())
+}
+
+fn already_started() -> io::Error {
+    invalid("an allgather is still under way on this channel; poll it to its end before starting another")
+}
+
+fn not_started() -> io::Error {
+    invalid("no allgather is under way on this channel; start one before polling")
 }

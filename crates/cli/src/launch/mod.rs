@@ -1,0 +1,146 @@
+//! Starts the ranks of a job on this machine, and leaves nothing of them behind.
+//!
+//! The process that the user started, the *launcher*, only passes signals on to its child, the *supervisor*,
+//! which starts the ranks, serves their rendezvous and forwards their output. Each of the two adopts orphans,
+//! so whichever is killed, the other finds and ends all that the ranks started. All stay in the user's process
+//! group, so the terminal's job control works and rank 0 can read from it.
+
+mod cores;
+mod output;
+mod signals;
+mod supervisor;
+mod tree;
+mod verdict;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command, ExitCode, Stdio};
+use std::time::Duration;
+use std::{io, thread};
+
+use rustix::process::{Pid, kill_process};
+
+use self::signals::Signals;
+pub use self::supervisor::supervise;
+
+/// How to start the ranks.
+#[derive(clap::Args, Clone, Debug)]
+pub struct Job {
+    /// The number of ranks
+    #[arg(short = 'n', long, value_name = "N", value_parser = count)]
+    pub ranks: usize,
+
+    /// Play K hosts: consecutive ranks share one, and use UCX to reach the others
+    #[arg(long, value_name = "K", value_parser = count)]
+    pub nodes: Option<usize>,
+
+    /// Let the other ranks go on when one fails. Succeed if some rank does and all others were killed by signals
+    #[arg(long)]
+    pub keep_going: bool,
+
+    /// Do not bind ranks to cores of their own
+    #[arg(long)]
+    pub no_bind: bool,
+
+    /// How long ranks have to end by themselves after a failure or a signal
+    #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = seconds)]
+    pub grace: Duration,
+
+    /// Variables to set for the ranks.
+    #[arg(skip)]
+    pub env: Vec<(OsString, OsString)>,
+}
+
+fn count(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|count| (1..=65536).contains(count)).ok_or("give a whole number from 1 to 65536")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0 to 1000000")
+}
+
+#[allow(dead_code, reason = "for the subcommands that start copies of this command")]
+impl Job {
+    /// A job of `ranks` ranks with the defaults of `allhands run`.
+    pub fn new(ranks: usize) -> Job {
+        Job {
+            ranks,
+            nodes: None,
+            keep_going: false,
+            no_bind: false,
+            grace: Duration::from_secs(2),
+            env: Vec::new(),
+        }
+    }
+
+    /// The command that runs this executable with `args`.
+    pub fn own_command(args: impl IntoIterator<Item = impl Into<OsString>>) -> io::Result<Vec<OsString>> {
+        Ok([std::env::current_exe()?.into()].into_iter().chain(args.into_iter().map(Into::into)).collect())
+    }
+
+    /// Like [`run`](Self::run), but returns the ranks' standard output, or an error if the job fails.
+    pub fn output(&self, command: &[OsString]) -> io::Result<String> {
+        let (reader, writer) = io::pipe()?;
+        let mut collector = None;
+        let collect = || collector = Some(thread::spawn(|| io::read_to_string(reader)));
+        match self.launch(command, writer.into(), collect)? {
+            0 => collector.and_then(|thread| thread.join().ok()).unwrap_or(Err(io::ErrorKind::Other.into())),
+            status => Err(io::Error::other(format!("the ranks failed with status {status}"))),
+        }
+    }
+}
+
+impl Job {
+    /// Runs `command`, a program and its arguments, on every rank, and returns the job's status.
+    pub fn run(&self, command: &[OsString]) -> io::Result<ExitCode> {
+        self.launch(command, Stdio::inherit(), || {}).map(ExitCode::from)
+    }
+
+    /// Calls `started` while signals are blocked, so that threads which it spawns do not take them.
+    fn launch(&self, command: &[OsString], stdout: Stdio, started: impl FnOnce()) -> io::Result<u8> {
+        if let Some(nodes) = self.nodes.filter(|&nodes| nodes > self.ranks) {
+            let ranks = self.ranks;
+            return Err(io::Error::other(format!(
+                "--nodes {nodes} needs at least {nodes} ranks, but there are {ranks}; lower it or raise -n"
+            )));
+        }
+        let signals = Signals::catch()?;
+        let unrelated = tree::adopt_orphans()?;
+        let mut supervisor = self.supervisor(command)?.stdout(stdout).spawn()?;
+        started();
+        let status = loop {
+            if let Some(status) = supervisor.try_wait()? {
+                break status;
+            }
+            // The time limit matters only if another thread of the caller takes the SIGCHLD.
+            if let Some(caught) =
+                signals.next(Some(Duration::from_millis(100)))?.filter(|c| c.needs_forwarding)
+            {
+                kill_process(Pid::from_child(&supervisor), caught.signal)?;
+            }
+        };
+        match status.code() {
+            Some(code) => Ok(code as u8),
+            None => {
+                tree::kill_descendants(&unrelated);
+                Err(io::Error::other(format!("the ranks' supervisor {}", verdict::describe(status))))
+            }
+        }
+    }
+
+    fn supervisor(&self, command: &[OsString]) -> io::Result<Command> {
+        let mut supervisor = Command::new(std::env::current_exe()?);
+        supervisor
+            .arg0("allhands")
+            .args(["run", &format!("--supervise-for={}", process::id()), &format!("--ranks={}", self.ranks)])
+            .arg(format!("--grace={}", self.grace.as_secs_f64()))
+            .args(self.nodes.map(|nodes| format!("--nodes={nodes}")))
+            .args(self.keep_going.then_some("--keep-going"))
+            .args(self.no_bind.then_some("--no-bind"))
+            .arg("--")
+            .args(command)
+            .envs(self.env.iter().cloned());
+        Ok(supervisor)
+    }
+}

@@ -1,0 +1,234 @@
+//! The ranks' parent: it starts them, watches them, and ends them when the job is over.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io::{self, PipeWriter, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use allhands_oob::launcher::{Server, rank_variables};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitOptions, getpid, getppid, getrlimit, kill_process,
+    set_parent_process_death_signal, setrlimit, wait,
+};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use super::output::{self, Source, Stream};
+use super::signals::{self, Caught, Signals};
+use super::verdict::{self, End};
+use super::{Job, cores, tree};
+
+/// The time between SIGTERM and SIGKILL.
+const TERM_TO_KILL: Duration = Duration::from_secs(1);
+/// How long what the ranks left running, such as a `tee`, has to finish.
+const LINGER: Duration = Duration::from_millis(250);
+/// A signal to the process group reaches the supervisor twice within this time: itself and by the launcher.
+const ECHO: Duration = Duration::from_millis(50);
+
+/// Runs the job on behalf of the process `launcher`, which is this one's parent.
+pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<ExitCode> {
+    let signals = Signals::catch()?;
+    set_parent_process_death_signal(Some(signals::ORPHANED))?;
+    tree::adopt_orphans()?;
+    let files = getrlimit(Resource::Nofile);
+    // Each rank takes two pipes and a connection. If the limit cannot be raised, starting a rank says so.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    let server = Server::on_loopback().map_err(|error| {
+        io::Error::other(format!("cannot listen on 127.0.0.1 for the ranks: {error}; is loopback up?"))
+    })?;
+    let (notices_reader, notices) = io::pipe()?;
+    let (done_reader, done) = io::pipe()?;
+    let mut supervisor = Supervisor {
+        job,
+        launcher: Pid::from_raw(launcher.max(0)),
+        server,
+        notices,
+        running: HashMap::new(),
+        ends: Vec::new(),
+        next_step: None,
+        stopping: false,
+        last_forwarded: None,
+    };
+
+    let mut sources = Vec::new();
+    if let Err(error) = supervisor.start_all(command, files, &mut sources) {
+        tree::kill_descendants(&[]);
+        return Ok(explain_failed_start(&command[0], &error));
+    }
+    sources.push(Source::new(notices_reader, Stream::Err));
+    // On its own thread, because a reader that stalls must not stall the supervision.
+    let forwarder = thread::Builder::new().spawn(move || output::forward(sources, &done_reader.into()));
+    let watched = if forwarder.is_ok() { supervisor.watch(&signals) } else { Ok(()) };
+    tree::kill_descendants(&[]);
+    watched?;
+
+    let (status, line) = verdict::judge(&supervisor.ends, job.keep_going);
+    // From here on a signal ends the supervisor, which may be waiting for a stalled reader.
+    signals::unblock_all();
+    if supervisor.is_orphaned() {
+        return Ok(ExitCode::FAILURE);
+    }
+    line.inspect(|line| supervisor.tell(line));
+    drop(done);
+    match forwarder?.join() {
+        Ok(Err(error)) => Err(io::Error::other(format!("cannot forward the ranks' output: {error}"))),
+        _ => Ok(status.into()),
+    }
+}
+
+/// Returns the status that a shell would.
+fn explain_failed_start(program: &OsString, error: &io::Error) -> ExitCode {
+    let (status, remedy) = match error.raw_os_error() {
+        Some(libc::ENOENT) => (127, "check the name, and write ./NAME for a program in this directory"),
+        Some(libc::EMFILE | libc::EAGAIN | libc::ENOMEM) => {
+            (126, "use fewer ranks, or raise `ulimit -n` and `-u`")
+        }
+        _ => (126, "check that it is an executable file"),
+    };
+    let _ = writeln!(io::stderr(), "allhands: cannot start {}: {error}; {remedy}", program.display());
+    ExitCode::from(status)
+}
+
+struct Supervisor<'a> {
+    job: &'a Job,
+    launcher: Option<Pid>,
+    server: Server,
+    notices: PipeWriter,
+    running: HashMap<Pid, usize>,
+    ends: Vec<End>,
+    /// When to send which signal to the ranks that are still running.
+    next_step: Option<(Instant, Signal)>,
+    stopping: bool,
+    last_forwarded: Option<(Instant, Signal)>,
+}
+
+impl Supervisor<'_> {
+    fn start_all(
+        &mut self,
+        command: &[OsString],
+        files: Rlimit,
+        sources: &mut Vec<Source>,
+    ) -> io::Result<()> {
+        let Job { ranks, nodes, no_bind, .. } = *self.job;
+        let cores = if no_bind { None } else { cores::share(ranks) };
+        for rank in 0..ranks {
+            let mut process = Command::new(&command[0]);
+            process.args(&command[1..]).envs(rank_variables(&self.server, rank, ranks));
+            process.envs(nodes.map(|nodes| ("ALLHANDS_NODE_ID", (rank * nodes / ranks).to_string())));
+            if env::var_os("UCX_NET_DEVICES").is_none() {
+                process.env("UCX_NET_DEVICES", "lo");
+            }
+            if rank > 0 {
+                process.stdin(Stdio::null());
+            }
+            // A lone rank's lines cannot mix with another's, so it keeps the terminal, as a debugger needs.
+            if ranks > 1 {
+                process.stdout(Stdio::piped()).stderr(Stdio::piped());
+            }
+            prepare(&mut process, cores.as_ref().map(|cores| cores[rank]), files);
+            #[allow(clippy::zombie_processes, reason = "`reap` waits for all children")]
+            let mut child = process.spawn()?;
+            self.running.insert(Pid::from_child(&child), rank);
+            sources.extend(child.stdout.take().map(|pipe| Source::new(pipe, Stream::Out)));
+            sources.extend(child.stderr.take().map(|pipe| Source::new(pipe, Stream::Err)));
+        }
+        Ok(())
+    }
+
+    fn is_orphaned(&self) -> bool {
+        getppid() != self.launcher
+    }
+
+    /// Returns when the ranks have ended or the launcher has.
+    fn watch(&mut self, signals: &Signals) -> io::Result<()> {
+        while !self.running.is_empty() && !self.is_orphaned() {
+            let timeout = self.next_step.map(|(at, _)| at.saturating_duration_since(Instant::now()));
+            if let Some(caught) = signals.next(timeout)? {
+                self.pass_on(&caught);
+            }
+            self.reap();
+            if let Some((_, signal)) = self.next_step.take_if(|(at, _)| *at <= Instant::now()) {
+                self.stopping = true;
+                self.signal_all(signal);
+                self.next_step = Some((Instant::now() + TERM_TO_KILL, Signal::KILL));
+            }
+        }
+        let until = Instant::now() + LINGER;
+        while self.reap() && !self.is_orphaned() && Instant::now() < until {
+            signals.next(Some(until.saturating_duration_since(Instant::now())))?;
+        }
+        Ok(())
+    }
+
+    fn pass_on(&mut self, caught: &Caught) {
+        let echo =
+            self.last_forwarded.is_some_and(|(at, signal)| signal == caught.signal && at.elapsed() < ECHO);
+        if caught.needs_forwarding && !echo {
+            self.last_forwarded = Some((Instant::now(), caught.signal));
+            self.signal_all(caught.signal);
+        }
+        // A lone rank that survives a key of the terminal is a debugger or an interpreter.
+        if signals::ENDING.contains(&caught.signal) && (caught.needs_forwarding || self.job.ranks > 1) {
+            self.begin_grace();
+        }
+    }
+
+    fn begin_grace(&mut self) {
+        self.next_step.get_or_insert((Instant::now() + self.job.grace, Signal::TERM));
+    }
+
+    fn signal_all(&self, signal: Signal) {
+        for &pid in self.running.keys() {
+            // It cannot be another's id, since the rank has not been reaped.
+            let _ = kill_process(pid, signal);
+        }
+    }
+
+    /// Collects the children that have ended, and returns whether any are left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let (pid, status) = match wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) => (pid, ExitStatus::from_raw(status.as_raw())),
+                other => return other.is_ok(),
+            };
+            let Some(rank) = self.running.remove(&pid) else { continue };
+            let how = verdict::describe(status);
+            self.server.rank_ended(rank, &how);
+            // With --keep-going, only a signal to the launcher starts the grace: such an end is no loss to excuse.
+            let stopped = self.stopping || self.job.keep_going && self.next_step.is_some();
+            self.ends.push(End { rank, status, at: Instant::now(), stopped });
+            if !status.success() && !self.job.keep_going {
+                self.begin_grace();
+            } else if !status.success() && !stopped && !self.running.is_empty() {
+                self.tell(&format!("rank {rank} {how}; the others keep going"));
+            }
+        }
+    }
+
+    /// Prints a line among the ranks' own.
+    fn tell(&self, line: &str) {
+        let _ = (&self.notices).write_all(format!("allhands: {line}\n").as_bytes());
+    }
+}
+
+/// Undoes in the rank what the supervisor changed for itself, binds it, and ties its life to the supervisor's.
+fn prepare(process: &mut Command, cores: Option<CpuSet>, files: Rlimit) {
+    let supervisor = getpid();
+    let in_child = move || {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        if getppid() != Some(supervisor) {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        setrlimit(Resource::Nofile, files)?;
+        if let Some(cores) = &cores {
+            // Binding is only for speed, and some sandboxes forbid it.
+            let _ = sched_setaffinity(None, cores);
+        }
+        signals::unblock_all();
+        Ok(())
+    };
+    // SAFETY: the closure makes system calls only. It neither allocates nor takes a lock.
+    unsafe { process.pre_exec(in_child) };
+}

@@ -1,0 +1,43 @@
+//! Finds and ends this process's descendants.
+
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
+
+/// Makes orphaned descendants children of this process, and returns the children that it has already.
+pub fn adopt_orphans() -> io::Result<Vec<Pid>> {
+    set_child_subreaper(Some(getpid()))?;
+    Ok(children())
+}
+
+/// Kills all descendants but the `spared` children and theirs.
+///
+/// Only children are signalled, since their ids cannot be reused before they are reaped. Killing them turns
+/// their own children into ours.
+pub fn kill_descendants(spared: &[Pid]) {
+    // A process that is stuck in the kernel, or is another user's, must not keep the launcher for ever.
+    let deadline = Instant::now() + Duration::from_secs(10);
+    loop {
+        let doomed: Vec<Pid> = children().into_iter().filter(|child| !spared.contains(child)).collect();
+        if doomed.is_empty() || Instant::now() > deadline {
+            return;
+        }
+        for child in doomed {
+            let _ = kill_process(child, Signal::KILL);
+            let _ = waitpid(Some(child), WaitOptions::NOHANG);
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+fn children() -> Vec<Pid> {
+    let own = getpid().as_raw_nonzero().to_string();
+    let child = |entry: fs::DirEntry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        // "pid (name) state parent ...", where the name may hold anything.
+        (String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)? == own).then_some(pid)
+    };
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+}

@@ -1,0 +1,59 @@
+//! Meeting places that every rank computes from its launcher's variables.
+
+use std::io;
+
+use hmac_sha256::Hash;
+
+use super::process::Vars;
+use crate::invalid;
+use crate::tcp::Place;
+
+const LOOPBACK: &str = "127.0.0.1";
+
+/// On `MASTER_ADDR`, but not on `MASTER_PORT`, which PyTorch's store holds or will want.
+pub fn torchrun(vars: &Vars, size: usize) -> io::Result<Place> {
+    let master_port: u16 = vars.number("MASTER_PORT")?.unwrap_or(29500);
+    let one_host = vars.number("LOCAL_WORLD_SIZE")? == Some(size);
+    let host = if one_host { LOOPBACK } else { vars.get("MASTER_ADDR").unwrap_or_default() };
+    let run = vars.get("TORCHELASTIC_RUN_ID").unwrap_or_default();
+    Ok(Place {
+        job: job(&format!("torchrun {master_port} {run}")),
+        ..Place::new(host, ports_after(master_port))
+    })
+}
+
+/// On the step's first node, which runs task 0.
+pub fn slurm(vars: &Vars) -> io::Result<Place> {
+    let nodes = vars.get("SLURM_STEP_NODELIST").unwrap_or_default();
+    let first = first_host(nodes)
+        .ok_or_else(|| invalid(format!("SLURM_STEP_NODELIST is {nodes:?}, which is not a list of hosts")))?;
+    let one_host = first == nodes || vars.number("SLURM_STEP_NUM_NODES")? == Some(1usize);
+    let job = job(&vars.show(&["SLURM_JOB_ID", "SLURM_STEP_ID"]));
+    // Below the ports that Linux hands out by itself.
+    let ports = ports_after(20000 + (job % 10000) as u16);
+    Ok(Place { job, ..Place::new(if one_host { LOOPBACK } else { &first }, ports) })
+}
+
+fn job(identity: &str) -> u64 {
+    Hash::hash(identity.as_bytes())[..8].iter().fold(0, |job, &byte| job << 8 | u64::from(byte))
+}
+
+/// Four ports, spaced so that they miss those that people give to neighbouring jobs.
+fn ports_after(base: u16) -> Vec<u16> {
+    [137, 274, 411, 548].map(|step| base.checked_add(step).unwrap_or_else(|| base - step)).into()
+}
+
+/// The first name in a Slurm host list such as `rack[1-2]n[07-09,12],login`.
+fn first_host(list: &str) -> Option<String> {
+    let mut host = String::new();
+    let mut rest = list;
+    loop {
+        let (plain, tail) = rest.split_at(rest.find(['[', ',']).unwrap_or(rest.len()));
+        host.push_str(plain);
+        let Some(bracketed) = tail.strip_prefix('[') else { break };
+        let (ranges, after) = bracketed.split_once(']')?;
+        host.push_str(ranges.split([',', '-']).next().filter(|first| first.parse::<u64>().is_ok())?);
+        rest = after;
+    }
+    (!host.is_empty() && !host.contains(']')).then_some(host)
+}

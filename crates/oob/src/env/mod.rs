@@ -1,0 +1,90 @@
+//! Finds the other ranks through whichever launcher started this process.
+//!
+//! `claim` reads what each launcher's variables say and picks the launcher. Every launcher leads to the same
+//! TCP rendezvous, so all fail alike: `derived` computes its address from variables, and `published` has
+//! rank 0 tell it through the launcher's own key-value store, reached by `pmi` or `pmix`.
+
+mod claim;
+mod derived;
+mod process;
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use self::claim::Launcher;
+use self::process::Vars;
+use crate::tcp::{Host, Place, Server, Token};
+use crate::{Oob, Rendezvous, Threads, invalid};
+
+const RANK: &str = "ALLHANDS_RANK";
+const SIZE: &str = "ALLHANDS_SIZE";
+const RENDEZVOUS: &str = "ALLHANDS_RENDEZVOUS";
+const TOKEN: &str = "ALLHANDS_TOKEN";
+const NO_TOKEN: &str = "ALLHANDS_NO_TOKEN";
+const LAUNCHER_PID: &str = "ALLHANDS_LAUNCHER_PID";
+const LIBPMIX: &str = "ALLHANDS_LIBPMIX";
+/// Tells `allhands mpirun` where libucc.so is. Ranks inherit it.
+pub const LIBUCC: &str = "ALLHANDS_LIBUCC";
+
+/// The `ALLHANDS_*` variables that [`from_env`] and the launchers read or set.
+pub const VARIABLES: &[&str] = &[RANK, SIZE, RENDEZVOUS, TOKEN, NO_TOKEN, LAUNCHER_PID, LIBPMIX, LIBUCC];
+
+/// The variables that lead [`from_env`] in a child of this process to `server`.
+pub fn rank_variables(server: &Server, rank: usize, size: usize) -> [(&'static str, String); 5] {
+    [
+        (RANK, rank.to_string()),
+        (SIZE, size.to_string()),
+        (RENDEZVOUS, server.address().to_string()),
+        (TOKEN, server.token().0.clone()),
+        (LAUNCHER_PID, std::process::id().to_string()),
+    ]
+}
+
+/// Makes a channel to the other ranks of the job that this process was started in.
+///
+/// It knows `allhands run`, PMIx (Open MPI's `mpirun`), PMI (MPICH's `mpiexec`), Slurm's `srun` and
+/// torchrun's variables, and takes the innermost of nested launchers. With none, the process is a lone rank.
+/// Variables that are half set or contradict each other are an error.
+///
+/// Each call makes a new channel, which meets the channels of the other ranks' calls in the order of the
+/// calls. The ranks have `timeout` to join it. Under PMIx and PMI the first call may itself wait that long
+/// for rank 0's address.
+pub fn from_env(timeout: Duration) -> io::Result<Box<dyn Oob>> {
+    static CHANNELS: AtomicU64 = AtomicU64::new(0);
+    let alone = || Box::new(Threads::group(1).remove(0));
+    let mut vars = Vars::own();
+    let Some(claim) = claim::choose(&vars, process::ancestors().map_while(Vars::of))? else {
+        return Ok(alone());
+    };
+    if claim.launcher != Launcher::Allhands && vars.has(LAUNCHER_PID) {
+        // This address is that of an outer `allhands run`.
+        vars.remove(RENDEZVOUS);
+    }
+    let (size, place) = match (claim.size, claim.launcher) {
+        (Some(1), _) => return Ok(alone()),
+        (Some(size), _) if vars.has(RENDEZVOUS) => (size, secured(given_place(&vars)?, &vars)?),
+        (Some(size), Launcher::Torchrun) => (size, secured(derived::torchrun(&vars, size)?, &vars)?),
+        (Some(size), Launcher::Slurm) => (size, secured(derived::slurm(&vars)?, &vars)?),
+        _ => return Err(invalid(format!("{RENDEZVOUS} is not set; set it to host:port of rank 0"))),
+    };
+    let channel = CHANNELS.fetch_add(1, Ordering::Relaxed);
+    Ok(Box::new(Rendezvous::at(place, channel, claim.rank, size)?.timeout(timeout)))
+}
+
+fn given_place(vars: &Vars) -> io::Result<Place> {
+    let address = vars.get(RENDEZVOUS).unwrap_or_default();
+    let place = Place::parse(address).map_err(|error| invalid(format!("{RENDEZVOUS}: {error}")))?;
+    let host = if vars.has(LAUNCHER_PID) { Host::Launcher } else { Host::RankZero };
+    Ok(Place { host, ..place })
+}
+
+/// Adds the user's token or waiver.
+fn secured(place: Place, vars: &Vars) -> io::Result<Place> {
+    let token_waived = match vars.get(NO_TOKEN) {
+        None | Some("0") => false,
+        Some("1") => true,
+        Some(other) => return Err(invalid(format!("{NO_TOKEN} is {other:?}; set it to 1 or 0"))),
+    };
+    Ok(Place { token: Token(vars.get(TOKEN).unwrap_or_default().to_owned()), token_waived, ..place })
+}

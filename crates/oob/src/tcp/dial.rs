@@ -1,0 +1,241 @@
+//! A rank's way to a seat: look up the name, connect, answer the challenge, and start over when that fails.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
+
+use super::link::Link;
+use super::token::{self, Handshake, Prover};
+use super::wire::{MAX_GREETING, Message, Seat, VERSION};
+use super::{Host, Place, Server};
+use crate::ranks;
+
+/// How long a server that has been greeted may take past the deadline. It knows who is missing.
+const LAST_WORD: Duration = Duration::from_secs(5);
+
+pub struct Dialer {
+    place: Place,
+    seat: Seat,
+    timeout: Duration,
+    began: Instant,
+    state: State,
+    /// The addresses that are left to try in this round, last first.
+    untried: Vec<SocketAddr>,
+    rounds: u32,
+    /// Why the last attempt failed.
+    obstacle: String,
+    /// The server, if this rank runs it.
+    server: Option<Arc<Server>>,
+}
+
+enum State {
+    Resting { until: Instant },
+    Resolving(mpsc::Receiver<io::Result<Vec<IpAddr>>>),
+    Connecting { link: Link, to: SocketAddr, until: Instant },
+    Greeted { link: Link, handshake: Handshake },
+}
+
+impl Dialer {
+    pub fn new(place: Place, channel: u64, rank: usize, size: usize, timeout: Duration) -> Dialer {
+        let timeout_ms = milliseconds(timeout);
+        let seat =
+            Seat { channel, rank: rank as u32, size: size as u32, timeout_ms, remaining_ms: timeout_ms };
+        let began = Instant::now();
+        Dialer {
+            place,
+            seat,
+            timeout,
+            began,
+            state: State::Resting { until: began },
+            untried: Vec::new(),
+            rounds: 0,
+            obstacle: "no answer".into(),
+            server: None,
+        }
+    }
+
+    /// Goes as far as it can without blocking. Returns the connection once the server has admitted it.
+    pub fn advance(&mut self) -> io::Result<Option<Link>> {
+        let now = Instant::now();
+        self.state = match mem::replace(&mut self.state, State::Resting { until: now }) {
+            State::Resting { until } if now < until => State::Resting { until },
+            State::Resting { .. } => self.begin_round()?,
+            State::Resolving(answer) => match answer.try_recv() {
+                Ok(Ok(ips)) => self.try_all(ips)?,
+                Ok(Err(error)) => self.retry(format!("its name does not resolve ({error})"))?,
+                Err(_) => State::Resolving(answer),
+            },
+            State::Connecting { link, to, until } => self.await_challenge(link, to, until)?,
+            State::Greeted { mut link, handshake } => {
+                link.flush();
+                match link.receive(MAX_GREETING) {
+                    Ok(None) => State::Greeted { link, handshake },
+                    Ok(Some(Message::Admitted { proof }))
+                        if self.place.token.accepts(Prover::Server, &handshake, &proof) =>
+                    {
+                        return Ok(Some(link));
+                    }
+                    Ok(Some(_)) => return Err(self.wrong_token()),
+                    Err(error) => self.retry(error.to_string())?,
+                }
+            }
+        };
+        // A server that is known to be there gets the time to say who is missing, however late this rank is.
+        let expected = self.server.is_some() || self.place.host != Host::RankZero;
+        let grace =
+            if expected || matches!(self.state, State::Greeted { .. }) { LAST_WORD } else { Duration::ZERO };
+        if now - self.began > self.timeout.saturating_add(grace) {
+            return Err(self.unreachable());
+        }
+        Ok(None)
+    }
+
+    fn serves(&self) -> bool {
+        self.seat.rank == 0 && self.place.host == Host::RankZero
+    }
+
+    fn begin_round(&mut self) -> io::Result<State> {
+        if !self.place.ips.is_empty() {
+            return self.try_all(self.place.ips.clone());
+        }
+        if self.serves() && self.place.may_leave_loopback() {
+            // A host's name often means loopback to itself and something else to the others.
+            return self.serve(None);
+        }
+        // The lookup can block for seconds, and is repeated because its answer can change.
+        let (sender, answer) = mpsc::channel();
+        let name = self.place.name.clone();
+        thread::Builder::new().name("allhands-dns".into()).spawn(move || {
+            let _ = sender.send((name, 0).to_socket_addrs().map(|all| all.map(|one| one.ip()).collect()));
+        })?;
+        Ok(State::Resolving(answer))
+    }
+
+    fn try_all(&mut self, ips: Vec<IpAddr>) -> io::Result<State> {
+        let ips = self.place.permitted(ips)?;
+        if self.serves() {
+            return self.serve(Some(ips[0]));
+        }
+        let ports = self.place.ports.iter();
+        self.untried = ports.flat_map(|&port| ips.iter().map(move |&ip| (ip, port).into())).rev().collect();
+        self.try_next()
+    }
+
+    fn serve(&mut self, ip: Option<IpAddr>) -> io::Result<State> {
+        let mut address = self.server.insert(self.place.serve(ip)?).address();
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        self.untried = vec![address];
+        self.try_next()
+    }
+
+    fn try_next(&mut self) -> io::Result<State> {
+        let now = Instant::now();
+        let Some(to) = self.untried.pop() else {
+            self.rounds += 1;
+            return Ok(State::Resting { until: now + Duration::from_millis(1 << self.rounds.min(8)) });
+        };
+        match connect(to) {
+            // The port may belong to a service that waits for its client to speak.
+            Ok(link) => Ok(State::Connecting {
+                link,
+                to,
+                until: now + Duration::from_millis(500 << self.rounds.min(2)),
+            }),
+            Err(error) => self.stumble(to, &error),
+        }
+    }
+
+    fn await_challenge(&mut self, mut link: Link, to: SocketAddr, until: Instant) -> io::Result<State> {
+        match link.receive(MAX_GREETING) {
+            Ok(None) if link.stream.local_addr().is_ok_and(|local| local == to) => {
+                // TCP can connect a socket to itself, which would keep rank 0 from its port.
+                sockopt::set_socket_linger(&link.stream, Some(Duration::ZERO))?;
+                self.retry(format!("nothing listens on {to}"))
+            }
+            Ok(None) if Instant::now() < until => Ok(State::Connecting { link, to, until }),
+            Ok(None) => self.retry(format!("{to} does not answer")),
+            Ok(Some(Message::Challenge { version, job, nonce })) if job == self.place.job => {
+                if version != VERSION {
+                    return Err(io::Error::other(format!(
+                        "the rendezvous at {to} speaks protocol {version} and this rank speaks {VERSION}; \
+                         use one version of allhands for the launcher and all ranks"
+                    )));
+                }
+                let remaining_ms = milliseconds(self.timeout.saturating_sub(self.began.elapsed()));
+                let seat = Seat { remaining_ms, ..self.seat };
+                let handshake = Handshake { server_nonce: nonce, rank_nonce: token::nonce()?, seat };
+                let proof = self.place.token.prove(Prover::Rank, &handshake);
+                link.queue(&Message::Hello { seat, nonce: handshake.rank_nonce, proof });
+                link.flush();
+                Ok(State::Greeted { link, handshake })
+            }
+            Ok(Some(_)) => self.retry(format!("{to} belongs to another job")),
+            Err(error) => self.stumble(to, &error),
+        }
+    }
+
+    fn stumble(&mut self, to: SocketAddr, error: &io::Error) -> io::Result<State> {
+        let was_listening = self.place.host != Host::RankZero && self.place.ips.len() == 1;
+        if was_listening && error.kind() == ErrorKind::ConnectionRefused {
+            return Err(self.server_lost(error));
+        }
+        self.retry(format!("{to}: {error}"))
+    }
+
+    fn retry(&mut self, obstacle: String) -> io::Result<State> {
+        self.obstacle = obstacle;
+        self.try_next()
+    }
+
+    /// The error for a server that was there and is gone.
+    pub fn server_lost(&self, cause: &io::Error) -> io::Error {
+        let who = match self.place.host {
+            Host::Launcher => {
+                "the launcher is gone, or ALLHANDS_RENDEZVOUS is left over from another job".into()
+            }
+            Host::RankZero | Host::Published => ranks::left(0),
+        };
+        io::Error::new(ErrorKind::ConnectionAborted, format!("{who} (rendezvous at {}: {cause})", self.place))
+    }
+
+    fn wrong_token(&self) -> io::Error {
+        let message = format!(
+            "rank {} and the rendezvous at {} hold different tokens; give all ranks the same ALLHANDS_TOKEN \
+             (or Rendezvous::token), and check that no other job uses that address",
+            self.seat.rank, self.place
+        );
+        io::Error::new(ErrorKind::PermissionDenied, message)
+    }
+
+    fn unreachable(&self) -> io::Error {
+        let who = if self.place.host == Host::Launcher { "the launcher" } else { "rank 0" };
+        let message = format!(
+            "rank {} could not reach {who} at {} within {:?}: {}. Check that it is running and that this \
+             address leads to it (ALLHANDS_RENDEZVOUS sets another), or allow more time with \
+             ALLHANDS_BOOTSTRAP_TIMEOUT",
+            self.seat.rank, self.place, self.timeout, self.obstacle
+        );
+        io::Error::new(ErrorKind::TimedOut, message)
+    }
+}
+
+fn milliseconds(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+/// Starts to connect. Reading reports how that went.
+fn connect(to: SocketAddr) -> io::Result<Link> {
+    let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    match rustix::net::connect(&socket, &to) {
+        Ok(()) | Err(Errno::INPROGRESS) => Link::new(TcpStream::from(socket)),
+        Err(error) => Err(error.into()),
+    }
+}

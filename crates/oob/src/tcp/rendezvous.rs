@@ -1,0 +1,186 @@
+//! A rank's end of the TCP channel.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+use std::{fmt, process};
+
+use super::dial::Dialer;
+use super::link::Link;
+use super::wire::{Fault, MAX_FAILURE, MAX_GATHERED, MAX_PIECE, MAX_RANKS, Message};
+use super::{Place, Token};
+use crate::{Oob, already_started, invalid, not_started};
+
+/// The channel for ranks that know a TCP address at which to meet.
+///
+/// Rank 0 listens at the address and the others connect to it, in any order. Nothing is opened before the
+/// first allgather, which gives all ranks [a limited time](Self::timeout) to join. After that a slow rank is
+/// waited for without limit, and one that ends or drops its channel fails the others' allgathers at once.
+///
+/// An address that is not on loopback needs a [token](Self::token). An address serves one channel at a time.
+/// A rank can give up to 1 MiB to an allgather, and all together up to 1 GiB.
+pub struct Rendezvous {
+    // Before `dialer`, which may own the server, so that the server sees this rank leave.
+    link: Option<Link>,
+    dialer: Option<Dialer>,
+    place: Place,
+    channel: u64,
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+    /// This rank's part of the allgather that is under way.
+    piece: Option<Vec<u8>>,
+    /// Whether the loss of the connection means the loss of rank 0. Until then, it may only mean that rank 0
+    /// has closed its previous channel.
+    anchored: bool,
+    failure: Option<(ErrorKind, String)>,
+    owner: u32,
+}
+
+impl Rendezvous {
+    /// Describes `rank` of `size` ranks that meet at `address`: `host:port`, where the host is rank 0's.
+    pub fn new(address: &str, rank: usize, size: usize) -> io::Result<Rendezvous> {
+        Rendezvous::at(Place::parse(address)?, 0, rank, size)
+    }
+
+    pub(crate) fn at(place: Place, channel: u64, rank: usize, size: usize) -> io::Result<Rendezvous> {
+        if rank >= size || size > MAX_RANKS {
+            return Err(invalid(format!(
+                "there is no rank {rank} of {size}: ranks count from 0, and the size is 1 to {MAX_RANKS}"
+            )));
+        }
+        Ok(Rendezvous {
+            link: None,
+            dialer: None,
+            place,
+            channel,
+            rank,
+            size,
+            timeout: Duration::from_secs(60),
+            piece: None,
+            anchored: false,
+            failure: None,
+            owner: process::id(),
+        })
+    }
+
+    /// Admits only ranks that hold the same secret. It is never sent, but an eavesdropper can test guesses
+    /// at it, so make it long and random. An empty token counts as none.
+    #[must_use]
+    pub fn token(mut self, token: impl Into<String>) -> Rendezvous {
+        self.place.token = Token(token.into());
+        self
+    }
+
+    /// Allows an address off loopback with no token. Anybody who can reach it can then pose as a rank.
+    #[must_use]
+    pub fn without_token(mut self) -> Rendezvous {
+        self.place.token_waived = true;
+        self
+    }
+
+    /// Sets how long the first allgather waits for all ranks to join. The default is 60 seconds.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Rendezvous {
+        self.timeout = timeout;
+        self
+    }
+
+    fn check(&self) -> io::Result<()> {
+        match &self.failure {
+            _ if process::id() != self.owner => {
+                Err(invalid("a forked child cannot use its parent's channel"))
+            }
+            Some((kind, message)) => Err(io::Error::new(*kind, message.clone())),
+            None => Ok(()),
+        }
+    }
+
+    fn advance(&mut self) -> io::Result<Option<Vec<u8>>> {
+        let (Some(dialer), Some(piece)) = (&mut self.dialer, &self.piece) else { return Ok(None) };
+        let link = match &mut self.link {
+            Some(link) => link,
+            None => {
+                let Some(link) = dialer.advance()? else { return Ok(None) };
+                let link = self.link.insert(link);
+                link.queue(&Message::Piece(piece.clone()));
+                link
+            }
+        };
+        link.flush();
+        let expected = piece.len() * self.size;
+        loop {
+            match link.receive(MAX_FAILURE.max(1 + expected)) {
+                Ok(None) => return Ok(None),
+                Ok(Some(Message::Anchored)) => self.anchored = true,
+                Ok(Some(Message::Gathered(all))) if all.len() == expected => {
+                    self.piece = None;
+                    return Ok(Some(all));
+                }
+                Ok(Some(Message::Failed(fault, text))) => return Err(io::Error::new(kind_of(fault), text)),
+                Ok(Some(_)) => return Err(dialer.server_lost(&io::Error::other("it spoke out of turn"))),
+                Err(error) if self.anchored => return Err(dialer.server_lost(&error)),
+                Err(_) => {
+                    self.link = None;
+                    return Ok(None);
+                }
+            }
+        }
+    }
+}
+
+fn kind_of(fault: Fault) -> ErrorKind {
+    match fault {
+        Fault::Lost => ErrorKind::ConnectionAborted,
+        Fault::Late => ErrorKind::TimedOut,
+        Fault::Mismatch => ErrorKind::InvalidInput,
+        Fault::Exhausted => ErrorKind::Other,
+    }
+}
+
+impl Oob for Rendezvous {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn start(&mut self, data: &[u8]) -> io::Result<()> {
+        self.check()?;
+        if self.piece.is_some() {
+            return Err(already_started());
+        }
+        let limit = MAX_PIECE.min(MAX_GATHERED / self.size);
+        if data.len() > limit {
+            let length = data.len();
+            return Err(invalid(format!("the rendezvous carries up to {limit} bytes a rank, not {length}")));
+        }
+        self.piece = Some(data.to_vec());
+        if let Some(link) = &mut self.link {
+            link.queue(&Message::Piece(data.to_vec()));
+            link.flush();
+        } else {
+            let dialer = Dialer::new(self.place.clone(), self.channel, self.rank, self.size, self.timeout);
+            self.dialer = Some(dialer);
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self) -> io::Result<Option<Vec<u8>>> {
+        self.check()?;
+        if self.piece.is_none() {
+            return Err(not_started());
+        }
+        self.advance().inspect_err(|error| {
+            self.failure = Some((error.kind(), error.to_string()));
+            self.link = None;
+        })
+    }
+}
+
+impl fmt::Debug for Rendezvous {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Rendezvous(rank {} of {} at {})", self.rank, self.size, self.place)
+    }
+}

@@ -1,0 +1,196 @@
+//! The messages of the rendezvous.
+//!
+//! A frame is a length (four bytes, little-endian like all numbers here) and a body: one tag byte and the
+//! message's fields. The server speaks first, so a rank never sends a byte to a service of another kind.
+//!
+//! ```text
+//! server: Challenge          Admitted | Refused   Anchored          Gathered | Failed ...
+//! rank:              Hello                                  Piece                     ...
+//! ```
+
+use std::io::{self, Read};
+
+const MAGIC: [u8; 8] = *b"allhands";
+pub const VERSION: u16 = 1;
+
+/// The bytes of a frame before its body.
+pub const HEADER: usize = 4;
+/// The longest body that is read from a party that has not yet proved itself.
+pub const MAX_GREETING: usize = 128;
+/// The longest body of a `Failed`.
+pub const MAX_FAILURE: usize = 4096;
+/// The most that one rank may give to an allgather.
+pub const MAX_PIECE: usize = 1 << 20;
+/// The most that all ranks together may give to an allgather.
+pub const MAX_GATHERED: usize = 1 << 30;
+pub const MAX_RANKS: usize = 1 << 24;
+
+pub type Nonce = [u8; 16];
+pub type Proof = [u8; 32];
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Message {
+    /// `job` tells apart servers that could hold the same port. The layout is the same in all versions.
+    Challenge {
+        version: u16,
+        job: u64,
+        nonce: Nonce,
+    },
+    Hello {
+        seat: Seat,
+        nonce: Nonce,
+        proof: Proof,
+    },
+    Admitted {
+        proof: Proof,
+    },
+    /// The proof in `Hello` was wrong.
+    Refused,
+    /// Rank 0 has joined this channel, so a server in its process stays for as long as it does.
+    Anchored,
+    Piece(Vec<u8>),
+    Gathered(Vec<u8>),
+    Failed(Fault, String),
+}
+
+/// The place that a rank asks for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Seat {
+    pub channel: u64,
+    pub rank: u32,
+    pub size: u32,
+    /// How long the rank waits for the others in all, and how much of that is left.
+    pub timeout_ms: u64,
+    pub remaining_ms: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Lost = 0,
+    Late = 1,
+    Mismatch = 2,
+    Exhausted = 3,
+}
+
+impl Seat {
+    pub fn to_bytes(self) -> Vec<u8> {
+        let Seat { channel, rank, size, timeout_ms, remaining_ms } = self;
+        let numbers = [channel, u64::from(rank) | u64::from(size) << 32, timeout_ms, remaining_ms];
+        numbers.map(u64::to_le_bytes).concat()
+    }
+
+    fn parse(fields: &mut Fields) -> Option<Seat> {
+        let seat = Seat {
+            channel: u64::from_le_bytes(fields.take()?),
+            rank: u32::from_le_bytes(fields.take()?),
+            size: u32::from_le_bytes(fields.take()?),
+            timeout_ms: u64::from_le_bytes(fields.take()?),
+            remaining_ms: u64::from_le_bytes(fields.take()?),
+        };
+        (seat.rank < seat.size && seat.size as usize <= MAX_RANKS).then_some(seat)
+    }
+}
+
+impl Message {
+    /// The whole frame.
+    pub fn to_frame(&self) -> Vec<u8> {
+        let frame = |tag: u8, fields: &[&[u8]]| {
+            let length = 1 + fields.iter().map(|field| field.len()).sum::<usize>();
+            [&[&(length as u32).to_le_bytes()[..], &[tag]], fields].concat().concat()
+        };
+        match self {
+            Message::Challenge { version, job, nonce } => {
+                frame(1, &[&MAGIC, &version.to_le_bytes(), &job.to_le_bytes(), nonce])
+            }
+            Message::Hello { seat, nonce, proof } => frame(2, &[&seat.to_bytes(), nonce, proof]),
+            Message::Admitted { proof } => frame(3, &[proof]),
+            Message::Refused => frame(4, &[]),
+            Message::Anchored => frame(5, &[]),
+            Message::Piece(data) => frame(6, &[data]),
+            Message::Gathered(data) => frame(7, &[data]),
+            Message::Failed(fault, text) => frame(8, &[&[*fault as u8], text.as_bytes()]),
+        }
+    }
+
+    /// Reads a frame's body. Returns `None` if it is no message.
+    pub fn parse(body: &[u8]) -> Option<Message> {
+        let mut fields = Fields(body);
+        let message = match fields.take()? {
+            [1] if fields.take()? == MAGIC => Message::Challenge {
+                version: u16::from_le_bytes(fields.take()?),
+                job: u64::from_le_bytes(fields.take()?),
+                nonce: fields.take()?,
+            },
+            [2] => Message::Hello {
+                seat: Seat::parse(&mut fields)?,
+                nonce: fields.take()?,
+                proof: fields.take()?,
+            },
+            [3] => Message::Admitted { proof: fields.take()? },
+            [4] => Message::Refused,
+            [5] => Message::Anchored,
+            [6] => Message::Piece(fields.rest()),
+            [7] => Message::Gathered(fields.rest()),
+            [8] => {
+                let faults = [Fault::Lost, Fault::Late, Fault::Mismatch, Fault::Exhausted];
+                let fault = *faults.get(usize::from(u8::from_le_bytes(fields.take()?)))?;
+                // The text ends up on the user's terminal.
+                let text = String::from_utf8(fields.rest()).ok().filter(|t| !t.contains(char::is_control))?;
+                Message::Failed(fault, text)
+            }
+            _ => return None,
+        };
+        fields.0.is_empty().then_some(message)
+    }
+}
+
+struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (field, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*field)
+    }
+
+    fn rest(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.0).to_vec()
+    }
+}
+
+/// Assembles messages from a byte stream that may stall anywhere.
+#[derive(Default)]
+pub struct Reader {
+    frame: Vec<u8>,
+}
+
+impl Reader {
+    /// Returns the next message, or `None` if `source` would block first.
+    ///
+    /// Reads no further than the message's end, and refuses a body over `limit` bytes before reading it.
+    /// Memory grows with what has arrived, not with what the header announces.
+    pub fn next(&mut self, source: &mut impl Read, limit: usize) -> io::Result<Option<Message>> {
+        let garbled =
+            || io::Error::new(io::ErrorKind::InvalidData, "it does not speak the rendezvous protocol");
+        loop {
+            let announced = self.frame.first_chunk().map(|header| u32::from_le_bytes(*header) as usize);
+            let length = announced.unwrap_or(0);
+            if length > limit {
+                return Err(garbled());
+            }
+            let missing = HEADER + length - self.frame.len();
+            if missing == 0 {
+                let frame = std::mem::take(&mut self.frame);
+                return Message::parse(&frame[HEADER..]).map(Some).ok_or_else(garbled);
+            }
+            match source.take(missing as u64).read_to_end(&mut self.frame) {
+                Ok(read) if read == missing => {}
+                Ok(_) => {
+                    return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the connection"));
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
