@@ -6,9 +6,8 @@ use crate::loops;
 
 /// Every function needs a processor with this instruction set, and buffers as the
 /// [`Kernel`](crate::Kernel) method of the same name describes them.
-pub trait Isa {
+pub trait Isa: F16Loops {
     const NAME: &'static str;
-    type F16: F16Loops;
 
     unsafe fn combine<T: Copy, O: Operator<T>>(
         into: *mut u8,
@@ -29,12 +28,11 @@ pub trait F16Loops {
 }
 
 macro_rules! instruction_set {
-    ($isa:ident, $name:expr, f16 by $f16:ty, #[$features:meta]) => {
+    ($isa:ident, $name:expr, #[$features:meta]) => {
         pub struct $isa;
 
         impl Isa for $isa {
             const NAME: &'static str = $name;
-            type F16 = $f16;
 
             #[$features]
             unsafe fn combine<T: Copy, O: Operator<T>>(
@@ -77,7 +75,7 @@ const BASELINE: &str = if cfg!(target_arch = "x86_64") {
     "portable"
 };
 
-instruction_set!(Baseline, BASELINE, f16 by Baseline, #[inline(never)]);
+instruction_set!(Baseline, BASELINE, #[inline(never)]);
 
 impl F16Loops for Baseline {
     unsafe fn combine_f16<O: Operator<f32>>(into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
@@ -100,12 +98,13 @@ impl F16Loops for Baseline {
 pub mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
+    use std::ptr::{read_unaligned, write_unaligned};
 
     use super::*;
 
-    instruction_set!(Avx2, "avx2", f16 by F16c, #[target_feature(enable = "avx2")]);
+    instruction_set!(Avx2, "avx2", #[target_feature(enable = "avx2")]);
     instruction_set!(
-        Avx512, "avx512", f16 by F16c, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        Avx512, "avx512", #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
     );
 
     pub fn has_avx2() -> bool {
@@ -120,59 +119,73 @@ pub mod x86 {
             && is_x86_feature_detected!("avx512vl")
     }
 
-    /// Converts eight elements at a time in hardware, and leaves the rest to [`Baseline`].
-    pub struct F16c;
-
-    const STEP: usize = size_of::<__m128i>();
-
-    impl F16Loops for F16c {
-        #[target_feature(enable = "avx2,f16c")]
-        unsafe fn combine_f16<O: Operator<f32>>(
-            into: *mut u8,
-            left: *const u8,
-            right: *const u8,
-            bytes: usize,
-        ) {
-            let whole = bytes - bytes % STEP;
-            // SAFETY: each step and the rest lie within the buffers; a vector is eight `f32`.
-            unsafe {
-                for at in (0..whole).step_by(STEP) {
-                    let mut a: [f32; 8] = transmute(_mm256_cvtph_ps(_mm_loadu_si128(left.add(at).cast())));
-                    let b: [f32; 8] = transmute(_mm256_cvtph_ps(_mm_loadu_si128(right.add(at).cast())));
-                    for i in 0..8 {
-                        a[i] = O::apply(a[i], b[i]);
+    /// Converts whole vectors in hardware, and leaves the rest to a narrower instruction set.
+    macro_rules! f16_in_hardware {
+        ($isa:ty, $features:literal, $lanes:literal lanes, $widen:ident, $narrow:ident, then $rest:ty) => {
+            #[allow(clippy::missing_transmute_annotations, reason = "the intrinsics name the types")]
+            impl F16Loops for $isa {
+                #[target_feature(enable = $features)]
+                unsafe fn combine_f16<O: Operator<f32>>(
+                    into: *mut u8,
+                    left: *const u8,
+                    right: *const u8,
+                    bytes: usize,
+                ) {
+                    let whole = bytes - bytes % (2 * $lanes);
+                    // SAFETY: each vector and the rest lie within the buffers.
+                    unsafe {
+                        for at in (0..whole).step_by(2 * $lanes) {
+                            let mut a: [f32; $lanes] = transmute($widen(read_unaligned(left.add(at).cast())));
+                            let b: [f32; $lanes] = transmute($widen(read_unaligned(right.add(at).cast())));
+                            for i in 0..$lanes {
+                                a[i] = O::apply(a[i], b[i]);
+                            }
+                            write_unaligned(into.add(at).cast(), $narrow::<NEAREST_EVEN>(transmute(a)));
+                        }
+                        if whole < bytes {
+                            let (left, right) = (left.add(whole), right.add(whole));
+                            <$rest>::combine_f16::<O>(into.add(whole), left, right, bytes - whole);
+                        }
                     }
-                    let rounded = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(a.as_ptr()));
-                    _mm_storeu_si128(into.add(at).cast(), rounded);
                 }
-                Baseline::combine_f16::<O>(into.add(whole), left.add(whole), right.add(whole), bytes % STEP);
-            }
-        }
 
-        #[target_feature(enable = "avx2,f16c")]
-        unsafe fn widen_f16(into: *mut u8, from: *const u8, narrow_bytes: usize) {
-            let whole = narrow_bytes - narrow_bytes % STEP;
-            // SAFETY: each step and the rest lie within the buffers; `into` is twice as long.
-            unsafe {
-                for at in (0..whole).step_by(STEP) {
-                    let wide = _mm256_cvtph_ps(_mm_loadu_si128(from.add(at).cast()));
-                    _mm256_storeu_ps(into.add(2 * at).cast(), wide);
+                #[target_feature(enable = $features)]
+                unsafe fn widen_f16(into: *mut u8, from: *const u8, narrow_bytes: usize) {
+                    let whole = narrow_bytes - narrow_bytes % (2 * $lanes);
+                    // SAFETY: each vector and the rest lie within the buffers; `into` is twice as long.
+                    unsafe {
+                        for at in (0..whole).step_by(2 * $lanes) {
+                            write_unaligned(
+                                into.add(2 * at).cast(),
+                                $widen(read_unaligned(from.add(at).cast())),
+                            );
+                        }
+                        if whole < narrow_bytes {
+                            <$rest>::widen_f16(into.add(2 * whole), from.add(whole), narrow_bytes - whole);
+                        }
+                    }
                 }
-                Baseline::widen_f16(into.add(2 * whole), from.add(whole), narrow_bytes % STEP);
-            }
-        }
 
-        #[target_feature(enable = "avx2,f16c")]
-        unsafe fn narrow_f16(into: *mut u8, from: *const u8, narrow_bytes: usize) {
-            let whole = narrow_bytes - narrow_bytes % STEP;
-            // SAFETY: each step and the rest lie within the buffers; `from` is twice as long.
-            unsafe {
-                for at in (0..whole).step_by(STEP) {
-                    let wide = _mm256_loadu_ps(from.add(2 * at).cast());
-                    _mm_storeu_si128(into.add(at).cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(wide));
+                #[target_feature(enable = $features)]
+                unsafe fn narrow_f16(into: *mut u8, from: *const u8, narrow_bytes: usize) {
+                    let whole = narrow_bytes - narrow_bytes % (2 * $lanes);
+                    // SAFETY: each vector and the rest lie within the buffers; `from` is twice as long.
+                    unsafe {
+                        for at in (0..whole).step_by(2 * $lanes) {
+                            let wide = read_unaligned(from.add(2 * at).cast());
+                            write_unaligned(into.add(at).cast(), $narrow::<NEAREST_EVEN>(wide));
+                        }
+                        if whole < narrow_bytes {
+                            <$rest>::narrow_f16(into.add(whole), from.add(2 * whole), narrow_bytes - whole);
+                        }
+                    }
                 }
-                Baseline::narrow_f16(into.add(whole), from.add(2 * whole), narrow_bytes % STEP);
             }
-        }
+        };
     }
+
+    const NEAREST_EVEN: i32 = _MM_FROUND_TO_NEAREST_INT;
+
+    f16_in_hardware!(Avx2, "avx2,f16c", 8 lanes, _mm256_cvtph_ps, _mm256_cvtps_ph, then Baseline);
+    f16_in_hardware!(Avx512, "avx512f,avx512dq", 16 lanes, _mm512_cvtph_ps, _mm512_cvtps_ph, then Avx2);
 }

@@ -15,6 +15,7 @@ mod element;
 mod halves;
 mod isa;
 mod loops;
+mod stream;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -55,19 +56,24 @@ impl Kernel {
             if bytes < ALIGN_FROM {
                 (self.0.combine)(into, left, right, bytes);
             } else {
-                self.combine_aligned(into, left, right, bytes);
+                self.combine_large(into, left, right, bytes);
             }
         }
     }
 
-    /// A vector store that straddles two cache lines costs as much as two.
     #[inline(never)]
-    unsafe fn combine_aligned(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
-        let head = (into.addr().wrapping_neg() % CACHE_LINE) & !(self.0.element_size - 1);
-        // SAFETY: as for `combine`; `head` is a whole number of elements and less than `bytes`.
+    unsafe fn combine_large(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
+        // SAFETY: as for `combine`; every part is a whole number of elements within the buffers.
         unsafe {
-            (self.0.combine)(into, left, right, head);
-            (self.0.combine)(into.add(head), left.add(head), right.add(head), bytes - head);
+            let part = |place, at, length| (self.0.combine)(place, left.add(at), right.add(at), length);
+            if bytes >= stream::FROM {
+                let inputs = [(left, CACHE_LINE), (right, CACHE_LINE)];
+                return stream::fill(into, bytes, self.0.element_size, inputs, part);
+            }
+            // A vector store that straddles two cache lines costs as much as two.
+            let head = (into.addr().wrapping_neg() % CACHE_LINE) & !(self.0.element_size - 1);
+            part(into, 0, head);
+            part(into.add(head), head, bytes - head);
         }
     }
 
@@ -86,10 +92,15 @@ impl Kernel {
     /// # Safety
     /// `from` points to `narrow_bytes` valid bytes and `into` to as many converted elements, at
     /// any alignment. They do not overlap.
-    #[inline]
     pub unsafe fn widen(&self, into: *mut u8, from: *const u8, narrow_bytes: usize) {
         // SAFETY: the caller vouches for the buffers, and the table for the instruction set.
-        unsafe { (self.0.widen)(into, from, narrow_bytes) }
+        unsafe {
+            if narrow_bytes < stream::FROM / 2 || !self.0.is_half {
+                return (self.0.widen)(into, from, narrow_bytes);
+            }
+            let part = |place, at, length| (self.0.widen)(place, from.add(at / 2), length / 2);
+            stream::fill(into, 2 * narrow_bytes, size_of::<f32>(), [(from, CACHE_LINE / 2)], part);
+        }
     }
 
     /// Rounds `f32` to 16-bit floats, to nearest even. Other datatypes are copied.
@@ -97,10 +108,15 @@ impl Kernel {
     /// # Safety
     /// `into` points to `narrow_bytes` valid bytes and `from` to as many unconverted elements, at
     /// any alignment. They do not overlap.
-    #[inline]
     pub unsafe fn narrow(&self, into: *mut u8, from: *const u8, narrow_bytes: usize) {
         // SAFETY: the caller vouches for the buffers, and the table for the instruction set.
-        unsafe { (self.0.narrow)(into, from, narrow_bytes) }
+        unsafe {
+            if narrow_bytes < stream::FROM || !self.0.is_half {
+                return (self.0.narrow)(into, from, narrow_bytes);
+            }
+            let part = |place, at: usize, length| (self.0.narrow)(place, from.add(2 * at), length);
+            stream::fill(into, narrow_bytes, size_of::<u16>(), [(from, 2 * CACHE_LINE)], part);
+        }
     }
 }
 

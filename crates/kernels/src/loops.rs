@@ -7,6 +7,17 @@ use std::mem::MaybeUninit;
 use crate::element::{Divide, Operator};
 use crate::halves::Half;
 
+/// Stops the compiler from vectorising across iterations, with gathers and overlap checks, a loop
+/// whose body is vector code already.
+#[inline(always)]
+fn keep_loop() {
+    #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
+}
+
 /// Combines whole blocks of `BLOCK` bytes from offset `at` on, and returns where it stopped.
 ///
 /// A block is read completely before any of it is written. So the compiler needs no proof that
@@ -32,6 +43,7 @@ unsafe fn combine_blocks<T: Copy, O: Operator<T>, const BLOCK: usize>(
             into.add(at).copy_from_nonoverlapping(block.as_ptr().cast(), BLOCK);
         }
         at += BLOCK;
+        keep_loop();
     }
     at
 }

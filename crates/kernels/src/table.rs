@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use crate::element::*;
 use crate::halves::{Bf16, F16, Rounded};
-use crate::isa::{Baseline, F16Loops, Isa};
+use crate::isa::{Baseline, Isa};
 use crate::loops::{self, combine_singly};
 use crate::{Datatype, Located, Op};
 #[cfg(target_arch = "x86_64")]
@@ -22,6 +22,8 @@ pub struct Entry {
     pub narrow: Convert,
     /// The size of what `combine` works on.
     pub element_size: usize,
+    /// Whether `widen` and `narrow` do more than copy.
+    pub is_half: bool,
 }
 
 type Row = [Option<Entry>; Op::ALL.len()];
@@ -82,7 +84,7 @@ impl Table {
 /// The kernels for data that is `stored` as one type and `computed` as another.
 const fn row<I: Isa>(stored: Datatype, computed: Datatype) -> Row {
     let (widen, narrow): (Convert, Convert) = match stored {
-        Datatype::F16 => (I::F16::widen_f16, I::F16::narrow_f16),
+        Datatype::F16 => (I::widen_f16, I::narrow_f16),
         Datatype::Bf16 => (I::widen::<Bf16>, I::narrow::<Bf16>),
         _ => (loops::copy, loops::copy),
     };
@@ -91,7 +93,7 @@ const fn row<I: Isa>(stored: Datatype, computed: Datatype) -> Row {
     let mut i = 0;
     while i < row.len() {
         if let Some(combine) = combine::<I>(computed, Op::ALL[i]) {
-            row[i] = Some(Entry { combine, average, widen, narrow, element_size });
+            row[i] = Some(Entry { combine, average, widen, narrow, element_size, is_half: stored.is_half() });
         }
         i += 1;
     }
@@ -168,7 +170,7 @@ const fn combine<I: Isa>(datatype: Datatype, op: Op) -> Option<Combine> {
         Datatype::U32 => integer!(I::combine, u32, ordered as u32),
         Datatype::U64 => integer!(I::combine, u64, ordered as u64),
         Datatype::U128 => integer!(combine_singly, u128, ordered as u128),
-        Datatype::F16 => real!(O => I::F16::combine_f16::<O>),
+        Datatype::F16 => real!(O => I::combine_f16::<O>),
         Datatype::Bf16 => real!(O => I::combine::<Bf16, Rounded<O>>),
         Datatype::F32 => real!(O => I::combine::<f32, O>),
         Datatype::F64 => real!(O => I::combine::<f64, O>),

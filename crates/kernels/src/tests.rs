@@ -306,6 +306,29 @@ fn long_double_keeps_all_its_bits_and_clears_its_padding() {
 }
 
 #[test]
+fn streamed_outputs_equal_those_made_in_pieces() {
+    const BYTES: usize = crate::stream::FROM + 1000;
+    let input = Random(3).elements(U8, 4099).repeat(2 * BYTES / 4099 + 1);
+    let (from, kernel) = (input.as_ptr(), Kernel::new(Bf16, Op::Sum, true).unwrap());
+    let check = |name: &str, produce: &dyn Fn(*mut u8, usize, usize)| {
+        for offset in [1, 4] {
+            let [mut whole, mut pieces] = [(); 2].map(|()| vec![0xa5; BYTES + 64]);
+            produce(whole[offset..].as_mut_ptr(), 0, BYTES);
+            for (i, piece) in pieces[offset..][..BYTES].chunks_mut(4096).enumerate() {
+                produce(piece.as_mut_ptr(), i * 4096, piece.len());
+            }
+            assert!(whole == pieces, "{name} at offset {offset}");
+        }
+    };
+    // SAFETY: the input holds twice as many bytes as the output.
+    unsafe {
+        check("combine", &|into, at, bytes| kernel.combine(into, from.add(at), from.add(at + 5), bytes));
+        check("widen", &|into, at, bytes| kernel.widen(into, from.add(at / 2), bytes / 2));
+        check("narrow", &|into, at, bytes| kernel.narrow(into, from.add(2 * at), bytes));
+    }
+}
+
+#[test]
 fn numbers_round_trip() {
     assert!(Datatype::ALL.iter().all(|&datatype| Datatype::from_u8(datatype as u8) == Some(datatype)));
     assert!(Op::ALL.iter().all(|&op| Op::from_u8(op as u8) == Some(op)));
