@@ -93,7 +93,14 @@ impl Family {
     fn rank_and_size(&self, vars: &Vars) -> io::Result<(Option<usize>, Option<usize>)> {
         let first =
             |names: &[&str]| names.iter().find(|name| vars.has(name)).map_or(Ok(None), |n| vars.number(n));
-        Ok((first(self.rank)?, first(self.size)?))
+        let mut size = first(self.size)?;
+        // `srun --mpi=pmix` sets no size of PMIx's own.
+        if self.launcher == Launcher::Pmix
+            && vars.get("PMIX_NAMESPACE").is_some_and(|n| n.starts_with("slurm."))
+        {
+            size = vars.number("SLURM_STEP_NUM_TASKS")?;
+        }
+        Ok((first(self.rank)?, size))
     }
 
     fn claim(&self, vars: &Vars) -> io::Result<Claim> {

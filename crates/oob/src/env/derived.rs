@@ -34,7 +34,8 @@ pub fn slurm(vars: &Vars) -> io::Result<Place> {
     Ok(Place { job, ..Place::new(if one_host { LOOPBACK } else { &first }, ports) })
 }
 
-fn job(identity: &str) -> u64 {
+/// The number by which a job's server is told from others.
+pub fn job(identity: &str) -> u64 {
     Hash::hash(identity.as_bytes())[..8].iter().fold(0, |job, &byte| job << 8 | u64::from(byte))
 }
 

@@ -6,13 +6,19 @@
 
 mod claim;
 mod derived;
+mod pmi;
+mod pmix;
 mod process;
+mod published;
 
 use std::io;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use self::claim::Launcher;
+use self::pmi::Pmi;
+use self::pmix::Pmix;
 use self::process::Vars;
 use crate::tcp::{Host, Place, Server, Token};
 use crate::{Oob, Rendezvous, Threads, invalid};
@@ -61,15 +67,33 @@ pub fn from_env(timeout: Duration) -> io::Result<Box<dyn Oob>> {
         // This address is that of an outer `allhands run`.
         vars.remove(RENDEZVOUS);
     }
-    let (size, place) = match (claim.size, claim.launcher) {
-        (Some(1), _) => return Ok(alone()),
-        (Some(size), _) if vars.has(RENDEZVOUS) => (size, secured(given_place(&vars)?, &vars)?),
-        (Some(size), Launcher::Torchrun) => (size, secured(derived::torchrun(&vars, size)?, &vars)?),
-        (Some(size), Launcher::Slurm) => (size, secured(derived::slurm(&vars)?, &vars)?),
-        _ => return Err(invalid(format!("{RENDEZVOUS} is not set; set it to host:port of rank 0"))),
+    let (size, place) = match (claim.launcher, claim.size) {
+        (_, Some(1)) => return Ok(alone()),
+        (_, Some(size)) if vars.has(RENDEZVOUS) => (size, secured(given_place(&vars)?, &vars)?),
+        (Launcher::Torchrun, Some(size)) => (size, secured(derived::torchrun(&vars, size)?, &vars)?),
+        (Launcher::Slurm, Some(size)) => (size, secured(derived::slurm(&vars)?, &vars)?),
+        (Launcher::Pmi, Some(size)) if is_slurms_pmi_taken(&vars) => {
+            (size, secured(derived::slurm(&vars)?, &vars)?)
+        }
+        (Launcher::Pmi, Some(size)) => {
+            published::place(claim.rank, timeout, || Pmi::connect(&vars, claim.rank, size))?
+        }
+        // Only PMIx is left, since any other claim has a size and that of `allhands run` has an address.
+        _ => published::place(claim.rank, timeout, || Pmix::connect(&vars))?,
     };
     let channel = CHANNELS.fetch_add(1, Ordering::Relaxed);
     Ok(Box::new(Rendezvous::at(place, channel, claim.rank, size)?.timeout(timeout)))
+}
+
+/// Slurm's PMI socket serves one client, and an MPI library in this process has the first right to it.
+fn is_slurms_pmi_taken(vars: &Vars) -> bool {
+    // Decided once, so that a library that is loaded later does not move the meeting place.
+    static TAKEN: OnceLock<bool> = OnceLock::new();
+    *TAKEN.get_or_init(|| {
+        let is_slurms =
+            vars.has("SLURM_STEP_NODELIST") && vars.has("PMI_JOBID") && !vars.has("MPI_LOCALNRANKS");
+        is_slurms && process::mapped_library(std::process::id(), "libmpi").is_some()
+    })
 }
 
 fn given_place(vars: &Vars) -> io::Result<Place> {

@@ -66,3 +66,11 @@ pub fn ancestors() -> impl Iterator<Item = u32> {
     };
     iter::successors(parent_of("self"), move |pid| parent_of(&pid.to_string())).take(64)
 }
+
+/// The path of a library in process `pid` whose file name starts with `name`.
+pub fn mapped_library(pid: u32, name: &str) -> Option<String> {
+    let maps = fs::read(format!("/proc/{pid}/maps")).ok()?;
+    let maps = String::from_utf8_lossy(&maps);
+    let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    paths.find(|path| path.rsplit('/').next().is_some_and(|file| file.starts_with(name))).map(str::to_owned)
+}

@@ -44,6 +44,11 @@ impl Link {
         self.outbox.push_back(frame);
     }
 
+    /// How many messages wait to be sent.
+    pub fn backlog(&self) -> usize {
+        self.outbox.len()
+    }
+
     pub fn is_flushed(&self) -> bool {
         self.outbox.is_empty()
     }

@@ -22,6 +22,8 @@ const MAX_STRANGERS: usize = 128;
 /// turned out dials again.
 const PATIENCE: Duration = Duration::from_secs(10);
 const CROWDED_PATIENCE: Duration = Duration::from_millis(250);
+/// A rank reads each result before it starts the next allgather, so more unsent messages mean a fraud.
+const MAX_BACKLOG: usize = 4;
 
 /// A rendezvous server, running on its own thread until it is dropped.
 pub struct Server {
@@ -185,7 +187,7 @@ impl Service {
         let limit = if challenge.is_some() { MAX_GREETING } else { 1 + MAX_PIECE };
         match (link.receive(limit)?, challenge) {
             (None, _) => {}
-            (Some(Message::Piece(data)), None) => self.hub.piece(peer, data),
+            (Some(Message::Piece(data)), None) if link.backlog() <= MAX_BACKLOG => self.hub.piece(peer, data),
             (Some(Message::Hello { seat, nonce, proof }), Some(server_nonce)) => {
                 let handshake = Handshake { server_nonce, rank_nonce: nonce, seat };
                 if !self.token.accepts(Prover::Rank, &handshake, &proof) {

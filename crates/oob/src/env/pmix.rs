@@ -1,0 +1,240 @@
+//! The key-value store of a PMIx launcher, through libpmix loaded at run time.
+//!
+//! PMIx counts its initialisations, so an MPI library in the same process may start and end before, after or
+//! around ours. No fence is used: it could be taken for one of that library's.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::sync::{OnceLock, mpsc};
+use std::time::{Duration, Instant};
+use std::{io, process, ptr, thread};
+
+use libloading::Library;
+
+use super::process::{Vars, ancestors, mapped_library};
+use super::published::{KEY, Store};
+use super::{LIBPMIX, RENDEZVOUS};
+use crate::ranks;
+
+// From pmix_common.h. The PMIx standard fixes these values and the layouts below.
+const SUCCESS: c_int = 0;
+const WILDCARD_RANK: u32 = u32::MAX - 1;
+const GLOBAL_SCOPE: u8 = 3;
+const BOOL: u16 = 1;
+const STRING: u16 = 3;
+const INT: u16 = 6;
+const UINT32: u16 = 14;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Proc {
+    namespace: [u8; 256],
+    rank: u32,
+}
+
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+union Data {
+    flag: bool,
+    integer: c_int,
+    uint32: u32,
+    string: *mut c_char,
+    largest: [usize; 3],
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+impl Info {
+    fn new(name: &str, kind: u16, data: Data) -> Info {
+        let mut key = [0; 512];
+        key[..name.len()].copy_from_slice(name.as_bytes());
+        Info { key, flags: 0, value: Value { kind, data } }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Api {
+    init: unsafe extern "C" fn(*mut Proc, *const Info, usize) -> c_int,
+    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    get: unsafe extern "C" fn(*const Proc, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
+    error_string: unsafe extern "C" fn(c_int) -> *const c_char,
+}
+
+/// The library, and the process that has to finalise it.
+static INITIALISED: OnceLock<(Api, u32)> = OnceLock::new();
+
+#[derive(Clone, Copy)]
+pub struct Pmix {
+    api: Api,
+    me: Proc,
+    size: usize,
+    local_size: Option<usize>,
+}
+
+enum Entry {
+    Number(u32),
+    Text(String),
+}
+
+impl Pmix {
+    pub fn connect(vars: &Vars) -> io::Result<Pmix> {
+        let api = load(vars)?;
+        let mut me = Proc { namespace: [0; 256], rank: 0 };
+        // SAFETY: `me` is a place for the result, and no directives are passed.
+        api.check("PMIx_Init", unsafe { (api.init)(&mut me, ptr::null(), 0) })?;
+        if INITIALISED.set((api, process::id())).is_ok() {
+            // Launchers count an exit without PMIx_Finalize as a crash, and PMIx cannot start again after it.
+            // SAFETY: the handler is a plain function that may run at any time from now on.
+            unsafe { libc::atexit(finalize) };
+        }
+        let mut pmix = Pmix { api, me, size: 0, local_size: None };
+        let number = |key| match pmix.get(WILDCARD_RANK, key, &[]) {
+            Some(Entry::Number(number)) => Some(number as usize),
+            _ => None,
+        };
+        let (size, local_size) = (number(c"pmix.job.size"), number(c"pmix.local.size"));
+        pmix.size = size.ok_or_else(|| io::Error::other("the PMIx launcher does not tell the job's size"))?;
+        pmix.local_size = local_size;
+        Ok(pmix)
+    }
+
+    fn get(&self, rank: u32, key: &CStr, directives: &[Info]) -> Option<Entry> {
+        let (owner, mut value) = (Proc { rank, ..self.me }, ptr::null_mut());
+        let list = if directives.is_empty() { ptr::null() } else { directives.as_ptr() };
+        // SAFETY: the arguments outlive the call. On success `value` is ours, from malloc like its string,
+        // and its kind says which field of the union is set.
+        unsafe {
+            if (self.api.get)(&owner, key.as_ptr(), list, directives.len(), &mut value) != SUCCESS {
+                return None;
+            }
+            let Value { kind, data } = value.as_ref()?;
+            let entry = match *kind {
+                UINT32 => Some(Entry::Number(data.uint32)),
+                STRING if !data.string.is_null() => {
+                    let text = CStr::from_ptr(data.string).to_string_lossy().into_owned();
+                    libc::free(data.string.cast());
+                    Some(Entry::Text(text))
+                }
+                _ => None,
+            };
+            libc::free(value.cast::<c_void>());
+            entry
+        }
+    }
+
+    fn put(&self, key: &CStr, text: &CStr) -> io::Result<()> {
+        let mut value = Value { kind: STRING, data: Data { largest: [0; 3] } };
+        value.data.string = text.as_ptr().cast_mut();
+        // SAFETY: PMIx copies the key and the string, and changes neither.
+        self.api.check("PMIx_Put", unsafe { (self.api.put)(GLOBAL_SCOPE, key.as_ptr(), &mut value) })?;
+        // SAFETY: PMIx is initialised.
+        self.api.check("PMIx_Commit", unsafe { (self.api.commit)() })
+    }
+
+    /// Asks until rank 0 has committed `key`.
+    fn await_text(&self, key: &CStr, timeout: Duration) -> Option<String> {
+        let began = Instant::now();
+        let mut pause = Duration::from_millis(1);
+        for attempt in 0.. {
+            let directives = [
+                Info::new("pmix.timeout", INT, Data { integer: 1 }),
+                // After an MPI library's fence, a cached copy of rank 0's keys hides the newer one.
+                Info::new("pmix.get.refresh", BOOL, Data { flag: attempt % 2 == 1 }),
+            ];
+            match self.get(0, key, &directives) {
+                Some(Entry::Text(text)) => return Some(text),
+                _ if began.elapsed() > timeout => break,
+                _ => thread::sleep(pause),
+            }
+            pause = Duration::from_millis(100).min(2 * pause);
+        }
+        None
+    }
+}
+
+impl Store for Pmix {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn is_one_host(&self) -> bool {
+        self.local_size == Some(self.size)
+    }
+
+    fn share(self, card: Option<&str>, timeout: Duration) -> io::Result<String> {
+        let key = CString::new(KEY)?;
+        if let Some(card) = card {
+            return self.put(&key, &CString::new(card)?).map(|()| card.to_owned());
+        }
+        // On a thread, because a PMIx server is free to ignore the time-out.
+        let (sender, answer) = mpsc::channel();
+        thread::Builder::new()
+            .name("allhands-pmix".into())
+            .spawn(move || sender.send(self.await_text(&key, timeout)))?;
+        let late = || io::Error::new(io::ErrorKind::TimedOut, ranks::never_joined("rank 0", timeout));
+        answer.recv_timeout(timeout.saturating_add(Duration::from_secs(2))).ok().flatten().ok_or_else(late)
+    }
+}
+
+impl Api {
+    fn check(&self, call: &str, status: c_int) -> io::Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: PMIx returns a static string for any status.
+        let reason = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
+        Err(io::Error::other(format!(
+            "PMIX_NAMESPACE and PMIX_RANK are set, but {call} failed with {reason}. Unset them if they are left \
+             over from another job, point {LIBPMIX} at the launcher's own libpmix.so.2, or do without PMIx by \
+             setting {RENDEZVOUS}"
+        )))
+    }
+}
+
+extern "C" fn finalize() {
+    if let Some((api, _)) = INITIALISED.get().filter(|(_, owner)| *owner == process::id()) {
+        // SAFETY: it balances our PMIx_Init, and the library is never unloaded.
+        unsafe { (api.finalize)(ptr::null(), 0) };
+    }
+}
+
+/// Loads the copy that is in this process already, else the user's choice, the launcher's, or the system's.
+fn load(vars: &Vars) -> io::Result<Api> {
+    let mapped = |pid| mapped_library(pid, "libpmix.so");
+    let path = mapped(process::id())
+        .or_else(|| vars.get(LIBPMIX).map(str::to_owned))
+        .or_else(|| ancestors().find_map(mapped).filter(|path| std::path::Path::new(path).exists()))
+        .unwrap_or_else(|| "libpmix.so.2".into());
+    // SAFETY: the signatures are those of the PMIx standard. The library is leaked, so they stay callable.
+    // Its symbols are global because its plug-ins look for them.
+    let api = || unsafe {
+        let flags = libc::RTLD_NOW | libc::RTLD_GLOBAL;
+        let library: &Library =
+            Box::leak(Box::new(libloading::os::unix::Library::open(Some(&path), flags)?.into()));
+        Ok(Api {
+            init: *library.get(b"PMIx_Init")?,
+            finalize: *library.get(b"PMIx_Finalize")?,
+            put: *library.get(b"PMIx_Put")?,
+            commit: *library.get(b"PMIx_Commit")?,
+            get: *library.get(b"PMIx_Get")?,
+            error_string: *library.get(b"PMIx_Error_string")?,
+        })
+    };
+    api().map_err(|error: libloading::Error| {
+        io::Error::other(format!(
+            "PMIX_NAMESPACE and PMIX_RANK are set, but libpmix does not load: {error}. Install it (libpmix2 on \
+             Debian), point {LIBPMIX} at it, or do without PMIx by setting {RENDEZVOUS}"
+        ))
+    })
+}
