@@ -1,0 +1,156 @@
+//! The UCX settings that speed and the failure promises rest on. They go to our contexts alone, never into
+//! the environment, and a user's own `UCX_*` variable wins over each.
+
+use std::ffi::CString;
+use std::time::Duration;
+use std::{env, fs};
+
+use allhands_ucx_sys::{UCS_OK, Ucx};
+
+use crate::Config;
+
+/// The largest payload of a message.
+const PAYLOAD: usize = 256 << 10;
+/// Room in a TCP segment for UCX's header and ours.
+const FRAMING: usize = 64;
+const SMALLEST_PAYLOAD: usize = 8 << 10;
+const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Variables that void a promise unless they have a value listed here, and what is lost.
+const PROMISES: [(&str, &[&str], &str); 7] = [
+    ("TCP_MAX_IOV", &["0"], "UCX's zero-copy over TCP can crash a rank whose peer dies"),
+    ("TCP_CONN_NB", &["y", "yes", "on", "1"], "connecting to an unreachable host blocks"),
+    ("TCP_USER_TIMEOUT", &["auto"], "a peer that is only stopped or slow can be taken for dead"),
+    ("RESOLVE_REMOTE_EP_ID", &["on", "auto"], "a peer may hang or abort when a transfer is cancelled"),
+    ("RNDV_SCHEME", &["get_zcopy"], "a cancelled transfer over RDMA can wait for a stopped peer"),
+    ("MM_ERROR_HANDLING", &["n", "no", "off", "0"], "a killed rank can block UCX's shared-memory queues"),
+    ("KEEPALIVE_INTERVAL", &[KEEPALIVE], "dead peers on RDMA lanes are noticed only at that interval"),
+];
+const KEEPALIVE: &str = "250ms";
+
+/// A worker's transports and devices, where the configuration names them.
+#[derive(Clone, Debug)]
+pub(crate) struct Selection {
+    pub(crate) transports: Option<String>,
+    pub(crate) devices: Option<String>,
+}
+
+impl Selection {
+    /// Both lists and where each comes from, for messages.
+    pub(crate) fn describe(&self) -> String {
+        let one = |kind: &str, ours: &Option<String>, name: &str| match (ours, user(name)) {
+            (Some(list), _) => format!("{kind} `{list}`"),
+            (None, Some(list)) => format!("UCX_{name}=`{list}`"),
+            (None, None) => format!("all {kind}"),
+        };
+        let transports = one("transports", &self.transports, "TLS");
+        format!("{transports} and {}", one("devices", &self.devices, "NET_DEVICES"))
+    }
+}
+
+/// The settings of one transport.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    /// The sizes of UCX's TCP segments. UCX does not negotiate them, and a mismatch crashes the receiver.
+    pub(crate) segments: [usize; 2],
+    /// In whole seconds, as the kernel counts.
+    pub(crate) peer_timeout: u64,
+}
+
+impl Settings {
+    pub(crate) fn new(ucx: &Ucx, config: &Config) -> Self {
+        let receive = user_size(ucx, "TCP_RX_SEG_SIZE");
+        let ours = PAYLOAD + FRAMING;
+        let send = user_size(ucx, "TCP_TX_SEG_SIZE").unwrap_or(receive.map_or(ours, |size| size.min(ours)));
+        let timeout = if config.peer_timeout.is_zero() { DEFAULT_PEER_TIMEOUT } else { config.peer_timeout };
+        Self { segments: [send, receive.unwrap_or(send)], peer_timeout: timeout.as_secs().clamp(3, 30_000) }
+    }
+
+    /// A whole number of cache lines, so that the pieces of a vector split no element.
+    pub(crate) fn max_payload(&self) -> usize {
+        (self.segments[0].saturating_sub(FRAMING) / 64 * 64).max(SMALLEST_PAYLOAD)
+    }
+
+    /// The keys and values for a context that carries traffic.
+    pub(crate) fn for_traffic(&self, selection: &Selection) -> Vec<(&'static str, String)> {
+        let mut keys = self.common(selection);
+        keys.extend(unless_set_by_user([
+            // Without both, a peer does not learn that we forced an endpoint shut.
+            ("RESOLVE_REMOTE_EP_ID", "on".into()),
+            ("KEEPALIVE_INTERVAL", KEEPALIVE.into()),
+            // Each send says which protocol it wants. Any threshold would also cap the path that hands a
+            // payload straight to the socket.
+            ("RNDV_THRESH", "inf".into()),
+            // A read ends without the sender's help, so a cancelled fetch never waits for a stopped peer.
+            ("RNDV_SCHEME", "get_zcopy".into()),
+        ]));
+        keys
+    }
+
+    /// The keys and values for the context of the watch worker, whose connections must stay silent.
+    pub(crate) fn for_watching(&self, selection: &Selection) -> Vec<(&'static str, String)> {
+        let mut keys = self.common(&Selection { transports: Some("tcp".into()), ..selection.clone() });
+        keys.extend([("RESOLVE_REMOTE_EP_ID", "off".into()), ("KEEPALIVE_INTERVAL", "inf".into())]);
+        keys
+    }
+
+    fn common(&self, selection: &Selection) -> Vec<(&'static str, String)> {
+        let interval = (self.peer_timeout / 6).max(1);
+        let probes = (self.peer_timeout / interval - 1).min(5);
+        let mut keys = unless_set_by_user([
+            // UCX's shared memory does not work in peer-error mode, but would still claim segments.
+            ("TLS", "^sm".into()),
+            ("TCP_TX_SEG_SIZE", self.segments[0].to_string()),
+            ("TCP_RX_SEG_SIZE", self.segments[1].to_string()),
+            ("TCP_MAX_IOV", "0".into()),
+            ("TCP_CONN_NB", "y".into()),
+            // n retransmissions of a SYN take 2^(n+1) - 1 seconds.
+            ("TCP_SYN_CNT", ((self.peer_timeout + 1).ilog2() - 1).min(6).to_string()),
+            ("TCP_KEEPIDLE", format!("{}s", self.peer_timeout - probes * interval)),
+            ("TCP_KEEPINTVL", format!("{interval}s")),
+            ("TCP_KEEPCNT", probes.to_string()),
+        ]);
+        if !host_has_rdma() {
+            // The registration cache patches `mmap` and its kin for the whole process. TCP has no use for it.
+            keys.extend(unless_set_by_user([("RCACHE_ENABLE", "n".into())]));
+        }
+        keys.extend(selection.transports.clone().map(|list| ("TLS", list)));
+        keys.extend(selection.devices.clone().map(|list| ("NET_DEVICES", list)));
+        keys
+    }
+
+    /// One line for each of the user's variables that voids a promise.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let warn =
+            |name: &str, loss: &str| Some(format!("UCX_{name}={} is set: {loss}; unset it", user(name)?));
+        let voided = PROMISES.iter().filter(|(name, harmless, _)| {
+            user(name).is_some_and(|value| !harmless.contains(&value.to_lowercase().as_str()))
+        });
+        let timers = ["TCP_SYN_CNT", "TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"];
+        voided
+            .filter_map(|(name, _, loss)| warn(name, loss))
+            .chain(timers.iter().filter_map(|name| warn(name, "it overrides the time-out for silent hosts")))
+            .collect()
+    }
+}
+
+fn unless_set_by_user<const N: usize>(keys: [(&'static str, String); N]) -> Vec<(&'static str, String)> {
+    keys.into_iter().filter(|(name, _)| user(name).is_none()).collect()
+}
+
+fn user(name: &str) -> Option<String> {
+    env::var(format!("UCX_{name}")).ok()
+}
+
+/// A value that does not parse is left for UCX to refuse.
+fn user_size(ucx: &Ucx, name: &str) -> Option<usize> {
+    let text = CString::new(user(name)?).ok()?;
+    let mut size = 0_usize;
+    // SAFETY: it reads a C string and writes one `size_t`.
+    let status = unsafe { ucx.ucs_str_to_memunits(text.as_ptr(), (&raw mut size).cast()) };
+    (status == UCS_OK).then_some(size)
+}
+
+fn host_has_rdma() -> bool {
+    fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
