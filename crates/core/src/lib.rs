@@ -1,1 +1,33 @@
 //! Internal to allhands: contexts, teams and the progress engine.
+//!
+//! This layer is untyped: an [`Operation`] is pointers, byte counts and a datatype. The Rust API and the C
+//! API are both built on it. A [`Context`] owns one engine behind one lock, and a helper thread that runs the
+//! engine while the application is away.
+
+mod call;
+mod context;
+mod engine;
+mod error;
+mod helper;
+mod host;
+pub mod log;
+mod operation;
+mod request;
+mod settings;
+mod shared;
+mod team;
+pub mod wait;
+mod wire;
+
+pub use allhands_algorithms::{self as algorithms, Collective, Extent, Extents};
+pub use allhands_kernels::{self as kernels, Datatype, Op};
+pub use allhands_oob::{self as oob, Oob};
+pub use allhands_tl_ucp as ucp;
+
+pub use context::{Context, Finished};
+pub use engine::{Path, Statistics};
+pub use error::{Error, Result};
+pub use operation::{Combine, Operation, Reduction};
+pub use request::Request;
+pub use settings::{Origin, Setting, Settings};
+pub use team::Team;

@@ -1,0 +1,127 @@
+//! A call in 24 bytes: what plans are cached by, what ranks compare, and what errors show.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use allhands_algorithms::Collective;
+use allhands_kernels::{Datatype, Op};
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Operation, Reduction};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Call {
+    pub bytes: u64,
+    pub root: u32,
+    /// The element size of a user's operation.
+    pub element: u32,
+    /// A digest of the rules that the team was given on top of the context's.
+    pub tuning: u32,
+    collective: u8,
+    datatype: u8,
+    op: u8,
+    flags: u8,
+}
+
+impl Call {
+    pub const IN_PLACE: u8 = 1;
+    pub const BUILTIN: u8 = 2;
+    pub const USER: u8 = 4;
+    pub const COMMUTATIVE: u8 = 8;
+    /// It was refused for its arguments, and only used up its number.
+    pub const REFUSED: u8 = 16;
+    /// The library made it, to set up a team.
+    pub const SETUP: u8 = 32;
+
+    /// # Safety
+    /// The operation's reduction is valid.
+    #[inline(always)]
+    pub unsafe fn new(operation: &Operation, tuning: u32, flags: u8) -> Self {
+        let (datatype, op, element, kind) = match operation.reduction {
+            Reduction::None => (0, 0, 0, 0),
+            Reduction::Builtin(datatype, op) => (datatype as u8, op as u8, 0, Self::BUILTIN),
+            Reduction::User(user) => {
+                // SAFETY: the caller vouches for the pointer.
+                let user = unsafe { &*user };
+                let commutative = if user.is_commutative() { Self::COMMUTATIVE } else { 0 };
+                (0, 0, user.element().try_into().unwrap_or(u32::MAX), Self::USER | commutative)
+            }
+        };
+        Self {
+            bytes: operation.bytes as u64,
+            root: operation.root.try_into().unwrap_or(u32::MAX),
+            element,
+            tuning,
+            collective: operation.collective as u8,
+            datatype,
+            op,
+            flags: flags | kind | u8::from(operation.in_place),
+        }
+    }
+
+    pub fn refused(collective: Collective) -> Self {
+        Self { collective: collective as u8, flags: Self::REFUSED, ..Self::default() }
+    }
+
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    fn collective(&self) -> Option<Collective> {
+        Collective::ALL.get(self.collective as usize).copied()
+    }
+
+    /// The part that all ranks must agree on.
+    pub fn agreed(mut self) -> Self {
+        if self.collective().is_some_and(Collective::is_vector) {
+            self.bytes = 0;
+        }
+        if !matches!(self.collective(), Some(Collective::Alltoall | Collective::Alltoallv)) {
+            self.flags &= !Self::IN_PLACE;
+        }
+        self
+    }
+
+    /// What each message of the call carries.
+    pub fn signature(self) -> u32 {
+        digest(&self.agreed()) as u32
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(collective) = self.collective() else { return f.write_str("an unknown call") };
+        if self.has(Self::REFUSED) {
+            return write!(f, "{}(arguments that were refused)", collective.name());
+        }
+        if self.has(Self::SETUP) {
+            return f.write_str("the creation of a team");
+        }
+        let builtin = Datatype::from_u8(self.datatype).zip(Op::from_u8(self.op)).filter(|_| self.has(Self::BUILTIN));
+        let sized = !collective.is_vector() && !matches!(collective, Collective::Barrier | Collective::Fanin | Collective::Fanout);
+        let parts = [
+            match builtin {
+                Some((datatype, _)) if sized => Some(format!("{} x {}", self.bytes / datatype.size() as u64, datatype.name())),
+                Some((datatype, _)) => Some(datatype.name().to_owned()),
+                None => sized.then(|| format!("{} bytes", self.bytes)),
+            },
+            builtin.map(|(_, op)| op.name().to_owned()),
+            self.has(Self::USER).then(|| {
+                let kind = if self.has(Self::COMMUTATIVE) { "commutative" } else { "ordered" };
+                format!("{kind} closure on {}-byte elements", self.element)
+            }),
+            collective.is_rooted().then(|| format!("root {}", self.root)),
+            self.agreed().has(Self::IN_PLACE).then(|| "in place".to_owned()),
+            (self.tuning != 0).then(|| format!("tuning {:08x}", self.tuning)),
+        ];
+        write!(f, "{}({})", collective.name(), parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// A hash that is the same in every process, whichever compiler built it.
+pub(crate) fn digest(value: &impl Hash) -> u64 {
+    let mut hasher = siphasher::sip::SipHasher13::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,95 @@
+//! What a context tells others about itself.
+
+use allhands_tl_shm as shm;
+use bytemuck::{Pod, Zeroable};
+
+use crate::host::Cores;
+use crate::settings::{AGREED, Values};
+use crate::wire::PROTOCOL;
+use crate::{Error, Result};
+
+const MAGIC: [u8; 8] = *b"allhands";
+
+/// The part of fixed length. Its length and its first two fields are the same in every version.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Card {
+    magic: [u8; 8],
+    protocol: u32,
+    /// How far peers may send ahead.
+    pub window: u32,
+    pub id: u64,
+    /// Equal on contexts that should be able to share memory, and unlike any other's without it.
+    pub host: u64,
+    /// The same for contexts that would share memory if their namespaces and users were the same.
+    pub intended_host: u64,
+    pub shm: shm::Address,
+    pub cores: Cores,
+    pub single_copy: u32,
+    agreed: [u32; AGREED],
+    reserve: [u32; 16 - AGREED - 1],
+}
+
+impl Card {
+    pub fn new(id: u64, settings: &Values, shm: Option<shm::Address>) -> Self {
+        let cores = Cores::here();
+        let shared = |key: u64| if shm.is_some() { crate::call::digest(&(key, &settings.node_id)) } else { id };
+        Self {
+            magic: MAGIC,
+            protocol: PROTOCOL,
+            window: settings.window as u32,
+            id,
+            host: shared(shm::host_key()),
+            intended_host: shared(cores.machine),
+            shm: shm.unwrap_or_default(),
+            cores,
+            single_copy: settings.single_copy.into(),
+            agreed: settings.agreed().map(|(_, digest)| digest),
+            ..Self::zeroed()
+        }
+    }
+
+    /// Reads the card at the start of rank `rank`'s bytes, and returns what follows it too.
+    pub fn read<'a>(bytes: &'a [u8], rank: usize, settings: &Values) -> Result<(Self, &'a [u8])> {
+        let parts = bytes.split_at_checked(size_of::<Self>()).filter(|_| bytes.starts_with(&MAGIC));
+        let garbled = || Error::invalid(format!("the address of rank {rank} is not one that a context made; pass it on whole and unchanged"));
+        let (card, rest) = parts.ok_or_else(garbled)?;
+        let card: Self = bytemuck::pod_read_unaligned(card);
+        if card.protocol != PROTOCOL {
+            return Err(Error::settings(format!(
+                "rank {rank} speaks protocol {} and this rank {PROTOCOL}; run the same version of allhands everywhere",
+                card.protocol
+            )));
+        }
+        match settings.agreed().into_iter().zip(card.agreed).find(|((_, ours), theirs)| ours != theirs) {
+            Some(((name, _), _)) => Err(Error::settings(format!(
+                "ALLHANDS_{name} differs between rank {rank} and this rank; give all ranks the same value"
+            ))),
+            None => Ok((card, rest)),
+        }
+    }
+}
+
+/// How a context is reached from other hosts: its UCX address, or why it has none.
+pub(super) type Reach<'a> = Result<&'a [u8], std::borrow::Cow<'a, str>>;
+
+pub(super) fn write_reach(reach: Reach) -> Vec<u8> {
+    let (usable, body) = match &reach {
+        Ok(address) => (1, *address),
+        Err(cause) => (0, cause.as_bytes()),
+    };
+    [&[usable][..], &(body.len() as u32).to_le_bytes(), body].concat()
+}
+
+/// Ignores any padding after it.
+pub(super) fn read_reach(bytes: &[u8]) -> Reach<'_> {
+    let parts = || {
+        let (&[usable, len @ ..], rest) = bytes.split_first_chunk::<5>()?;
+        Some((usable, rest.get(..u32::from_le_bytes(len) as usize)?))
+    };
+    match parts() {
+        Some((1, address)) => Ok(address),
+        Some((_, cause)) => Err(String::from_utf8_lossy(cause)),
+        None => Err("its address is cut short".into()),
+    }
+}

@@ -1,0 +1,85 @@
+//! Teams of contexts that know each other only by address.
+
+use std::sync::Arc;
+
+use allhands_oob::Oob;
+
+use super::Context;
+use super::address::Card;
+use super::create::{Meeting, usable_address};
+use crate::call::digest;
+use crate::engine::{Roster, Route};
+use crate::{Error, Result, Team};
+
+impl Context {
+    /// The team of the contexts with these addresses, in this order. All of them call it alike.
+    pub async fn team_from_addresses(&self, addresses: &[impl AsRef<[u8]> + Sync]) -> Result<Team> {
+        let settings = &self.0.settings.values;
+        let read = addresses.iter().enumerate().map(|(rank, address)| Card::read(address.as_ref(), rank, settings));
+        let (cards, reaches): (Vec<Card>, Vec<&[u8]>) = read.collect::<Result<_>>()?;
+        if self.0.has_oob {
+            return self.world().subset(&self.world_ranks(&cards)?, 0);
+        }
+        let team = self.join(&cards, &reaches)?;
+        // Until all have attached, a rank that ended would take its messages with it.
+        team.exchange(0u8, Some(settings.bootstrap_timeout)).await?;
+        Ok(team)
+    }
+
+    /// The team of all ranks of a channel, in its order. The channel is not needed afterwards.
+    pub async fn team_from_oob(&self, oob: &mut dyn Oob) -> Result<Team> {
+        if oob.rank() >= oob.size() {
+            return Err(Error::invalid(format!("the out-of-band channel says that this is rank {} of {}", oob.rank(), oob.size())));
+        }
+        let mut meeting = Meeting::new(&self.0.shared, oob, &self.0.settings.values);
+        let addresses = meeting.allgather_unequal(self.0.address.clone()).await?;
+        self.team_from_addresses(&addresses).await
+    }
+
+    fn world_ranks(&self, cards: &[Card]) -> Result<Vec<usize>> {
+        let engine = self.0.shared.enter()?;
+        let find = |(rank, card): (usize, &Card)| {
+            engine.io.peers.find(card.id).map(|peer| peer as usize).filter(|&peer| peer < self.size()).ok_or_else(|| {
+                Error::invalid(format!("rank {rank} of the team is not in this context's world; to reach any context, create this one with no out-of-band channel"))
+            })
+        };
+        cards.iter().enumerate().map(find).collect()
+    }
+
+    fn join(&self, cards: &[Card], reaches: &[&[u8]]) -> Result<Team> {
+        let settings = &self.0.settings.values;
+        let (own, _) = Card::read(&self.0.address, 0, settings)?;
+        let ids: Vec<u64> = cards.iter().map(|card| card.id).collect();
+        let absent = || Error::invalid("this context's own address is not in the list; only members create a team");
+        let rank = ids.iter().position(|&id| id == own.id).ok_or_else(absent)?;
+        let mut seen = hashbrown::HashSet::new();
+        if let Some(twice) = ids.iter().position(|id| !seen.insert(id)) {
+            return Err(Error::invalid(format!("the address of rank {twice} is listed twice; a team has each context once")));
+        }
+        let spread = cards.iter().any(|card| card.host != own.host);
+        let usable = |(rank, reach)| if spread { usable_address(reach, rank) } else { Ok(&[][..]) };
+        let addresses = reaches.iter().copied().enumerate().map(usable).collect::<Result<Vec<_>>>()?;
+
+        let mut engine = self.0.shared.enter()?;
+        engine.note_crowding(cards, &own);
+        let peers: Vec<_> = ids.iter().map(|&id| engine.io.peers.enter(id)).collect();
+        for (index, (card, &peer)) in cards.iter().zip(&peers).enumerate() {
+            if index == rank || engine.io.peers[peer].route != Route::None {
+                continue;
+            }
+            if card.host == own.host {
+                engine.attach(peer, card).map_err(|cause| Error::PeerFailed {
+                    rank: index,
+                    message: format!("the shared memory of rank {index} cannot be attached ({cause}); its context has probably ended"),
+                })?;
+            } else {
+                engine.add_remote(peer, card.id, addresses[index], index)?;
+            }
+            engine.io.peers[peer].credit += card.window as isize;
+        }
+        // Each member has a world of its own here, so the id comes from the list alone.
+        let id = digest(&(&ids, engine.teams[self.0.world.0].count_child(digest(&ids))));
+        drop(engine);
+        self.world().adopt(id, rank, Arc::new(Roster::new(settings, cards, &peers, true)))
+    }
+}

@@ -1,0 +1,187 @@
+//! Turns a call into a plan, and remembers the last few.
+
+use std::rc::Rc;
+
+use allhands_algorithms::{self as algorithms, Choice, Collective, Extent, Extents, Order, Schedule, Shape};
+use allhands_kernels::{Kernel, Op};
+
+use super::peers::PeerId;
+use super::teams::TeamState;
+use crate::call::Call;
+use crate::settings::Values;
+use crate::{Error, Operation, Reduction, Result};
+
+/// How many plans a team keeps.
+const PLANS: usize = 64;
+/// The segment number of the barrier that checking mode puts first.
+const CHECK_SEGMENT: usize = 0xffff;
+
+/// All that repeated calls have in common.
+pub(super) struct Compiled {
+    pub call: Call,
+    pub signature: u32,
+    pub schedule: Schedule,
+    pub kernel: Option<Kernel>,
+    pub members: Rc<[PeerId]>,
+    /// Pieces of messages are multiples of this.
+    pub grain: usize,
+    /// Whether it talks to another host.
+    pub remote: bool,
+    choice: Choice,
+    extents: [Vec<Extent>; 2],
+}
+
+impl Compiled {
+    pub fn is_setup(&self) -> bool {
+        self.call.has(Call::SETUP)
+    }
+
+    #[inline(always)]
+    fn serves(&self, call: Call, operation: &Operation) -> bool {
+        let Extents { input, output } = operation.extents;
+        self.call == call && (!operation.collective.is_vector() || self.extents[0] == input && self.extents[1] == output)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Cache {
+    plans: Vec<Rc<Compiled>>,
+    /// For each collective, the plan that it last used.
+    recent: [u8; Collective::ALL.len()],
+    next_victim: usize,
+}
+
+impl TeamState {
+    /// The plan for a call, or why it is refused.
+    #[inline(always)]
+    pub(super) fn plan(&mut self, call: Call, operation: &Operation, settings: &Values) -> Result<Rc<Compiled>> {
+        match self.cache.plans.get(self.cache.recent[operation.collective as usize] as usize) {
+            Some(plan) if plan.serves(call, operation) => Ok(Rc::clone(plan)),
+            _ => self.find_plan(call, operation, settings),
+        }
+    }
+
+    /// The algorithm that a call would use, or why it would be refused.
+    pub fn choice(&mut self, call: Call, operation: &Operation, settings: &Values) -> Result<Choice> {
+        self.plan(call, operation, settings).map(|plan| plan.choice)
+    }
+
+    /// The algorithm of the latest call, while its plan is kept.
+    pub fn latest_choice(&self) -> Option<Choice> {
+        let call = self.latest()?;
+        self.cache.plans.iter().find(|plan| plan.call == call).map(|plan| plan.choice)
+    }
+
+    #[inline(never)]
+    fn find_plan(&mut self, call: Call, operation: &Operation, settings: &Values) -> Result<Rc<Compiled>> {
+        let index = match self.cache.plans.iter().position(|plan| plan.serves(call, operation)) {
+            Some(index) => index,
+            None => self.compile(call, operation, settings)?,
+        };
+        self.cache.recent[operation.collective as usize] = index as u8;
+        Ok(Rc::clone(&self.cache.plans[index]))
+    }
+
+    fn compile(&mut self, call: Call, operation: &Operation, settings: &Values) -> Result<usize> {
+        let refusal = |cause: &dyn std::fmt::Display| format!("{} was refused: {cause}", self.subject(operation.collective.name(), None));
+        let (shape, kernel) = self.shape(call, operation, settings).map_err(|cause| Error::invalid(refusal(&cause)))?;
+        // The user's rules must not be able to switch off what the library itself needs.
+        let no_rules = algorithms::Tuning::default();
+        let tuning = if call.has(Call::SETUP) { &no_rules } else { &self.roster.tuning };
+        let select = |shape, tuning| algorithms::select(shape, &self.topology, tuning).map_err(|cause| Error::unsupported(refusal(&cause)));
+        let choice = select(&shape, tuning)?;
+        let barrier = Shape { collective: Collective::Barrier, root: 0, bytes: 0, element: 1, in_place: false, order: Order::Any, widen: false, average: false };
+        let check = if settings.check { Some(select(&barrier, &no_rules)?) } else { None };
+        settings.log.info(format_args!("{} runs {choice}", Subject(self, call)));
+
+        // A v-collective's counts may change at every call, so its plan replaces its predecessor's.
+        let cache = &mut self.cache;
+        let twins = cache.plans.iter().enumerate().filter(|(_, plan)| plan.call.agreed() == call.agreed());
+        let victim = if operation.collective.is_vector() { twins.map(|(index, _)| index).nth(3) } else { None };
+        let index = victim.unwrap_or_else(|| match cache.plans.len() {
+            PLANS => {
+                cache.next_victim = (cache.next_victim + 1) % PLANS;
+                cache.next_victim
+            }
+            len => len,
+        });
+        let old = cache.plans.get_mut(index).and_then(Rc::get_mut);
+        let (mut schedule, mut extents) = old.map(|old| (std::mem::take(&mut old.schedule), std::mem::take(&mut old.extents))).unwrap_or_default();
+
+        algorithms::build(&shape, operation.extents, &self.topology, self.rank, choice, &mut schedule);
+        if let Some(choice) = check {
+            // Nobody leaves a barrier before hearing from all, in messages that carry the call's signature.
+            let mut gate = Schedule::default();
+            algorithms::build(&barrier, Extents::default(), &self.topology, self.rank, choice, &mut gate);
+            schedule.stages.splice(0..0, gate.stages.into_iter().map(|it| algorithms::Stage { first: CHECK_SEGMENT, ..it }));
+            schedule.depth = 1;
+        }
+        schedule.depth = schedule.depth.max(1);
+        operation.extents.input.clone_into(&mut extents[0]);
+        operation.extents.output.clone_into(&mut extents[1]);
+        let compiled = Compiled {
+            call,
+            signature: call.signature(),
+            schedule,
+            kernel,
+            members: Rc::clone(&self.members),
+            grain: shape.element as usize * if shape.widen { 2 } else { 1 },
+            remote: self.topology.hosts() > 1,
+            choice,
+            extents,
+        };
+        match cache.plans.get_mut(index) {
+            None => cache.plans.push(Rc::new(compiled)),
+            Some(plan) => match Rc::get_mut(plan) {
+                Some(unused) => *unused = compiled,
+                None => *plan = Rc::new(compiled),
+            },
+        }
+        Ok(index)
+    }
+
+    fn shape(&self, call: Call, operation: &Operation, settings: &Values) -> Result<(Shape, Option<Kernel>), String> {
+        let mut shape = Shape {
+            collective: operation.collective,
+            root: call.root,
+            bytes: operation.bytes,
+            element: 1,
+            in_place: operation.in_place || operation.collective == Collective::Bcast,
+            order: Order::Any,
+            widen: false,
+            average: false,
+        };
+        let mut kernel = None;
+        match operation.reduction {
+            Reduction::None => {}
+            Reduction::User(_) => {
+                shape.element = call.element;
+                shape.order = if call.has(Call::COMMUTATIVE) { Order::Any } else { Order::Ranks };
+            }
+            Reduction::Builtin(_, Op::Avg) if matches!(shape.collective, Collective::Scan | Collective::Exscan) => {
+                return Err("a scan has no average; take the sum and divide".into());
+            }
+            Reduction::Builtin(datatype, op) => {
+                shape.element = datatype.size() as u32;
+                shape.widen = datatype.is_half() && settings.wide_halves && matches!(op, Op::Sum | Op::Product | Op::Avg);
+                shape.average = op == Op::Avg;
+                let meaningless = || format!("{} has no meaning for {}", op.name(), datatype.name());
+                kernel = Some(Kernel::new(datatype, op, shape.widen).ok_or_else(meaningless)?);
+            }
+        }
+        if self.roster.reproducible && shape.collective.is_reduction() {
+            shape.order = Order::Canonical;
+        }
+        operation.validate(self.rank as usize, self.members.len(), shape.element as usize)?;
+        Ok((shape, kernel))
+    }
+}
+
+/// Describes a call only if the line is printed.
+struct Subject<'a>(&'a TeamState, Call);
+
+impl std::fmt::Display for Subject<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.subject(self.1, None))
+    }
+}

@@ -1,0 +1,238 @@
+//! The engine: it runs plans as tasks, a little at each call.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`cache`] | turns a call into a plan, once |
+//! | [`tasks`], [`run`] | a task's life, and its way through segments and rounds |
+//! | [`outbound`], [`inbound`] | one message's way out and in; with [`run`], all that touches buffers |
+//! | [`peers`], [`io`], [`intake`] | queues, credit and transports |
+//! | [`teams`], [`control`], [`watch`] | teams, and finding and spreading their failures |
+
+mod cache;
+mod control;
+mod inbound;
+mod intake;
+mod io;
+mod outbound;
+mod peers;
+mod run;
+mod tasks;
+mod teams;
+mod watch;
+
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use allhands_algorithms::Collective;
+
+pub use self::io::{Path, Statistics};
+pub(crate) use self::peers::{PeerId, Route};
+pub(crate) use self::tasks::{Deferred, Notify, Ticket};
+pub(crate) use self::teams::{Member, Roster, TeamSlot};
+use self::{io::Io, run::Job, tasks::Tasks, teams::Teams};
+use crate::call::Call;
+use crate::helper::Descriptors;
+use crate::settings::Values;
+use crate::wire::Key;
+use crate::{Error, Operation, Result};
+
+/// Passes in one call of [`Engine::advance`], when passes are cheap and no other rank needs the core.
+const BURST: u32 = 32;
+/// Fruitless calls of [`Engine::advance`] between looks at the peers that no task waits for.
+const SWEEP_EVERY: u32 = 16;
+
+pub(crate) struct Engine {
+    pub settings: Values,
+    /// Whether this machine's ranks outnumber its cores.
+    pub crowded: bool,
+    /// Whether new operations are refused.
+    pub closing: bool,
+    pub io: Io,
+    pub teams: Teams,
+    pub tasks: Tasks,
+    pub deferred: Deferred,
+    /// Wakers to wake at a time.
+    pub alarms: Vec<(Instant, Waker)>,
+    idle: u32,
+}
+
+// SAFETY: the `Rc`s never leave the engine, so they move between threads all together. The pointers are to
+// buffers and closures that `start`'s callers have lent to whichever thread runs the engine.
+unsafe impl Send for Engine {}
+
+impl Engine {
+    pub fn new(settings: Values, shm: Option<allhands_tl_shm::Transport>) -> Self {
+        Self {
+            io: Io::new(&settings, shm),
+            settings,
+            crowded: false,
+            closing: false,
+            teams: Teams::default(),
+            tasks: Tasks::default(),
+            deferred: Deferred::default(),
+            alarms: Vec::new(),
+            idle: 0,
+        }
+    }
+
+    /// Starts an operation. Without a ticket, it has finished already.
+    ///
+    /// # Safety
+    /// As for [`crate::Team::start`].
+    #[inline(always)]
+    pub unsafe fn start(&mut self, slot: TeamSlot, operation: &Operation, flags: u8) -> Result<Option<Ticket>> {
+        let team = &mut self.teams[slot];
+        // SAFETY: the caller vouches for the reduction.
+        let call = unsafe { Call::new(operation, team.tuning_digest, flags) };
+        if team.failure.is_some() || self.closing {
+            return Err(self.refusal(slot, call));
+        }
+        let plan = match team.plan(call, operation, &self.settings) {
+            Ok(plan) => plan,
+            Err(error) => {
+                team.record(Call::refused(operation.collective));
+                return Err(error);
+            }
+        };
+        let key = Key { team: team.id, seq: team.record(call), tag: 0 };
+        let timeout = operation.timeout.or(team.timeout);
+        let index = self.tasks.begin(slot, Job::new(key, plan, operation));
+        let outcome = self.tasks[index].run.pump(&mut self.io);
+        if matches!(outcome, Ok(true)) {
+            self.tasks.release(index, &mut self.io);
+            return Ok(None);
+        }
+        self.teams[slot].running += 1;
+        let ticket = self.tasks.activate(index, timeout);
+        if let Err(fault) = outcome {
+            self.fail(index, *fault);
+        }
+        Ok(Some(ticket))
+    }
+
+    #[cold]
+    fn refusal(&mut self, slot: TeamSlot, call: Call) -> Error {
+        let team = &mut self.teams[slot];
+        let subject = team.subject(call, None);
+        match team.failure.as_ref().filter(|_| !self.closing) {
+            Some(failure) => {
+                team.failure_seen = true;
+                failure.error(&subject)
+            }
+            None => Error::closed(format!("{subject} came after its context was closed; close it last")),
+        }
+    }
+
+    /// Uses up a call's number, and describes the call for the error that refuses it.
+    pub fn refuse(&mut self, slot: TeamSlot, collective: Collective) -> String {
+        let team = &mut self.teams[slot];
+        team.record(Call::refused(collective));
+        team.subject(collective.name(), None)
+    }
+
+    /// Runs the tasks for a moment, or until `enough`. Returns whether anything happened.
+    #[inline(always)]
+    pub fn advance(&mut self, enough: impl Fn(&Self) -> bool) -> bool {
+        let mut moved = false;
+        for _ in 0..if self.crowded || self.tasks.remote > 0 { 1 } else { BURST } {
+            if moved || enough(self) {
+                return true;
+            }
+            moved = self.pass();
+        }
+        if !moved {
+            self.idle = self.idle.wrapping_add(1);
+            moved = self.idle.is_multiple_of(SWEEP_EVERY) && self.sweep();
+            std::hint::spin_loop();
+        }
+        moved
+    }
+
+    /// After a fruitless [`advance`](Self::advance): whether it is time to let another rank have the core.
+    pub fn is_wasting_the_core(&self) -> bool {
+        self.idle.is_multiple_of(if self.crowded { 4 } else { 256 })
+    }
+
+    /// Gives each task a turn. Only the peers that they wait for are looked at.
+    fn pass(&mut self) -> bool {
+        let mut moved = self.tasks.remote > 0 && self.poll_network();
+        if self.io.peers.has_mail() {
+            moved |= self.handle_mail();
+        }
+        let mut position = 0;
+        while let Some(&index) = self.tasks.active.get(position) {
+            let task = &mut self.tasks[index];
+            self.io.moved = false;
+            let outcome = if task.error.is_none() { task.run.pump(&mut self.io) } else { Ok(task.run.stop(&mut self.io)) };
+            task.watch.moved |= self.io.moved;
+            moved |= self.io.moved || !matches!(outcome, Ok(false));
+            match outcome {
+                Ok(false) => position += 1,
+                Ok(true) => self.finish(position),
+                Err(fault) => self.fail(index, *fault),
+            }
+        }
+        // A message at the head of a queue that no task has taken hides those behind it.
+        while let Some(peer) = self.io.obstructed.pop() {
+            self.io.peers[peer].obstructed = false;
+            if !moved || self.tasks.active.len() == 1 {
+                self.io.drain(peer);
+            }
+        }
+        moved
+    }
+
+    /// Takes in what all peers have sent, and gives each task a turn. Returns whether anything happened.
+    pub fn sweep(&mut self) -> bool {
+        let polled = self.tasks.remote == 0 && self.poll_network();
+        let passed = self.pass();
+        let drained = self.io.drain_all();
+        (drained && self.pass()) | polled | passed | drained
+    }
+
+    fn finish(&mut self, position: usize) {
+        let slot = self.tasks.finish(position, &mut self.io, &mut self.deferred);
+        self.teams[slot].running -= 1;
+        self.teams.retire_if_done(slot);
+    }
+
+    #[inline(always)]
+    pub fn has_ended(&self, ticket: Ticket) -> bool {
+        self.tasks.has_ended(ticket)
+    }
+
+    /// The result of an operation that has ended, which spends the ticket.
+    #[inline(always)]
+    pub fn take(&mut self, ticket: Ticket) -> Option<Result<()>> {
+        self.tasks.take(ticket)
+    }
+
+    pub fn wake_at_end(&mut self, ticket: Ticket, waker: &Waker) {
+        self.tasks.notify(ticket, Notify::Wake(waker.clone()), &mut self.deferred);
+    }
+
+    /// Spends the ticket, and keeps `buffers` until the operation has ended.
+    pub fn detach(&mut self, ticket: Ticket, buffers: Option<Box<dyn Send>>) {
+        self.tasks.notify(ticket, Notify::Drop(buffers), &mut self.deferred);
+    }
+
+    /// Whether a thread or a future sleeps until the engine wakes it.
+    pub fn is_awaited(&self) -> bool {
+        self.tasks.sleepers > 0 || !self.alarms.is_empty()
+    }
+
+    /// Wakes the alarms that are due, and returns the time until the next.
+    pub fn ring_alarms(&mut self, now: Instant) -> Option<Duration> {
+        for (_, waker) in self.alarms.extract_if(.., |(at, _)| *at <= now) {
+            self.deferred.push(Notify::Wake(waker));
+        }
+        self.alarms.iter().map(|(at, _)| *at - now).min()
+    }
+
+    /// Lists what to sleep on. False if an event could be missed, so that the sleep must be short.
+    pub fn prepare_to_sleep(&mut self, descriptors: &mut Descriptors) -> bool {
+        let busy = !self.tasks.active.is_empty() || self.io.peers.has_mail();
+        let stopping = self.tasks.active.iter().any(|&index| self.tasks[index].error.is_some());
+        self.io.prepare_to_sleep(busy, descriptors) && !stopping
+    }
+}

@@ -1,0 +1,127 @@
+//! What can go wrong.
+
+/// The result of anything in this library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Each message names the call, the cause and what to do.
+///
+/// After [`InvalidArgument`](Self::InvalidArgument) and [`Unsupported`](Self::Unsupported) no buffer was
+/// touched. After any other failure of an operation its output is unspecified, it may have succeeded on
+/// other ranks, and its team is revoked: later operations on that team fail at once.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each `message` is the error's text")]
+pub enum Error {
+    /// The arguments do not make a valid call.
+    #[error("{message}")]
+    #[non_exhaustive]
+    InvalidArgument { message: String },
+    /// The call is valid, but these settings rule it out.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Unsupported { message: String },
+    /// A setting is unknown, malformed, or differs between ranks that must agree on it.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Settings { message: String },
+    /// The ranks could not meet.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Bootstrap { message: String },
+    /// There is no way to reach a peer, or the system lacks a resource.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Transport { message: String },
+    /// A rank that the operation depends on died, was cut off, or left.
+    #[error("{message}")]
+    #[non_exhaustive]
+    PeerFailed {
+        /// That rank, in the operation's team.
+        rank: usize,
+        message: String,
+    },
+    /// Ranks made different calls.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Mismatch { message: String },
+    /// A deadline passed, on this rank or another.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Timeout { message: String },
+    /// A rank revoked the team.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Revoked { message: String },
+    /// The context is closed, or belongs to the process that this one was forked from.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Closed { message: String },
+}
+
+/// Shows the message, since this is what `main` and `unwrap` print.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
+}
+
+macro_rules! constructors {
+    ($($name:ident: $variant:ident),*) => {
+        impl Error {$(
+            #[doc(hidden)]
+            #[cold]
+            pub fn $name(message: impl Into<String>) -> Self {
+                Self::$variant { message: message.into() }
+            }
+        )*}
+    };
+}
+constructors!(
+    invalid: InvalidArgument, unsupported: Unsupported, settings: Settings, bootstrap: Bootstrap,
+    transport: Transport, closed: Closed
+);
+
+/// Why a team was revoked. It travels to all members, so its text is true from any rank's view.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Failure {
+    pub kind: FailureKind,
+    /// The team rank that failed, or else the one that noticed.
+    pub rank: u32,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FailureKind {
+    Peer,
+    Mismatch,
+    Timeout,
+    Revoked,
+    Transport,
+}
+
+impl FailureKind {
+    pub const ALL: [Self; 5] = [Self::Peer, Self::Mismatch, Self::Timeout, Self::Revoked, Self::Transport];
+
+    pub fn of(self, rank: u32, text: String) -> Failure {
+        Failure { kind: self, rank, text }
+    }
+}
+
+impl Failure {
+    /// The error that `subject`, a description of a call, ends with.
+    pub fn error(&self, subject: &str) -> Error {
+        let text = |remedy: &str| format!("{subject} failed: {}. {remedy}", self.text);
+        match self.kind {
+            FailureKind::Peer => Error::PeerFailed {
+                rank: self.rank as usize,
+                message: text("See that rank's output for the cause; shrink the team to go on without it"),
+            },
+            FailureKind::Mismatch => {
+                Error::Mismatch { message: text("All ranks of a team must make the same calls in the same order") }
+            }
+            FailureKind::Timeout => Error::Timeout { message: text("Allow more time, or find what delays those ranks") },
+            FailureKind::Revoked => Error::Revoked { message: text("Shrink the team to get one that works") },
+            FailureKind::Transport => Error::Transport { message: text("`allhands info` shows what works here") },
+        }
+    }
+}

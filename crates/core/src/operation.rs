@@ -1,0 +1,146 @@
+//! An untyped collective call, and the rules for its arguments.
+
+use std::ptr;
+use std::time::Duration;
+
+use allhands_algorithms::{Collective, Extent, Extents};
+use allhands_kernels::{Datatype, Op};
+
+/// The largest element that a user's operation may have, since no piece of a message splits one.
+pub(crate) const MAX_ELEMENT: usize = 4096;
+
+/// A user's reduction. It runs under the context's lock, on any thread, and must not call the library.
+pub trait Combine: Sync {
+    /// Bytes in an element.
+    fn element(&self) -> usize;
+
+    /// Whether the operands may be swapped.
+    fn is_commutative(&self) -> bool;
+
+    /// Sets `into[i] = left[i] op right[i]`. A panic fails the operation.
+    ///
+    /// # Safety
+    /// All three hold `bytes` bytes of whole elements, at any alignment. `into` is equal to or apart from
+    /// each of the others.
+    unsafe fn combine(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize);
+}
+
+/// How an operation combines values.
+#[derive(Clone, Copy, Debug)]
+pub enum Reduction {
+    /// It only moves data.
+    None,
+    /// With one of the kernels.
+    Builtin(Datatype, Op),
+    /// With the user's code, which lives as long as the buffers do.
+    User(*const dyn Combine),
+}
+
+/// One rank's part in a collective. [`allhands_algorithms::Shape`] says what the buffers hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Operation<'a> {
+    /// The collective.
+    pub collective: Collective,
+    /// The root; 0 where there is none.
+    pub root: usize,
+    /// The input, unless in place. Offsets are added to it with wrapping, so it may be null.
+    pub input: *const u8,
+    /// The output, and the one buffer of a bcast or of a call in place.
+    pub output: *mut u8,
+    /// As [`allhands_algorithms::Shape::bytes`].
+    pub bytes: usize,
+    /// Whether the output holds the input. False on ranks of a rooted collective other than the root.
+    pub in_place: bool,
+    /// The blocks of a v-collective. They are copied at the start.
+    pub extents: Extents<'a>,
+    /// How values are combined.
+    pub reduction: Reduction,
+    /// The time from the start after which it fails, in place of the team's.
+    pub timeout: Option<Duration>,
+}
+
+impl Operation<'_> {
+    /// A call with no data, to be filled in.
+    #[inline]
+    pub fn new(collective: Collective) -> Self {
+        Self {
+            collective,
+            root: 0,
+            input: ptr::null(),
+            output: ptr::null_mut(),
+            bytes: 0,
+            in_place: collective == Collective::Bcast,
+            extents: Extents::default(),
+            reduction: Reduction::None,
+            timeout: None,
+        }
+    }
+
+    /// Says what is wrong with the arguments of `rank` among `size`, whose elements have `element` bytes.
+    pub(crate) fn validate(&self, rank: usize, size: usize, element: usize) -> Result<(), String> {
+        use Collective::*;
+        if self.root >= size {
+            return Err(format!("the root is {}, but the team's ranks are 0 to {}", self.root, size - 1));
+        }
+        if self.collective.is_reduction() == matches!(self.reduction, Reduction::None) {
+            return Err("only reductions take an operation, and they all need one".into());
+        }
+        if !(1..=MAX_ELEMENT).contains(&element) {
+            return Err(format!("an element has {element} bytes, but must have 1 to {MAX_ELEMENT}"));
+        }
+        let Extents { input, output } = self.extents;
+        if input.iter().chain(output).map(|it| it.len).chain([self.bytes]).any(|len| len % element != 0) {
+            return Err(format!("a length is not a whole number of elements of {element} bytes"));
+        }
+        let blocks = if matches!(self.collective, Allgather | Alltoall | Gather | Scatter | ReduceScatter) { size } else { 1 };
+        if self.bytes.checked_mul(blocks).is_none_or(|total| total > isize::MAX as usize) {
+            return Err(format!("{blocks} blocks of {} bytes do not fit in memory", self.bytes));
+        }
+
+        let is_root = rank == self.root;
+        let has_input = match self.collective {
+            Alltoallv => !self.in_place,
+            other => other == ReduceScatterv || other == Scatterv && is_root,
+        };
+        let has_output = matches!(self.collective, Alltoallv | Allgatherv) || self.collective == Gatherv && is_root;
+        check_side("send", input, if has_input { size } else { 0 })?;
+        check_side("receive", output, if has_output { size } else { 0 })?;
+        check_disjoint(if self.collective == ReduceScatterv && self.in_place { input } else { output })?;
+        let own = match (input.get(rank), output.get(rank)) {
+            (Some(sent), Some(received)) => Some((sent.len, received.len)),
+            (Some(sent), None) => Some((sent.len, self.bytes)),
+            (None, Some(received)) if self.collective != Alltoallv => Some((self.bytes, received.len)),
+            _ => None,
+        };
+        match own {
+            Some((sent, received)) if sent != received => {
+                Err(format!("entry {rank}, this rank's own, has {sent} bytes to send but {received} to receive"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn check_side(side: &str, blocks: &[Extent], wanted: usize) -> Result<(), String> {
+    if blocks.len() != wanted {
+        return Err(format!("there are {} {side} counts, but this rank needs {wanted}", blocks.len()));
+    }
+    let overflows = |block: &Extent| block.offset.checked_add(block.len).is_none_or(|end| end > isize::MAX as usize);
+    match blocks.iter().position(|block| block.len > 0 && overflows(block)) {
+        Some(entry) => Err(format!("{side} entry {entry} overflows: its displacement is negative or too large")),
+        None => Ok(()),
+    }
+}
+
+fn check_disjoint(blocks: &[Extent]) -> Result<(), String> {
+    let filled = || blocks.iter().enumerate().filter(|(_, block)| block.len > 0);
+    if filled().is_sorted_by(|(_, a), (_, b)| a.offset + a.len <= b.offset) {
+        return Ok(());
+    }
+    let mut sorted: Vec<_> = filled().collect();
+    sorted.sort_by_key(|(_, block)| block.offset);
+    match sorted.windows(2).find(|pair| pair[0].1.offset + pair[0].1.len > pair[1].1.offset) {
+        Some(pair) => Err(format!("receive entries {} and {} overlap; give each its own range", pair[0].0, pair[1].0)),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,79 @@
+//! A claim on the end of a running operation.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use crate::engine::Ticket;
+use crate::shared::Shared;
+use crate::{Result, wait};
+
+/// A started operation. Dropping it never blocks: the operation runs on.
+///
+/// Its result is handed out once. As a future it works under any executor.
+pub struct Request(State);
+
+enum State {
+    Running(Arc<Shared>, Ticket),
+    Ended(Result<()>),
+}
+
+impl Request {
+    pub(crate) fn new(shared: &Arc<Shared>, ticket: Option<Ticket>) -> Self {
+        Self(ticket.map_or(State::Ended(Ok(())), |ticket| State::Running(Arc::clone(shared), ticket)))
+    }
+
+    /// Advances the context, and returns the result if the operation has ended. It stays available.
+    pub fn test(&mut self) -> Option<Result<()>> {
+        self.check(None)
+    }
+
+    /// Blocks until the operation has ended.
+    pub fn wait(&mut self) -> Result<()> {
+        let result = match &self.0 {
+            State::Running(shared, ticket) => shared.enter().and_then(|engine| shared.wait(engine, *ticket)),
+            State::Ended(result) => return result.clone(),
+        };
+        self.0 = State::Ended(result.clone());
+        result
+    }
+
+    /// Lets the operation run on, and drops `buffers` when it has ended, on whichever thread sees that.
+    ///
+    /// They must not own a context or a team.
+    pub fn detach(mut self, buffers: Box<dyn Send>) {
+        self.abandon(Some(buffers));
+    }
+
+    fn abandon(&mut self, buffers: Option<Box<dyn Send>>) {
+        if let State::Running(shared, ticket) = std::mem::replace(&mut self.0, State::Ended(Ok(()))) {
+            match shared.enter() {
+                Ok(mut engine) => engine.detach(ticket, buffers),
+                Err(_) => std::mem::forget(buffers),
+            }
+        }
+    }
+
+    fn check(&mut self, waker: Option<&std::task::Waker>) -> Option<Result<()>> {
+        if let State::Running(shared, ticket) = &self.0 {
+            let Poll::Ready(result) = shared.poll(*ticket, waker) else { return None };
+            self.0 = State::Ended(result);
+        }
+        let State::Ended(result) = &self.0 else { return None };
+        Some(result.clone())
+    }
+}
+
+impl Future for Request {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.check(Some(context.waker()).filter(|_| !wait::is_polling())).map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.abandon(None);
+    }
+}

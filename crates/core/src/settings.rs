@@ -1,0 +1,298 @@
+//! The settings: one table gives each its name, default, meaning and parser.
+
+use std::time::Duration;
+
+use allhands_algorithms::Tuning;
+
+use crate::log::Level;
+use crate::{Error, Result};
+
+const PREFIX: &str = "ALLHANDS_";
+
+/// Variables with our prefix that other parts of the product read.
+const READ_ELSEWHERE: &[&str] = &["ALLHANDS_UCX_PATH", "ALLHANDS_LIBUCC", "ALLHANDS_REPORT"];
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Values {
+    pub shm: bool,
+    pub single_copy: bool,
+    pub single_copy_from: usize,
+    pub node_id: Option<String>,
+    pub transports: Option<String>,
+    pub devices: Option<String>,
+    pub rendezvous: Option<bool>,
+    pub preconnect: usize,
+    pub service_worker: bool,
+    pub service_transports: Option<String>,
+    pub service_devices: Option<String>,
+    pub service_throttle: u32,
+    pub window: usize,
+    pub tune: Tuning,
+    pub reproducible: bool,
+    pub wide_halves: bool,
+    pub check: bool,
+    pub bootstrap_timeout: Duration,
+    pub peer_timeout: Duration,
+    pub timeout: Option<Duration>,
+    pub long_wait: Option<Duration>,
+    pub log: Level,
+    pub first_sequence: u32,
+}
+
+struct Definition {
+    name: &'static str,
+    default: &'static str,
+    about: &'static str,
+    apply: fn(&mut Values, &str) -> Result<(), String>,
+}
+
+macro_rules! settings {
+    ($($name:literal = $default:literal, $field:ident: $parse:expr, $about:literal;)*) => {
+        const TABLE: &[Definition] = &[$(Definition {
+            name: $name,
+            default: $default,
+            about: $about,
+            apply: |values, text| $parse(text).map(|value| values.$field = value),
+        }),*];
+    };
+}
+
+settings! {
+    "SHM" = "on", shm: switch, "Use shared memory between ranks of one host";
+    "SINGLE_COPY" = "on", single_copy: switch, "Let the kernel copy large messages between processes";
+    "SINGLE_COPY_FROM" = "64 KiB", single_copy_from: size, "The smallest message that is copied so";
+    "NODE_ID" = "", node_id: optional, "Ranks with different values count as different hosts";
+    "TRANSPORTS" = "", transports: optional, "UCX transports, as in UCX_TLS";
+    "DEVICES" = "", devices: optional, "Network devices, as in UCX_NET_DEVICES";
+    "RENDEZVOUS" = "auto", rendezvous: automatic, "Send large messages over UCX without copying; auto: on RDMA";
+    "PRECONNECT" = "0", preconnect: number, "Teams smaller than this connect all endpoints at creation";
+    "SERVICE_WORKER" = "off", service_worker: switch, "Carry team set-up and control traffic on a second worker";
+    "SERVICE_TRANSPORTS" = "", service_transports: optional, "That worker's UCX transports";
+    "SERVICE_DEVICES" = "", service_devices: optional, "That worker's network devices";
+    "SERVICE_THROTTLE" = "100", service_throttle: number, "That worker is progressed once in this many calls";
+    "WINDOW" = "4 MiB", window: window, "How far a peer may send ahead of this rank's calls";
+    "TUNE" = "", tune: tuning, "Rules that choose algorithms, such as allreduce:0-4k:@knomial";
+    "REPRODUCIBLE" = "off", reproducible: switch, "Reduce in one order, whatever the length and placement";
+    "WIDE_HALVES" = "on", wide_halves: switch, "Accumulate f16 and bf16 in f32";
+    "CHECK" = "off", check: switch, "Compare all ranks' calls before each collective";
+    "BOOTSTRAP_TIMEOUT" = "120 s", bootstrap_timeout: duration, "How long ranks wait for each other to join";
+    "PEER_TIMEOUT" = "30 s", peer_timeout: duration, "How long a host may be unreachable before it has failed";
+    "TIMEOUT" = "off", timeout: limit, "A deadline for every operation, and for closing";
+    "LONG_WAIT" = "30 s", long_wait: limit, "An operation that is stuck for this long logs whom it waits for";
+    "LOG" = "warn", log: level, "What is logged: off, warn or info";
+    "FIRST_SEQUENCE" = "0", first_sequence: number, "The number of a team's first call, to test wrap-around";
+}
+
+/// How many settings all ranks must agree on.
+pub(crate) const AGREED: usize = 5;
+
+impl Values {
+    /// The settings that all ranks must agree on: each one's name, and a digest of its value.
+    pub fn agreed(&self) -> [(&'static str, u32); AGREED] {
+        [
+            ("TUNE", crate::call::digest(&self.tune) as u32),
+            ("REPRODUCIBLE", self.reproducible.into()),
+            ("WIDE_HALVES", self.wide_halves.into()),
+            ("CHECK", self.check.into()),
+            ("FIRST_SEQUENCE", self.first_sequence),
+        ]
+    }
+}
+
+/// Where a setting's value comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// Nobody set it.
+    Default,
+    /// An environment variable.
+    Environment,
+    /// The program.
+    Code,
+}
+
+/// One setting, for display.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The variable's name.
+    pub name: String,
+    /// The value, as it was written.
+    pub value: String,
+    /// Who set it.
+    pub origin: Origin,
+    /// What it means.
+    pub about: &'static str,
+}
+
+/// The settings of a context.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub(crate) values: Values,
+    written: Vec<(String, Origin)>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let mut values = Values::default();
+        for definition in TABLE {
+            (definition.apply)(&mut values, definition.default).expect("defaults are valid");
+        }
+        Self { values, written: TABLE.iter().map(|it| (it.default.to_owned(), Origin::Default)).collect() }
+    }
+}
+
+impl Settings {
+    /// The defaults, changed by the `ALLHANDS_*` variables. An empty variable counts as unset.
+    pub fn from_env() -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, value) in std::env::vars_os() {
+            let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
+            let foreign = READ_ELSEWHERE.iter().chain(allhands_oob::VARIABLES).any(|known| *known == name);
+            if name.starts_with(PREFIX) && !foreign && !value.trim().is_empty() {
+                settings.assign(&name, &value, Origin::Environment)?;
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Sets one setting. Its name may be in either case, with or without `ALLHANDS_`.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        self.assign(name, value, Origin::Code)
+    }
+
+    /// Adds rules that count where those of `TUNE` do not.
+    pub fn tune_further(&mut self, rules: Tuning) {
+        self.values.tune = std::mem::take(&mut self.values.tune).then(rules);
+    }
+
+    /// How long ranks wait for each other to join.
+    pub fn bootstrap_timeout(&self) -> Duration {
+        self.values.bootstrap_timeout
+    }
+
+    /// What is logged.
+    pub fn log(&self) -> Level {
+        self.values.log
+    }
+
+    /// All settings.
+    pub fn list(&self) -> Vec<Setting> {
+        let show = |(definition, (value, origin)): (&Definition, &(String, Origin))| Setting {
+            name: format!("{PREFIX}{}", definition.name),
+            value: value.clone(),
+            origin: *origin,
+            about: definition.about,
+        };
+        TABLE.iter().zip(&self.written).map(show).collect()
+    }
+
+    fn assign(&mut self, name: &str, value: &str, origin: Origin) -> Result<()> {
+        let name = name.trim().to_ascii_uppercase();
+        let name = name.strip_prefix(PREFIX).unwrap_or(&name);
+        let index = TABLE.iter().position(|it| it.name == name).ok_or_else(|| unknown(name))?;
+        let value = value.trim();
+        (TABLE[index].apply)(&mut self.values, value)
+            .map_err(|cause| Error::settings(format!("{PREFIX}{name}={value:?} is not valid: {cause}")))?;
+        self.written[index] = (value.to_owned(), origin);
+        Ok(())
+    }
+}
+
+fn unknown(name: &str) -> Error {
+    let elsewhere = READ_ELSEWHERE.iter().chain(allhands_oob::VARIABLES).filter_map(|it| it.strip_prefix(PREFIX));
+    let nearest = TABLE.iter().map(|it| it.name).chain(elsewhere).min_by_key(|it| strsim::damerau_levenshtein(it, name));
+    let hint = match nearest.filter(|it| strsim::normalized_damerau_levenshtein(it, name) >= 0.5) {
+        Some(nearest) if nearest == name => "it can only be set in the environment".to_owned(),
+        Some(nearest) => format!("did you mean {PREFIX}{nearest}?"),
+        None => "`allhands info` lists the settings".to_owned(),
+    };
+    Error::settings(format!("{PREFIX}{name} is not a setting; {hint}"))
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "on" | "yes" | "y" | "true" | "1" => Ok(true),
+        "off" | "no" | "n" | "false" | "0" => Ok(false),
+        _ => Err("write on or off".into()),
+    }
+}
+
+fn automatic(text: &str) -> Result<Option<bool>, String> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    switch(text).map(Some).map_err(|_| "write on, off or auto".into())
+}
+
+fn optional(text: &str) -> Result<Option<String>, String> {
+    Ok(Some(text.to_owned()).filter(|text| !text.is_empty()))
+}
+
+fn number<T: std::str::FromStr>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|_| "write a whole number that is not negative".into())
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok().and_then(|it| it.try_into().ok());
+    bytes.ok_or_else(|| "write a size such as 4096, 64k or 1 MiB".into())
+}
+
+fn window(text: &str) -> Result<usize, String> {
+    Some(size(text)?).filter(|it| (4 << 10..=1 << 30).contains(it)).ok_or_else(|| "stay within 4 KiB and 1 GiB".into())
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    const YEAR: f64 = 365.0 * 86_400.0;
+    let (amount, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let units = [("ms", 1e-3), ("", 1.0), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
+    let unit = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit));
+    let seconds = amount.trim().parse::<f64>().ok().zip(unit).map(|(amount, (_, unit))| amount * unit);
+    let time = seconds.filter(|&it| it > 0.0).map(|it| Duration::from_secs_f64(it.min(YEAR)));
+    time.ok_or_else(|| "write a time above zero, such as 500ms, 30s or 2m".into())
+}
+
+fn limit(text: &str) -> Result<Option<Duration>, String> {
+    if switch(text) == Ok(false) { Ok(None) } else { duration(text).map(Some).map_err(|hint| hint + ", or off") }
+}
+
+fn level(text: &str) -> Result<Level, String> {
+    let levels = [("off", Level::Off), ("warn", Level::Warn), ("info", Level::Info)];
+    let level = levels.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    level.map(|(_, level)| *level).ok_or_else(|| "write off, warn or info".into())
+}
+
+fn tuning(text: &str) -> Result<Tuning, String> {
+    Tuning::parse(text).map_err(|error| error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(name: &str, value: &str) -> String {
+        Settings::default().set(name, value).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn values_are_read_as_people_write_them() {
+        let mut settings = Settings::default();
+        for (name, value) in [("window", " 64 KiB"), ("ALLHANDS_TIMEOUT", "1.5 m"), ("Shm", "No")] {
+            settings.set(name, value).unwrap();
+        }
+        assert_eq!(settings.values.window, 65_536);
+        assert_eq!(settings.values.timeout, Some(Duration::from_secs(90)));
+        assert!(!settings.values.shm);
+        assert_eq!(settings.list().iter().filter(|it| it.origin == Origin::Code).count(), 3);
+    }
+
+    #[test]
+    fn mistakes_name_the_remedy() {
+        assert!(refusal("PRECONECT", "4").contains("did you mean ALLHANDS_PRECONNECT?"));
+        assert!(refusal("QQQQQQQQ", "4").contains("allhands info"));
+        assert!(refusal("SHM", "maybe").contains("on or off"));
+        for time in ["-1", "soon", "1e999 years", "nan"] {
+            assert!(refusal("PEER_TIMEOUT", time).contains("such as 500ms"), "{time}");
+        }
+    }
+}

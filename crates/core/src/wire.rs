@@ -1,0 +1,146 @@
+//! What engines say to each other, over either transport. All hosts of a job have one byte order.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::call::Call;
+use crate::error::{Failure, FailureKind};
+
+/// Changes whenever ranks of different builds could misunderstand each other.
+pub(crate) const PROTOCOL: u32 = 1;
+
+/// The longest text of a failure on the wire.
+const MAX_TEXT: usize = 2000;
+
+/// Names one message of one call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Key {
+    pub team: u64,
+    /// The call's number in its team.
+    pub seq: u32,
+    /// The low half of the segment's number, above the message's ordinal. It may wrap, since messages with
+    /// equal keys are matched in order.
+    pub tag: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C, packed(4))]
+pub(crate) struct Header {
+    pub key: Key,
+    /// The kind in the top byte. Below it, for data, the bytes from this piece's start to the message's end,
+    /// which lets one compare check both length and order.
+    word: u64,
+    pub signature: u32,
+}
+
+pub(crate) type RawHeader = allhands_tl_shm::Header;
+
+const DATA: u8 = 0;
+const CREDIT: u8 = 1;
+const ASK: u8 = 2;
+const GRANT: u8 = 3;
+const PROBE: u8 = 4;
+const STATUS: u8 = 5;
+const REVOKE: u8 = 6;
+const GOODBYE: u8 = 7;
+const FAREWELL: u8 = 8;
+
+impl Header {
+    #[inline(always)]
+    pub fn data(key: Key, signature: u32, remaining: usize) -> RawHeader {
+        bytemuck::cast(Self { key, word: remaining as u64, signature })
+    }
+
+    #[inline(always)]
+    pub fn read(raw: &RawHeader) -> Self {
+        bytemuck::cast(*raw)
+    }
+
+    #[inline(always)]
+    pub fn is_data(&self) -> bool {
+        (self.word >> 56) as u8 == DATA
+    }
+
+    #[inline(always)]
+    pub fn remaining(&self) -> usize {
+        (self.word & (u64::MAX >> 8)) as usize
+    }
+}
+
+/// How far a rank is with a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stand {
+    NoTeam,
+    NotPosted,
+    Running,
+    Finished,
+}
+
+/// A message for the engine itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Control {
+    /// The receiver has consumed this much, so the sender may send as much again.
+    Credit(usize),
+    /// The sender is out of credit for this message.
+    Ask(Key),
+    /// The receiver waits for this very message, so it needs no credit.
+    Grant(Key),
+    /// This call is stuck, or (`certain`) has met a message of another call: what do you have under its number?
+    Probe { key: Key, call: Call, certain: bool },
+    /// The answer to a probe that found nothing wrong, with the latest call on the team.
+    Status { key: Key, stand: Stand, latest: Option<Call> },
+    /// The team has failed.
+    Revoke { team: u64, failure: Failure },
+    /// The sender closes, and has sent all its data. `abrupt` if it will not come to the closing barrier.
+    Goodbye { abrupt: bool },
+    /// All up to the goodbye has arrived.
+    Farewell,
+}
+
+impl Control {
+    /// Whether it must stay in order with the data.
+    pub fn follows_data(&self) -> bool {
+        !matches!(self, Self::Probe { .. } | Self::Revoke { .. })
+    }
+
+    pub fn encode(&self) -> (RawHeader, &[u8]) {
+        let none = Key::default();
+        let (kind, key, value, payload): (u8, Key, usize, &[u8]) = match self {
+            Self::Credit(bytes) => (CREDIT, none, *bytes, &[]),
+            Self::Ask(key) => (ASK, *key, 0, &[]),
+            Self::Grant(key) => (GRANT, *key, 0, &[]),
+            Self::Probe { key, call, certain } => (PROBE, *key, usize::from(*certain), bytemuck::bytes_of(call)),
+            Self::Status { key, stand, latest } => (STATUS, *key, *stand as usize, bytemuck::cast_slice(latest.as_slice())),
+            Self::Revoke { team, failure: Failure { kind, rank, text } } => {
+                let key = Key { team: *team, seq: 0, tag: *rank };
+                (REVOKE, key, *kind as usize, &text.as_bytes()[..text.len().min(MAX_TEXT)])
+            }
+            Self::Goodbye { abrupt } => (GOODBYE, none, usize::from(*abrupt), &[]),
+            Self::Farewell => (FAREWELL, none, 0, &[]),
+        };
+        (bytemuck::cast(Header { key, word: u64::from(kind) << 56 | value as u64, signature: 0 }), payload)
+    }
+
+    /// `None` for anything that `encode` does not write.
+    pub fn decode(header: &Header, payload: &[u8]) -> Option<Self> {
+        let (key, value) = (header.key, header.remaining());
+        let call = || bytemuck::try_pod_read_unaligned::<Call>(payload).ok();
+        Some(match (header.word >> 56) as u8 {
+            CREDIT => Self::Credit(value),
+            ASK => Self::Ask(key),
+            GRANT => Self::Grant(key),
+            PROBE => Self::Probe { key, call: call()?, certain: value != 0 },
+            STATUS => {
+                let stand = *[Stand::NoTeam, Stand::NotPosted, Stand::Running, Stand::Finished].get(value)?;
+                Self::Status { key, stand, latest: call() }
+            }
+            REVOKE => {
+                let text = String::from_utf8_lossy(payload).into_owned();
+                Self::Revoke { team: key.team, failure: FailureKind::ALL.get(value)?.of(key.tag, text) }
+            }
+            GOODBYE => Self::Goodbye { abrupt: value != 0 },
+            FAREWELL => Self::Farewell,
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,230 @@
+//! The large tier: one copy, by the kernel, between two processes' own buffers.
+
+use std::{fs, io, ptr};
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::offer::{Help, OFFERS, Outcome};
+use crate::presence::Standing;
+use crate::queue::Header;
+use crate::transport::{Address, LinkId, OFFERED, Transport};
+
+/// A link's state in this tier.
+pub(crate) struct Crossing {
+    /// Whether we can reach the peer's memory.
+    reachable: bool,
+    /// A bit for each of our offers that is open.
+    open: u8,
+    serial: u64,
+    /// Whether a receive has the link's one invitation.
+    inviting: bool,
+}
+
+impl Crossing {
+    pub fn new(reachable: bool) -> Self {
+        Self { reachable, open: 0, serial: 0, inviting: false }
+    }
+}
+
+/// The receiver's view of offered bytes.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Offer {
+    address: u64,
+    len: u64,
+    serial: u64,
+    slot: u32,
+    helpful: u32,
+}
+
+impl Offer {
+    /// How many bytes are offered.
+    pub fn size(&self) -> usize {
+        self.len as usize
+    }
+
+    /// Whether the sender has time to write a part itself.
+    pub fn is_helpful(&self) -> bool {
+        self.helpful != 0
+    }
+}
+
+/// The sender's view of offered bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Loan(Offer);
+
+/// Why offered bytes could not be read.
+#[derive(Debug)]
+pub enum ReadError {
+    /// The sender has withdrawn them, or is gone.
+    Withdrawn,
+    /// The kernel refused.
+    Denied(io::Error),
+}
+
+/// Under Yama, only a named process and its descendants may read this one. Names our launcher.
+pub(crate) fn admit_siblings() {
+    let restricted = fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"1"));
+    if let Some(parent) = rustix::process::getppid().filter(|parent| restricted && !parent.is_init()) {
+        // The probe finds out whether this has worked.
+        let _ = rustix::process::set_ptracer(rustix::process::PTracer::ProcessID(parent));
+    }
+}
+
+/// Whether we may read the peer's memory, and its process id means the same to us.
+pub(crate) fn probe(peer: &Address) -> bool {
+    let mut id = 0u64;
+    // SAFETY: `id` is eight writable bytes.
+    unsafe { read(peer.pid, peer.probe, ptr::from_mut(&mut id).cast(), 8) }.is_ok() && id == peer.id
+}
+
+/// # Safety
+/// `into` is valid for writing `len` bytes.
+unsafe fn read(pid: i32, from: u64, into: *mut u8, len: usize) -> io::Result<()> {
+    let local = libc::iovec { iov_base: into.cast(), iov_len: len };
+    let remote = libc::iovec { iov_base: from as *mut _, iov_len: len };
+    // SAFETY: the caller vouches for the local range, and the kernel checks the remote one.
+    match unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        copied if copied as usize == len => Ok(()),
+        _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+    }
+}
+
+/// Whether the thread may be inside a system call: it exists, and is neither stopped nor dead.
+fn may_run(pid: i32, thread: usize) -> bool {
+    match fs::read_to_string(format!("/proc/{pid}/task/{thread}/stat")) {
+        Ok(status) => !status.rsplit(") ").next().is_some_and(|rest| rest.starts_with(['T', 't', 'Z', 'X'])),
+        Err(_) => rustix::process::Pid::from_raw(pid).is_some_and(|pid| rustix::process::test_kill_process(pid).is_ok()),
+    }
+}
+
+impl Transport {
+    /// Whether we can read the peer's memory.
+    pub fn can_read(&self, link: LinkId) -> bool {
+        self.link(link).crossing.reachable
+    }
+
+    /// Whether an offer could be made to the peer, given room in its queue.
+    #[inline]
+    pub fn can_offer(&mut self, to: LinkId) -> bool {
+        let (id, link) = self.link_mut(to);
+        link.room(id);
+        link.reads_us && link.crossing.open != u8::MAX >> (8 - OFFERS)
+    }
+
+    /// Offers bytes to a peer for which [`can_offer`](Self::can_offer) holds. `None` if it has no room now.
+    ///
+    /// The bytes must stay as they are until the loan has ended or is withdrawn.
+    pub fn offer(&mut self, to: LinkId, header: &Header, bytes: *const [u8], helpful: bool) -> Option<Loan> {
+        let (id, link) = self.link_mut(to);
+        let offer = Offer {
+            address: bytes.cast::<u8>().expose_provenance() as u64,
+            len: bytes.len() as u64,
+            serial: link.crossing.serial + 1,
+            slot: link.crossing.open.trailing_ones(),
+            helpful: (helpful && link.crossing.reachable).into(),
+        };
+        let (outbox, writer) = link.room(id)?;
+        outbox.offers[offer.slot as usize].open(offer.serial);
+        // SAFETY: the seat is ours alone, and there is room.
+        unsafe {
+            writer.push(&outbox.queue, OFFERED, |cell| {
+                cell.payload[0] = bytemuck::cast(offer);
+                cell.header = *header;
+            });
+        }
+        link.crossing.serial = offer.serial;
+        link.crossing.open |= 1 << offer.slot;
+        self.alert(to);
+        Some(Loan(offer))
+    }
+
+    /// Writes a part if the receiver asks for that, and says how the loan stands. Any outcome but
+    /// [`Outcome::Open`] ends it.
+    pub fn tend(&mut self, to: LinkId, Loan(offer): Loan) -> Outcome {
+        let link = self.link(to);
+        let outbox = link.outbox().expect("a loan went through the outbox");
+        let thread = || rustix::thread::gettid().as_raw_nonzero().get() as usize;
+        let write = |offset: usize| {
+            let len = offer.size().saturating_sub(offset);
+            let local = libc::iovec { iov_base: (offer.address as usize + offset) as *mut _, iov_len: len };
+            let remote = outbox.invitation.place.as_ptr().cast();
+            // SAFETY: the kernel only reads our memory, and checks that it is mapped. It writes where the
+            // peer, which is alive and so still has this process id, asks it to.
+            self.standing(to) != Standing::Dead
+                && unsafe { libc::process_vm_writev(link.address.pid, &local, 1, remote, 1, 0) } == len as isize
+        };
+        if offer.is_helpful() && outbox.invitation.accept(offer.serial, thread, write) {
+            self.alert(to);
+        }
+        let outcome = outbox.offers[offer.slot as usize].outcome();
+        if outcome != Outcome::Open {
+            self.link_mut(to).1.crossing.open &= !(1 << offer.slot);
+        }
+        outcome
+    }
+
+    /// Ends a loan early. The receiver will not use what it reads from now on.
+    pub fn withdraw(&mut self, to: LinkId, Loan(offer): Loan) {
+        let link = self.link_mut(to).1;
+        link.outbox().expect("a loan went through the outbox").offers[offer.slot as usize].withdraw();
+        link.crossing.open &= !(1 << offer.slot);
+    }
+
+    /// Copies offered bytes from `offset` on. After an error, `into` holds nothing of use.
+    ///
+    /// # Safety
+    /// `into` is valid for writing.
+    pub unsafe fn read(&self, from: LinkId, offer: &Offer, offset: usize, into: *mut [u8]) -> Result<(), ReadError> {
+        assert!(offset + into.len() <= offer.size());
+        // SAFETY: the caller vouches for `into`.
+        let read = unsafe { read(self.link(from).address.pid, offer.address + offset as u64, into.cast(), into.len()) };
+        let gone = matches!(self.standing(from), Standing::Dead | Standing::Left);
+        if gone || !self.inbox(from).offers[offer.slot as usize].stands(offer.serial) {
+            return Err(ReadError::Withdrawn);
+        }
+        // A process that is being killed loses its memory before its beacon goes out.
+        read.map_err(|error| match error.raw_os_error() {
+            Some(libc::ESRCH) => ReadError::Withdrawn,
+            _ => ReadError::Denied(error),
+        })
+    }
+
+    /// Ends an offer: all of it was read, or else the sender is to send it through the queue.
+    pub fn answer(&self, from: LinkId, offer: &Offer, taken: bool) {
+        self.inbox(from).offers[offer.slot as usize].answer(offer.serial, taken);
+        self.alert(from);
+    }
+
+    /// Invites the sender to write the last bytes of its offer to `into`. False if it cannot be asked now.
+    ///
+    /// # Safety
+    /// `into` stays valid for writing until [`settle`](Self::settle) returns anything but [`Help::Writing`],
+    /// or [`cancel`](Self::cancel) returns true.
+    pub unsafe fn invite(&mut self, from: LinkId, offer: &Offer, into: *mut [u8]) -> bool {
+        let (offset, address) = (offer.size() - into.len(), into.cast::<u8>().expose_provenance());
+        let invited = !self.link(from).crossing.inviting
+            && self.inbox(from).invitation.extend(offer.serial, offset, address, into.len());
+        if invited {
+            self.link_mut(from).1.crossing.inviting = true;
+            self.alert(from);
+        }
+        invited
+    }
+
+    /// Ends an invitation, unless the sender is writing.
+    pub fn settle(&mut self, from: LinkId, offer: &Offer) -> Help {
+        let help = self.inbox(from).invitation.settle(offer.serial);
+        self.link_mut(from).1.crossing.inviting = help == Help::Writing;
+        help
+    }
+
+    /// Cancels an invitation. True once the sender can no longer write; until then, call it again.
+    pub fn cancel(&mut self, from: LinkId, offer: &Offer) -> bool {
+        let writer = self.inbox(from).invitation.cancel(offer.serial);
+        let link = self.link_mut(from).1;
+        link.crossing.inviting = writer.is_some_and(|thread| may_run(link.address.pid, thread));
+        !link.crossing.inviting
+    }
+}

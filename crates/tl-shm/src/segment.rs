@@ -1,0 +1,94 @@
+//! Shared memory that only this user can attach, and that vanishes with its last process.
+//!
+//! System V segments do this on Linux: one that is marked for removal can still be attached by its id.
+//! They also need no descriptor and no room in `/dev/shm`.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ptr::{self, NonNull};
+use std::{fs, io};
+
+/// An attached segment. A forked child does not inherit it.
+#[derive(Debug)]
+pub struct Segment {
+    id: i32,
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to the process, and this type never reads or writes through it.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// Makes a zeroed segment, whose pages are allocated as they are touched.
+    pub fn create(len: usize) -> io::Result<Self> {
+        // SAFETY: takes no pointers.
+        let id = unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600) };
+        if id < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let segment = Self::map(id, len);
+        // SAFETY: this command takes no buffer.
+        unsafe { libc::shmctl(id, libc::IPC_RMID, ptr::null_mut()) };
+        segment
+    }
+
+    /// Attaches a segment that this user made with this length.
+    pub fn attach(id: i32, len: usize) -> io::Result<Self> {
+        // SAFETY: zeroes are a valid value of this plain structure.
+        let mut status: libc::shmid_ds = unsafe { std::mem::zeroed() };
+        // SAFETY: `status` is writable.
+        if unsafe { libc::shmctl(id, libc::IPC_STAT, &mut status) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        if status.shm_segsz != len || status.shm_perm.cuid != rustix::process::geteuid().as_raw() {
+            return Err(io::Error::other("the segment is somebody else's"));
+        }
+        Self::map(id, len)
+    }
+
+    fn map(id: i32, len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an unused address.
+        let address = unsafe { libc::shmat(id, ptr::null(), 0) };
+        let base = NonNull::new(address.cast::<u8>()).filter(|_| address as isize != -1);
+        let base = base.ok_or_else(io::Error::last_os_error)?;
+        for advice in [libc::MADV_DONTFORK, libc::MADV_DONTDUMP] {
+            // SAFETY: the range is our mapping, and this advice leaves its contents alone.
+            unsafe { libc::madvise(address, len, advice) };
+        }
+        Ok(Self { id, base, len })
+    }
+
+    /// What a peer passes to [`attach`](Self::attach).
+    pub fn id(&self) -> i32 {
+        self.id
+    }
+
+    /// The first byte, aligned to a page.
+    pub fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+
+    /// The length in bytes.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: the address came from `shmat`, and pointers into the segment do not outlive `self`.
+        unsafe { libc::shmdt(self.base.as_ptr().cast()) };
+    }
+}
+
+/// Equal in processes that can attach each other's segments and ring each other's doorbells.
+pub fn host_key() -> u64 {
+    let mut key = DefaultHasher::new();
+    fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut key);
+    fs::read_link("/proc/thread-self/ns/ipc").ok().hash(&mut key);
+    fs::read_link("/proc/thread-self/ns/net").ok().hash(&mut key);
+    rustix::process::geteuid().as_raw().hash(&mut key);
+    key.finish()
+}

@@ -1,0 +1,321 @@
+//! Links to local peers, and the two tiers that copy through shared memory.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::{io, ptr, slice};
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::cross::{self, Crossing, Offer};
+use crate::doorbell::Doorbell;
+use crate::layout::{CHUNK, Inbox, Layout, PEERS};
+use crate::pool::{Pool, Staged};
+use crate::presence::{Presence, Standing};
+use crate::queue::{Header, INLINE, Reader, Writer};
+use crate::segment::Segment;
+
+/// The kinds of cell, beyond those whose kind is the length of their inline payload.
+const IN_CHUNK: u8 = 0xfe;
+pub(crate) const OFFERED: u8 = 0xff;
+
+/// The most chunks that one peer may hold, so that a stopped peer cannot drain the pool.
+const CHUNKS_PER_PEER: usize = 24;
+
+/// All that a peer needs to attach a transport.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Address {
+    pub(crate) id: u64,
+    /// Where the owner's private memory holds `id`.
+    pub(crate) probe: u64,
+    segment: i32,
+    pub(crate) pid: i32,
+}
+
+/// Names an attached peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkId(u32);
+
+/// What a message carries.
+pub enum Body<'a> {
+    /// The payload, in shared memory.
+    Bytes(&'a [u8]),
+    /// Where the sender has the payload.
+    Offer(Offer),
+}
+
+pub(crate) struct Link {
+    pub address: Address,
+    segment: Segment,
+    /// Our index in the peer's directory, once it has attached us.
+    seat: Option<usize>,
+    /// Whether the peer has told that it can read our memory.
+    pub reads_us: bool,
+    pub writer: Writer,
+    reader: Reader,
+    /// The messages in flight that lie in chunks: their number and the chunk.
+    lent: VecDeque<(u32, u32)>,
+    pub crossing: Crossing,
+}
+
+/// One rank's end of the shared-memory transport.
+pub struct Transport {
+    id: Box<u64>,
+    segment: Arc<Segment>,
+    links: Vec<Link>,
+    pool: Pool,
+    doorbell: Doorbell,
+    single_copy: bool,
+}
+
+#[inline]
+pub(crate) fn layout(segment: &Segment) -> &Layout {
+    debug_assert_eq!(segment.size(), size_of::<Layout>());
+    // SAFETY: callers pass segments of this size, which start on a page. Zeroes are a valid `Layout`, and all
+    // of it is atomics or cells.
+    unsafe { segment.base().cast().as_ref() }
+}
+
+impl Link {
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        layout(&self.segment)
+    }
+
+    /// Our inbox at the peer and its writer, if there is room for a message.
+    #[inline]
+    pub fn room(&mut self, our_id: u64) -> Option<(&Inbox, &mut Writer)> {
+        let seat = self.seat.or_else(|| self.find_seat(our_id))?;
+        let outbox = &layout(&self.segment).inboxes[seat];
+        self.writer.has_room(&outbox.queue).then_some((outbox, &mut self.writer))
+    }
+
+    pub fn outbox(&self) -> Option<&Inbox> {
+        self.seat.map(|seat| &self.layout().inboxes[seat])
+    }
+
+    #[cold]
+    fn find_seat(&mut self, our_id: u64) -> Option<usize> {
+        let front = &layout(&self.segment).front;
+        let mut entries = front.directory.iter().take(front.peers.load(Acquire) as usize).enumerate();
+        let (seat, entry) = entries.find(|(_, entry)| entry.id.load(Relaxed) == our_id)?;
+        entry.used.store(1, Release);
+        self.reads_us = entry.readable.load(Relaxed) != 0;
+        self.seat = Some(seat);
+        self.seat
+    }
+
+    fn reclaim(&mut self, pool: &mut Pool) {
+        let Some(seat) = self.seat.filter(|_| !self.lent.is_empty()) else { return };
+        self.writer.refresh(&layout(&self.segment).inboxes[seat].queue);
+        while let Some(&(_, chunk)) = self.lent.front().filter(|(number, _)| self.writer.is_consumed(*number)) {
+            pool.release(chunk);
+            self.lent.pop_front();
+        }
+    }
+}
+
+impl Transport {
+    /// Makes the segment. Peers take its owner for dead until the presence is held.
+    pub fn new(id: u64, single_copy: bool) -> io::Result<(Self, Presence)> {
+        let segment = Arc::new(Segment::create(size_of::<Layout>())?);
+        layout(&segment).front.id.store(id, Release);
+        if single_copy {
+            cross::admit_siblings();
+        }
+        let presence = Presence(Arc::clone(&segment));
+        let doorbell = Doorbell::new(id)?;
+        Ok((Self { id: Box::new(id), segment, links: Vec::new(), pool: Pool::new(), doorbell, single_copy }, presence))
+    }
+
+    /// What peers pass to [`attach`](Self::attach).
+    pub fn address(&self) -> Address {
+        let probe = ptr::from_ref::<u64>(&self.id) as u64;
+        Address { id: *self.id, probe, segment: self.segment.id(), pid: std::process::id() as i32 }
+    }
+
+    /// Attaches a peer, which proves that the two share memory. Attach each peer once.
+    pub fn attach(&mut self, address: &Address) -> io::Result<LinkId> {
+        let index = self.links.len();
+        if index == PEERS {
+            return Err(io::Error::other(format!("a context can have at most {PEERS} local peers")));
+        }
+        let segment = Segment::attach(address.segment, size_of::<Layout>())?;
+        if layout(&segment).front.id.load(Acquire) != address.id {
+            return Err(io::Error::other("the segment belongs to another context"));
+        }
+        let readable = self.single_copy && cross::probe(address);
+        let front = &layout(&self.segment).front;
+        front.directory[index].id.store(address.id, Relaxed);
+        front.directory[index].readable.store(readable.into(), Relaxed);
+        front.peers.store(index as u32 + 1, Release);
+        self.links.push(Link {
+            address: *address,
+            segment,
+            seat: None,
+            reads_us: false,
+            writer: Writer::default(),
+            reader: Reader::default(),
+            lent: VecDeque::with_capacity(CHUNKS_PER_PEER),
+            crossing: Crossing::new(readable),
+        });
+        self.alert(LinkId(index as u32));
+        Ok(LinkId(index as u32))
+    }
+
+    /// Our id, and a link.
+    #[inline]
+    pub(crate) fn link_mut(&mut self, link: LinkId) -> (u64, &mut Link) {
+        (*self.id, &mut self.links[link.0 as usize])
+    }
+
+    #[inline]
+    pub(crate) fn link(&self, link: LinkId) -> &Link {
+        &self.links[link.0 as usize]
+    }
+
+    #[inline]
+    pub(crate) fn inbox(&self, link: LinkId) -> &Inbox {
+        &layout(&self.segment).inboxes[link.0 as usize]
+    }
+
+    /// Sends at most [`CHUNK`] bytes, or returns false if the peer has no room now.
+    ///
+    /// Pass the same `staged` only with the same payload.
+    #[inline(always)]
+    pub fn send(&mut self, to: LinkId, header: &Header, payload: &[u8], staged: &mut Staged) -> bool {
+        if payload.len() > INLINE {
+            return self.send_in_chunk(to, header, payload, staged);
+        }
+        let (id, link) = self.link_mut(to);
+        let Some((outbox, writer)) = link.room(id) else { return false };
+        // SAFETY: the seat is ours alone, and there is room.
+        unsafe {
+            writer.push(&outbox.queue, payload.len() as u8, |cell| {
+                cell.payload.as_flattened_mut()[..payload.len()].copy_from_slice(payload);
+                cell.header = *header;
+            });
+        }
+        self.alert(to);
+        true
+    }
+
+    fn send_in_chunk(&mut self, to: LinkId, header: &Header, payload: &[u8], staged: &mut Staged) -> bool {
+        assert!(payload.len() <= CHUNK);
+        let link = &mut self.links[to.0 as usize];
+        if link.lent.len() == CHUNKS_PER_PEER {
+            link.reclaim(&mut self.pool);
+        }
+        if link.lent.len() == CHUNKS_PER_PEER || link.room(*self.id).is_none() {
+            return false;
+        }
+        let Some(chunk) = self.pool.share(*staged).or_else(|| self.stage(payload, staged)) else { return false };
+        let (id, link) = self.link_mut(to);
+        link.lent.push_back((link.writer.count(), chunk));
+        let (outbox, writer) = link.room(id).expect("room does not shrink by itself");
+        // SAFETY: the seat is ours alone, and there is room.
+        unsafe {
+            writer.push(&outbox.queue, IN_CHUNK, |cell| {
+                cell.payload[0][..8].copy_from_slice(bytemuck::bytes_of(&[chunk, payload.len() as u32]));
+                cell.header = *header;
+            });
+        }
+        self.alert(to);
+        true
+    }
+
+    #[inline]
+    fn stage(&mut self, payload: &[u8], staged: &mut Staged) -> Option<u32> {
+        if self.pool.is_dry() {
+            self.links.iter_mut().for_each(|link| link.reclaim(&mut self.pool));
+        }
+        let chunk = self.pool.take(staged)?;
+        let place = layout(&self.segment).chunks[chunk as usize].bytes();
+        // SAFETY: the payload fits, and no peer reads a free chunk.
+        unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), place, payload.len()) };
+        Some(chunk)
+    }
+
+    /// Whether the peer has ever sent. Peeking at one that has not would allocate its inbox.
+    pub fn has_sent(&self, from: LinkId) -> bool {
+        layout(&self.segment).front.directory[from.0 as usize].used.load(Acquire) != 0
+    }
+
+    /// The oldest message from a peer, which stays in place until [`pop`](Self::pop).
+    #[inline(always)]
+    pub fn peek(&self, from: LinkId) -> Option<(&Header, Body<'_>)> {
+        let link = self.link(from);
+        // SAFETY: each inbox has one link, and so one reader.
+        let (kind, cell) = unsafe { link.reader.peek(&self.inbox(from).queue) }?;
+        let body = match kind {
+            IN_CHUNK => {
+                let [chunk, len]: [u32; 2] = bytemuck::pod_read_unaligned(&cell.payload[0][..8]);
+                let bytes = link.layout().chunks[chunk as usize].bytes();
+                // SAFETY: the range lies in the chunk, which its owner leaves alone until we pop.
+                Body::Bytes(unsafe { slice::from_raw_parts(bytes, CHUNK.min(len as usize)) })
+            }
+            OFFERED => Body::Offer(bytemuck::pod_read_unaligned(&cell.payload[0])),
+            len => Body::Bytes(&cell.payload.as_flattened()[..len as usize]),
+        };
+        Some((&cell.header, body))
+    }
+
+    /// Releases the message that [`peek`](Self::peek) returned.
+    #[inline(always)]
+    pub fn pop(&mut self, from: LinkId) {
+        let inbox = &layout(&self.segment).inboxes[from.0 as usize];
+        self.links[from.0 as usize].reader.pop(&inbox.queue);
+        self.alert(from);
+    }
+
+    /// Wakes the peer if it asked for that.
+    ///
+    /// No fence orders this after what we published. The sleeper makes up for it: it looks once more,
+    /// shortly after it has asked.
+    #[inline(always)]
+    pub(crate) fn alert(&self, link: LinkId) {
+        let link = self.link(link);
+        let asleep = &link.layout().front.asleep.0;
+        if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
+            self.doorbell.ring(link.address.id);
+        }
+    }
+
+    /// Wakes the peer even if it waits for nothing.
+    pub fn ring(&self, link: LinkId) {
+        self.doorbell.ring(self.link(link).address.id);
+    }
+
+    /// Asks peers to ring when they next send or make room, or no longer. True if that was asked already.
+    pub fn set_asleep(&self, asleep: bool) -> bool {
+        let flag = &layout(&self.segment).front.asleep.0;
+        if asleep { flag.swap(1, SeqCst) != 0 } else { flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0 }
+    }
+
+    /// Readable after a ring, until [`silence`](Self::silence).
+    pub fn descriptor(&self) -> RawFd {
+        self.doorbell.descriptor()
+    }
+
+    /// Forgets the rings so far.
+    pub fn silence(&self) {
+        self.doorbell.silence();
+    }
+
+    /// How a peer stands. What it sent before it went can still be read.
+    pub fn standing(&self, link: LinkId) -> Standing {
+        self.link(link).layout().front.beacon.0.standing()
+    }
+
+    /// Tells all peers that this rank starts no more operations.
+    pub fn leave(&self) {
+        layout(&self.segment).front.beacon.0.leave();
+    }
+
+    /// Takes back the chunks of a peer whose process or context has ended.
+    pub fn forget(&mut self, link: LinkId) {
+        self.links[link.0 as usize].lent.drain(..).for_each(|(_, chunk)| self.pool.release(chunk));
+    }
+}
