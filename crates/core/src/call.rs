@@ -98,11 +98,15 @@ impl fmt::Display for Call {
         if self.has(Self::SETUP) {
             return f.write_str("the creation of a team");
         }
-        let builtin = Datatype::from_u8(self.datatype).zip(Op::from_u8(self.op)).filter(|_| self.has(Self::BUILTIN));
-        let sized = !collective.is_vector() && !matches!(collective, Collective::Barrier | Collective::Fanin | Collective::Fanout);
+        let builtin =
+            Datatype::from_u8(self.datatype).zip(Op::from_u8(self.op)).filter(|_| self.has(Self::BUILTIN));
+        let sized = !collective.is_vector()
+            && !matches!(collective, Collective::Barrier | Collective::Fanin | Collective::Fanout);
         let parts = [
             match builtin {
-                Some((datatype, _)) if sized => Some(format!("{} x {}", self.bytes / datatype.size() as u64, datatype.name())),
+                Some((datatype, _)) if sized => {
+                    Some(format!("{} x {}", self.bytes / datatype.size() as u64, datatype.name()))
+                }
                 Some((datatype, _)) => Some(datatype.name().to_owned()),
                 None => sized.then(|| format!("{} bytes", self.bytes)),
             },

@@ -116,12 +116,16 @@ impl Failure {
                 rank: self.rank as usize,
                 message: text("See that rank's output for the cause; shrink the team to go on without it"),
             },
-            FailureKind::Mismatch => {
-                Error::Mismatch { message: text("All ranks of a team must make the same calls in the same order") }
+            FailureKind::Mismatch => Error::Mismatch {
+                message: text("All ranks of a team must make the same calls in the same order"),
+            },
+            FailureKind::Timeout => {
+                Error::Timeout { message: text("Allow more time, or find what delays those ranks") }
             }
-            FailureKind::Timeout => Error::Timeout { message: text("Allow more time, or find what delays those ranks") },
             FailureKind::Revoked => Error::Revoked { message: text("Shrink the team to get one that works") },
-            FailureKind::Transport => Error::Transport { message: text("`allhands info` shows what works here") },
+            FailureKind::Transport => {
+                Error::Transport { message: text("`allhands info` shows what works here") }
+            }
         }
     }
 }

@@ -103,7 +103,8 @@ fn serve(shared: &Shared) {
         let away = mem::replace(&mut calls, shared.calls.load(Relaxed)) == calls || needed;
         (descriptors, timeout) = (Descriptors::new(), if rung { KEEN_WATCH } else { WATCH });
         let due = Instant::now() >= chores;
-        let engine = if due || needed { Some(shared.lock()) } else { away.then(|| shared.try_lock()).flatten() };
+        let engine =
+            if due || needed { Some(shared.lock()) } else { away.then(|| shared.try_lock()).flatten() };
         let Some(mut engine) = engine else {
             shared.dormant.store(false, Relaxed);
             continue;
@@ -153,7 +154,8 @@ fn sleep(shared: &Shared, descriptors: &[RawFd], timeout: Duration) -> bool {
         // SAFETY: the transports, which own these descriptors, are dropped only after this thread has ended.
         PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(descriptor) }, PollFlags::IN)
     };
-    let mut all: SmallVec<[PollFd; 5]> = [shared.bell.as_raw_fd()].iter().chain(descriptors).copied().map(watch).collect();
+    let mut all: SmallVec<[PollFd; 5]> =
+        [shared.bell.as_raw_fd()].iter().chain(descriptors).copied().map(watch).collect();
     // After an error the caller looks around and comes back, as after any other wake-up.
     let _ = rustix::event::poll(&mut all, Timespec::try_from(timeout).ok().as_ref());
     !all[0].revents().is_empty() && rustix::io::read(&shared.bell, &mut [0; 8]).is_ok()

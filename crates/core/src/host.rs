@@ -23,7 +23,8 @@ pub(crate) struct Cores {
 impl Cores {
     pub fn here() -> Self {
         let allowed = rustix::thread::sched_getaffinity(None).ok();
-        let cores: Vec<usize> = (0..WORDS * 64).filter(|&core| allowed.is_some_and(|set| set.is_set(core))).collect();
+        let cores: Vec<usize> =
+            (0..WORDS * 64).filter(|&core| allowed.is_some_and(|set| set.is_set(core))).collect();
         let mut affinity = [0; WORDS];
         cores.iter().for_each(|core| affinity[core / 64] |= 1 << (core % 64));
         let ends = cores.first().zip(cores.last()).map(|(&first, &last)| (domain(first), domain(last)));
@@ -49,7 +50,11 @@ impl Cores {
 
 fn domain(core: usize) -> u32 {
     let folder = format!("/sys/devices/system/cpu/cpu{core}");
-    let names = fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.file_name().into_encoded_bytes());
+    let names = fs::read_dir(&folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name().into_encoded_bytes());
     let node = names.into_iter().find(|name| name.starts_with(b"node"));
     digest(&(node, fs::read(format!("{folder}/cache/index3/shared_cpu_list")).ok())) as u32 | 1
 }
@@ -64,8 +69,14 @@ fn quota() -> Option<u32> {
     let groups = read("/proc/self/cgroup".as_ref());
     let own = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("");
     let folder = std::path::PathBuf::from(format!("/sys/fs/cgroup{own}"));
-    let first_version = ["quota", "period"].map(|name| read(format!("/sys/fs/cgroup/cpu/cpu.cfs_{name}_us").as_ref()));
-    folder.ancestors().map(|group| read(&group.join("cpu.max"))).chain([first_version.join(" ")]).filter_map(cores).min()
+    let first_version =
+        ["quota", "period"].map(|name| read(format!("/sys/fs/cgroup/cpu/cpu.cfs_{name}_us").as_ref()));
+    folder
+        .ancestors()
+        .map(|group| read(&group.join("cpu.max")))
+        .chain([first_version.join(" ")])
+        .filter_map(cores)
+        .min()
 }
 
 #[cfg(test)]

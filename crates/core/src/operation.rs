@@ -92,7 +92,11 @@ impl Operation<'_> {
         if input.iter().chain(output).map(|it| it.len).chain([self.bytes]).any(|len| len % element != 0) {
             return Err(format!("a length is not a whole number of elements of {element} bytes"));
         }
-        let blocks = if matches!(self.collective, Allgather | Alltoall | Gather | Scatter | ReduceScatter) { size } else { 1 };
+        let blocks = if matches!(self.collective, Allgather | Alltoall | Gather | Scatter | ReduceScatter) {
+            size
+        } else {
+            1
+        };
         if self.bytes.checked_mul(blocks).is_none_or(|total| total > isize::MAX as usize) {
             return Err(format!("{blocks} blocks of {} bytes do not fit in memory", self.bytes));
         }
@@ -102,7 +106,8 @@ impl Operation<'_> {
             Alltoallv => !self.in_place,
             other => other == ReduceScatterv || other == Scatterv && is_root,
         };
-        let has_output = matches!(self.collective, Alltoallv | Allgatherv) || self.collective == Gatherv && is_root;
+        let has_output =
+            matches!(self.collective, Alltoallv | Allgatherv) || self.collective == Gatherv && is_root;
         check_side("send", input, if has_input { size } else { 0 })?;
         check_side("receive", output, if has_output { size } else { 0 })?;
         check_disjoint(if self.collective == ReduceScatterv && self.in_place { input } else { output })?;
@@ -113,9 +118,9 @@ impl Operation<'_> {
             _ => None,
         };
         match own {
-            Some((sent, received)) if sent != received => {
-                Err(format!("entry {rank}, this rank's own, has {sent} bytes to send but {received} to receive"))
-            }
+            Some((sent, received)) if sent != received => Err(format!(
+                "entry {rank}, this rank's own, has {sent} bytes to send but {received} to receive"
+            )),
             _ => Ok(()),
         }
     }
@@ -125,9 +130,12 @@ fn check_side(side: &str, blocks: &[Extent], wanted: usize) -> Result<(), String
     if blocks.len() != wanted {
         return Err(format!("there are {} {side} counts, but this rank needs {wanted}", blocks.len()));
     }
-    let overflows = |block: &Extent| block.offset.checked_add(block.len).is_none_or(|end| end > isize::MAX as usize);
+    let overflows =
+        |block: &Extent| block.offset.checked_add(block.len).is_none_or(|end| end > isize::MAX as usize);
     match blocks.iter().position(|block| block.len > 0 && overflows(block)) {
-        Some(entry) => Err(format!("{side} entry {entry} overflows: its displacement is negative or too large")),
+        Some(entry) => {
+            Err(format!("{side} entry {entry} overflows: its displacement is negative or too large"))
+        }
         None => Ok(()),
     }
 }
@@ -140,7 +148,9 @@ fn check_disjoint(blocks: &[Extent]) -> Result<(), String> {
     let mut sorted: Vec<_> = filled().collect();
     sorted.sort_by_key(|(_, block)| block.offset);
     match sorted.windows(2).find(|pair| pair[0].1.offset + pair[0].1.len > pair[1].1.offset) {
-        Some(pair) => Err(format!("receive entries {} and {} overlap; give each its own range", pair[0].0, pair[1].0)),
+        Some(pair) => {
+            Err(format!("receive entries {} and {} overlap; give each its own range", pair[0].0, pair[1].0))
+        }
         None => Ok(()),
     }
 }

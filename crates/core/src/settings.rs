@@ -200,8 +200,13 @@ impl Settings {
 }
 
 fn unknown(name: &str) -> Error {
-    let elsewhere = READ_ELSEWHERE.iter().chain(allhands_oob::VARIABLES).filter_map(|it| it.strip_prefix(PREFIX));
-    let nearest = TABLE.iter().map(|it| it.name).chain(elsewhere).min_by_key(|it| strsim::damerau_levenshtein(it, name));
+    let elsewhere =
+        READ_ELSEWHERE.iter().chain(allhands_oob::VARIABLES).filter_map(|it| it.strip_prefix(PREFIX));
+    let nearest = TABLE
+        .iter()
+        .map(|it| it.name)
+        .chain(elsewhere)
+        .min_by_key(|it| strsim::damerau_levenshtein(it, name));
     let hint = match nearest.filter(|it| strsim::normalized_damerau_levenshtein(it, name) >= 0.5) {
         Some(nearest) if nearest == name => "it can only be set in the environment".to_owned(),
         Some(nearest) => format!("did you mean {PREFIX}{nearest}?"),
@@ -234,12 +239,15 @@ fn number<T: std::str::FromStr>(text: &str) -> Result<T, String> {
 }
 
 fn size(text: &str) -> Result<usize, String> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok().and_then(|it| it.try_into().ok());
+    let bytes =
+        parse_size::Config::new().with_binary().parse_size(text).ok().and_then(|it| it.try_into().ok());
     bytes.ok_or_else(|| "write a size such as 4096, 64k or 1 MiB".into())
 }
 
 fn window(text: &str) -> Result<usize, String> {
-    Some(size(text)?).filter(|it| (4 << 10..=1 << 30).contains(it)).ok_or_else(|| "stay within 4 KiB and 1 GiB".into())
+    Some(size(text)?)
+        .filter(|it| (4 << 10..=1 << 30).contains(it))
+        .ok_or_else(|| "stay within 4 KiB and 1 GiB".into())
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
@@ -253,7 +261,11 @@ fn duration(text: &str) -> Result<Duration, String> {
 }
 
 fn limit(text: &str) -> Result<Option<Duration>, String> {
-    if switch(text) == Ok(false) { Ok(None) } else { duration(text).map(Some).map_err(|hint| hint + ", or off") }
+    if switch(text) == Ok(false) {
+        Ok(None)
+    } else {
+        duration(text).map(Some).map_err(|hint| hint + ", or off")
+    }
 }
 
 fn level(text: &str) -> Result<Level, String> {

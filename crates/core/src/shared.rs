@@ -103,7 +103,9 @@ impl Shared {
     #[inline(always)]
     pub fn enter(&self) -> Result<Locked<'_>> {
         if self.is_inherited() {
-            return Err(Error::closed("this context belongs to the parent of this forked process; create a new one"));
+            return Err(Error::closed(
+                "this context belongs to the parent of this forked process; create a new one",
+            ));
         }
         let engine = match self.try_lock() {
             Some(engine) => engine,
@@ -116,7 +118,9 @@ impl Shared {
     #[cold]
     fn enter_contended(&self) -> Result<Locked<'_>> {
         if IN_CLOSURE.get() {
-            return Err(Error::invalid("a reduction's closure called the library; compute only from its arguments"));
+            return Err(Error::invalid(
+                "a reduction's closure called the library; compute only from its arguments",
+            ));
         }
         // The helper sees this and steps back.
         self.calls.fetch_add(1, Relaxed);

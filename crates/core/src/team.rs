@@ -38,7 +38,14 @@ impl Drop for Team {
 
 impl Team {
     pub(crate) fn world(context: &Context, slot: TeamSlot, rank: usize, roster: Arc<Roster>) -> Self {
-        Self { shared: Arc::clone(context.shared()), slot, rank, roster, is_world: true, context: context.clone() }
+        Self {
+            shared: Arc::clone(context.shared()),
+            slot,
+            rank,
+            roster,
+            is_world: true,
+            context: context.clone(),
+        }
     }
 
     /// Makes the team that is derived from this one by `recipe` for the n-th time, with no communication.
@@ -54,7 +61,14 @@ impl Team {
         let slot = engine.teams.add(id, rank as Rank, Arc::clone(&roster), &engine.settings);
         engine.teams[slot].timeout = engine.teams[self.slot].timeout;
         engine.preconnect(&roster);
-        Ok(Self { shared: Arc::clone(&self.shared), slot, rank, roster, is_world: false, context: self.context.clone() })
+        Ok(Self {
+            shared: Arc::clone(&self.shared),
+            slot,
+            rank,
+            roster,
+            is_world: false,
+            context: self.context.clone(),
+        })
     }
 
     /// This rank.
@@ -86,7 +100,9 @@ impl Team {
     }
 
     fn member(&self, rank: usize) -> Result<Member> {
-        let unknown = || Error::invalid(format!("there is no rank {rank}: the team's ranks are 0 to {}", self.size() - 1));
+        let unknown = || {
+            Error::invalid(format!("there is no rank {rank}: the team's ranks are 0 to {}", self.size() - 1))
+        };
         self.roster.members.get(rank).copied().ok_or_else(unknown)
     }
 
@@ -159,7 +175,9 @@ impl Team {
     #[cold]
     pub fn refuse(&self, collective: Collective, cause: &str) -> Error {
         match self.shared.enter() {
-            Ok(mut engine) => Error::invalid(format!("{} was refused: {cause}", engine.refuse(self.slot, collective))),
+            Ok(mut engine) => {
+                Error::invalid(format!("{} was refused: {cause}", engine.refuse(self.slot, collective)))
+            }
             Err(error) => error,
         }
     }
@@ -199,7 +217,8 @@ impl Team {
     /// The team of the ranks that share memory with this one, with no communication.
     pub fn local(&self) -> Result<Self> {
         let members = &self.roster.members;
-        let ranks: Vec<usize> = (0..self.size()).filter(|&rank| members[rank].host == members[self.rank].host).collect();
+        let ranks: Vec<usize> =
+            (0..self.size()).filter(|&rank| members[rank].host == members[self.rank].host).collect();
         let (rank, roster) = self.select(&ranks)?;
         self.derive(digest(&("local", ranks)), rank, roster)
     }
@@ -209,7 +228,11 @@ impl Team {
         let rules = Tuning::parse(rules).map_err(|cause| Error::settings(cause.to_string()))?;
         let tuning = Arc::new(rules.then(Tuning::clone(&self.roster.tuning)));
         let reproducible = reproducible.unwrap_or(self.roster.reproducible);
-        self.derive(digest(&"tuned"), self.rank, Arc::new(Roster { tuning, reproducible, ..Roster::clone(&self.roster) }))
+        self.derive(
+            digest(&"tuned"),
+            self.rank,
+            Arc::new(Roster { tuning, reproducible, ..Roster::clone(&self.roster) }),
+        )
     }
 
     /// The team of the ranks with this colour, ordered by key and then by rank. It starts at the call.
@@ -219,7 +242,8 @@ impl Team {
         async move {
             let all = all.await?;
             let Some(colour) = colour else { return Ok(None) };
-            let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| all[rank][..2] == [1, colour]).collect();
+            let mut ranks: Vec<usize> =
+                (0..self.size()).filter(|&rank| all[rank][..2] == [1, colour]).collect();
             ranks.sort_by_key(|&rank| all[rank][2] as i64);
             let (rank, roster) = self.select(&ranks)?;
             self.adopt(digest(&(id?, colour)), rank, roster).map(Some)
@@ -227,7 +251,11 @@ impl Team {
     }
 
     /// Starts an allgather for setting up a team, which the service worker carries if there is one.
-    pub(crate) fn exchange<T: Pod + Send>(&self, own: T, timeout: Option<Duration>) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
+    pub(crate) fn exchange<T: Pod + Send>(
+        &self,
+        own: T,
+        timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
         /// Hands the vector to the engine if the future is dropped early.
         struct Pending<T: Send + 'static>(Option<Request>, Vec<T>);
         impl<T: Send + 'static> Drop for Pending<T> {
@@ -240,9 +268,13 @@ impl Team {
 
         let mut all = vec![own; self.size()];
         let (output, bytes) = (all.as_mut_ptr().cast(), size_of::<T>());
-        let operation = Operation { output, bytes, in_place: true, timeout, ..Operation::new(Collective::Allgather) };
+        let operation =
+            Operation { output, bytes, in_place: true, timeout, ..Operation::new(Collective::Allgather) };
         // SAFETY: the vector has a block for each rank, and `Pending` keeps it until the operation has ended.
-        let ticket = self.shared.enter().and_then(|mut engine| unsafe { engine.start(self.slot, &operation, Call::SETUP) });
+        let ticket = self
+            .shared
+            .enter()
+            .and_then(|mut engine| unsafe { engine.start(self.slot, &operation, Call::SETUP) });
         let pending = ticket.map(|ticket| Pending(Some(Request::new(&self.shared, ticket)), all));
         async move {
             let mut pending = pending?;
@@ -259,9 +291,13 @@ impl Team {
         let mut sorted = ranks.to_vec();
         sorted.sort_unstable();
         if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(Error::invalid(format!("rank {} is listed twice; a team has each rank once", pair[0])));
+            return Err(Error::invalid(format!(
+                "rank {} is listed twice; a team has each rank once",
+                pair[0]
+            )));
         }
-        let absent = || Error::invalid(format!("rank {} is not in the list; only members create a team", self.rank));
+        let absent =
+            || Error::invalid(format!("rank {} is not in the list; only members create a team", self.rank));
         let rank = ranks.iter().position(|&rank| rank == self.rank).ok_or_else(absent)?;
         Ok((rank, Arc::new(Roster { members, tuning: Arc::clone(&self.roster.tuning), ..*self.roster })))
     }

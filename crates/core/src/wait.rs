@@ -58,7 +58,8 @@ pub(crate) fn is_polling() -> bool {
 /// Calls `register` with a waker for this thread, and sleeps until it is woken unless that returns a value.
 pub(crate) fn sleep<T>(register: impl FnOnce(&Waker) -> Poll<T>) -> Poll<T> {
     // While the thread's locals are being destroyed, a fresh waker has to do.
-    let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| Waker::from(Arc::new(Unpark(thread::current()))));
+    let waker =
+        WAKER.try_with(Waker::clone).unwrap_or_else(|_| Waker::from(Arc::new(Unpark(thread::current()))));
     let outcome = register(&waker);
     if outcome.is_pending() {
         thread::park();

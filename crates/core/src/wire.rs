@@ -109,8 +109,12 @@ impl Control {
             Self::Credit(bytes) => (CREDIT, none, *bytes, &[]),
             Self::Ask(key) => (ASK, *key, 0, &[]),
             Self::Grant(key) => (GRANT, *key, 0, &[]),
-            Self::Probe { key, call, certain } => (PROBE, *key, usize::from(*certain), bytemuck::bytes_of(call)),
-            Self::Status { key, stand, latest } => (STATUS, *key, *stand as usize, bytemuck::cast_slice(latest.as_slice())),
+            Self::Probe { key, call, certain } => {
+                (PROBE, *key, usize::from(*certain), bytemuck::bytes_of(call))
+            }
+            Self::Status { key, stand, latest } => {
+                (STATUS, *key, *stand as usize, bytemuck::cast_slice(latest.as_slice()))
+            }
             Self::Revoke { team, failure: Failure { kind, rank, text } } => {
                 let key = Key { team: *team, seq: 0, tag: *rank };
                 (REVOKE, key, *kind as usize, &text.as_bytes()[..text.len().min(MAX_TEXT)])

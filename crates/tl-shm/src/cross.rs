@@ -64,7 +64,8 @@ pub enum ReadError {
 
 /// Under Yama, only a named process and its descendants may read this one. Names our launcher.
 pub(crate) fn admit_siblings() {
-    let restricted = fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"1"));
+    let restricted =
+        fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"1"));
     if let Some(parent) = rustix::process::getppid().filter(|parent| restricted && !parent.is_init()) {
         // The probe finds out whether this has worked.
         let _ = rustix::process::set_ptracer(rustix::process::PTracer::ProcessID(parent));
@@ -95,7 +96,8 @@ unsafe fn read(pid: i32, from: u64, into: *mut u8, len: usize) -> io::Result<()>
 fn may_run(pid: i32, thread: usize) -> bool {
     match fs::read_to_string(format!("/proc/{pid}/task/{thread}/stat")) {
         Ok(status) => !status.rsplit(") ").next().is_some_and(|rest| rest.starts_with(['T', 't', 'Z', 'X'])),
-        Err(_) => rustix::process::Pid::from_raw(pid).is_some_and(|pid| rustix::process::test_kill_process(pid).is_ok()),
+        Err(_) => rustix::process::Pid::from_raw(pid)
+            .is_some_and(|pid| rustix::process::test_kill_process(pid).is_ok()),
     }
 }
 
@@ -153,7 +155,8 @@ impl Transport {
             // SAFETY: the kernel only reads our memory, and checks that it is mapped. It writes where the
             // peer, which is alive and so still has this process id, asks it to.
             self.standing(to) != Standing::Dead
-                && unsafe { libc::process_vm_writev(link.address.pid, &local, 1, remote, 1, 0) } == len as isize
+                && unsafe { libc::process_vm_writev(link.address.pid, &local, 1, remote, 1, 0) }
+                    == len as isize
         };
         if offer.is_helpful() && outbox.invitation.accept(offer.serial, thread, write) {
             self.alert(to);
@@ -176,10 +179,18 @@ impl Transport {
     ///
     /// # Safety
     /// `into` is valid for writing.
-    pub unsafe fn read(&self, from: LinkId, offer: &Offer, offset: usize, into: *mut [u8]) -> Result<(), ReadError> {
+    pub unsafe fn read(
+        &self,
+        from: LinkId,
+        offer: &Offer,
+        offset: usize,
+        into: *mut [u8],
+    ) -> Result<(), ReadError> {
         assert!(offset + into.len() <= offer.size());
         // SAFETY: the caller vouches for `into`.
-        let read = unsafe { read(self.link(from).address.pid, offer.address + offset as u64, into.cast(), into.len()) };
+        let read = unsafe {
+            read(self.link(from).address.pid, offer.address + offset as u64, into.cast(), into.len())
+        };
         let gone = matches!(self.standing(from), Standing::Dead | Standing::Left);
         if gone || !self.inbox(from).offers[offer.slot as usize].stands(offer.serial) {
             return Err(ReadError::Withdrawn);

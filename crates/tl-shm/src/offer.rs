@@ -109,7 +109,12 @@ impl Invitation {
     }
 
     /// The sender's side: if it is invited, calls `write` with its part's offset.
-    pub fn accept(&self, serial: u64, thread: impl FnOnce() -> usize, write: impl FnOnce(usize) -> bool) -> bool {
+    pub fn accept(
+        &self,
+        serial: u64,
+        thread: impl FnOnce() -> usize,
+        write: impl FnOnce(usize) -> bool,
+    ) -> bool {
         let open = word(serial, OPEN);
         if self.state.load(Relaxed) != open {
             return false;

@@ -24,7 +24,8 @@ impl Segment {
     /// Makes a zeroed segment, whose pages are allocated as they are touched.
     pub fn create(len: usize) -> io::Result<Self> {
         // SAFETY: takes no pointers.
-        let id = unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600) };
+        let id =
+            unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600) };
         if id < 0 {
             return Err(io::Error::last_os_error());
         }

@@ -110,7 +110,8 @@ impl Link {
     fn reclaim(&mut self, pool: &mut Pool) {
         let Some(seat) = self.seat.filter(|_| !self.lent.is_empty()) else { return };
         self.writer.refresh(&layout(&self.segment).inboxes[seat].queue);
-        while let Some(&(_, chunk)) = self.lent.front().filter(|(number, _)| self.writer.is_consumed(*number)) {
+        while let Some(&(_, chunk)) = self.lent.front().filter(|(number, _)| self.writer.is_consumed(*number))
+        {
             pool.release(chunk);
             self.lent.pop_front();
         }
@@ -127,7 +128,10 @@ impl Transport {
         }
         let presence = Presence(Arc::clone(&segment));
         let doorbell = Doorbell::new(id)?;
-        Ok((Self { id: Box::new(id), segment, links: Vec::new(), pool: Pool::new(), doorbell, single_copy }, presence))
+        Ok((
+            Self { id: Box::new(id), segment, links: Vec::new(), pool: Pool::new(), doorbell, single_copy },
+            presence,
+        ))
     }
 
     /// What peers pass to [`attach`](Self::attach).
@@ -211,7 +215,9 @@ impl Transport {
         if link.lent.len() == CHUNKS_PER_PEER || link.room(*self.id).is_none() {
             return false;
         }
-        let Some(chunk) = self.pool.share(*staged).or_else(|| self.stage(payload, staged)) else { return false };
+        let Some(chunk) = self.pool.share(*staged).or_else(|| self.stage(payload, staged)) else {
+            return false;
+        };
         let (id, link) = self.link_mut(to);
         link.lent.push_back((link.writer.count(), chunk));
         let (outbox, writer) = link.room(id).expect("room does not shrink by itself");

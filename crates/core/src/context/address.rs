@@ -33,7 +33,8 @@ pub(super) struct Card {
 impl Card {
     pub fn new(id: u64, settings: &Values, shm: Option<shm::Address>) -> Self {
         let cores = Cores::here();
-        let shared = |key: u64| if shm.is_some() { crate::call::digest(&(key, &settings.node_id)) } else { id };
+        let shared =
+            |key: u64| if shm.is_some() { crate::call::digest(&(key, &settings.node_id)) } else { id };
         Self {
             magic: MAGIC,
             protocol: PROTOCOL,
@@ -52,7 +53,11 @@ impl Card {
     /// Reads the card at the start of rank `rank`'s bytes, and returns what follows it too.
     pub fn read<'a>(bytes: &'a [u8], rank: usize, settings: &Values) -> Result<(Self, &'a [u8])> {
         let parts = bytes.split_at_checked(size_of::<Self>()).filter(|_| bytes.starts_with(&MAGIC));
-        let garbled = || Error::invalid(format!("the address of rank {rank} is not one that a context made; pass it on whole and unchanged"));
+        let garbled = || {
+            Error::invalid(format!(
+                "the address of rank {rank} is not one that a context made; pass it on whole and unchanged"
+            ))
+        };
         let (card, rest) = parts.ok_or_else(garbled)?;
         let card: Self = bytemuck::pod_read_unaligned(card);
         if card.protocol != PROTOCOL {

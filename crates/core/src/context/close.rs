@@ -66,7 +66,8 @@ impl Open {
 
         let start = Instant::now();
         let forced = shared.enter()?.say_goodbye(unwinding || self.oob.is_none());
-        let confirmed = || Ok((shared.enter()?.is_confirmed() || start.elapsed() > CONFIRM_WITHIN).then_some(()));
+        let confirmed =
+            || Ok((shared.enter()?.is_confirmed() || start.elapsed() > CONFIRM_WITHIN).then_some(()));
         shared.repeat(confirmed).await?;
 
         let graceful = match self.oob.as_mut().filter(|_| !forced) {
@@ -162,7 +163,9 @@ impl Engine {
 
     fn is_confirmed(&self) -> bool {
         let peers = &self.io.peers;
-        peers.ids().all(|peer| peers[peer].farewell || peers[peer].gone.as_ref().is_some_and(|gone| gone.silent))
+        peers
+            .ids()
+            .all(|peer| peers[peer].farewell || peers[peer].gone.as_ref().is_some_and(|gone| gone.silent))
     }
 
     fn has_lost_a_peer(&mut self) -> bool {
@@ -185,6 +188,9 @@ impl Engine {
         for slot in self.teams.slots().collect::<Vec<_>>() {
             self.teams.note_unseen_failure(slot);
         }
-        self.teams.late_failure.take().map_or(Ok(()), |failure| Err(failure.error(&format!("an earlier call on rank {rank}"))))
+        self.teams
+            .late_failure
+            .take()
+            .map_or(Ok(()), |failure| Err(failure.error(&format!("an earlier call on rank {rank}"))))
     }
 }

@@ -32,7 +32,9 @@ impl Context {
     pub async fn new(settings: Settings, mut oob: Box<dyn Oob>) -> Result<Self> {
         let (rank, size) = (oob.rank(), oob.size());
         if rank >= size || size > u32::MAX as usize {
-            return Err(Error::invalid(format!("the out-of-band channel says that this is rank {rank} of {size}")));
+            return Err(Error::invalid(format!(
+                "the out-of-band channel says that this is rank {rank} of {size}"
+            )));
         }
         let values = &settings.values;
         let (mut open, card) = Open::new(values, size > 1)?;
@@ -74,30 +76,51 @@ impl Context {
         Self::assemble(open, settings, address, card.id, 0, roster)
     }
 
-    fn assemble(open: Open, settings: Settings, address: Vec<u8>, id: u64, rank: usize, roster: Roster) -> Result<Self> {
+    fn assemble(
+        open: Open,
+        settings: Settings,
+        address: Vec<u8>,
+        id: u64,
+        rank: usize,
+        roster: Roster,
+    ) -> Result<Self> {
         let (shared, roster) = (Arc::clone(&open.shared), Arc::new(roster));
         let mut engine = shared.enter()?;
         let slot = engine.teams.add(id, rank as u32, Arc::clone(&roster), &settings.values);
         engine.preconnect(&roster);
         drop(engine);
         let has_oob = open.oob.is_some();
-        Ok(Self(Arc::new(Inner { shared, settings, address, rank, world: (slot, roster), has_oob, open: Mutex::new(Some(open)) })))
+        Ok(Self(Arc::new(Inner {
+            shared,
+            settings,
+            address,
+            rank,
+            world: (slot, roster),
+            has_oob,
+            open: Mutex::new(Some(open)),
+        })))
     }
 }
 
 impl Open {
     fn new(settings: &Values, has_peers: bool) -> Result<(Self, Card)> {
         let lack = |cause: std::io::Error| {
-            Error::transport(format!("a context could not be created: {cause}. Raise the limits on descriptors and threads (ulimit -n, -u)"))
+            Error::transport(format!(
+                "a context could not be created: {cause}. Raise the limits on descriptors and threads (ulimit -n, -u)"
+            ))
         };
         let mut id = [0; 8];
-        rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty()).map_err(|cause| lack(cause.into()))?;
+        rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
+            .map_err(|cause| lack(cause.into()))?;
         let id = u64::from_ne_bytes(id);
         let without = |cause: &std::io::Error| {
             settings.log.warn(format_args!("shared memory is not available ({cause}); this rank reaches its host's others through UCX, which is slower"));
         };
         let wanted = has_peers && settings.shm && transports_allow_shm(settings);
-        let (shm, presence) = wanted.then(|| shm::Transport::new(id, settings.single_copy).inspect_err(without).ok()).flatten().unzip();
+        let (shm, presence) = wanted
+            .then(|| shm::Transport::new(id, settings.single_copy).inspect_err(without).ok())
+            .flatten()
+            .unzip();
         let address = shm.as_ref().map(shm::Transport::address);
         let shared = Arc::new(Shared::new(Engine::new(settings.clone(), shm)).map_err(lack)?);
         let (helper, shown) = Helper::start(&shared, presence).map_err(lack)?;
@@ -108,8 +131,11 @@ impl Open {
 
 /// A user who takes shared memory away from UCX means to take it from us too.
 fn transports_allow_shm(settings: &Values) -> bool {
-    let Some(list) = settings.transports.clone().or_else(|| std::env::var("UCX_TLS").ok()) else { return true };
-    let names = |wanted: &[&str]| list.trim_start_matches('^').split(',').any(|name| wanted.contains(&name.trim()));
+    let Some(list) = settings.transports.clone().or_else(|| std::env::var("UCX_TLS").ok()) else {
+        return true;
+    };
+    let names =
+        |wanted: &[&str]| list.trim_start_matches('^').split(',').any(|name| wanted.contains(&name.trim()));
     match list.starts_with('^') {
         true => !names(&["sm", "shm", "mm"]),
         false => list.is_empty() || names(&["all", "sm", "shm", "mm", "posix", "sysv", "xpmem"]),
@@ -122,7 +148,10 @@ fn warn_of_degradation(settings: &Values, cards: &[Card], proofs: &[u8]) {
         let first = *first_of_host.entry(card.intended_host).or_insert(rank);
         (cards[first].host != card.host).then_some((first, rank))
     });
-    let denied = cards.iter().zip(proofs).position(|(card, proof)| card.single_copy != 0 && proof & (ATTACHED | READS_ALL) == ATTACHED);
+    let denied = cards
+        .iter()
+        .zip(proofs)
+        .position(|(card, proof)| card.single_copy != 0 && proof & (ATTACHED | READS_ALL) == ATTACHED);
     if let Some((a, b)) = apart {
         settings.log.warn(format_args!(
             "ranks {a} and {b} are on one machine but cannot share memory, so they use UCX, which is slower. \
@@ -142,7 +171,11 @@ impl Roster {
         let mut members = Vec::with_capacity(cards.len());
         for (card, &peer) in cards.iter().zip(peers) {
             let next = hosts.len() as u32;
-            members.push(Member { peer, host: *hosts.entry(card.host).or_insert(next), domain: card.cores.domain });
+            members.push(Member {
+                peer,
+                host: *hosts.entry(card.host).or_insert(next),
+                domain: card.cores.domain,
+            });
             machines.entry(card.cores.machine).or_default().push(&card.cores);
         }
         Self {
@@ -163,7 +196,9 @@ impl Engine {
         for (index, card) in cards.iter().enumerate() {
             let peer = self.io.peers.enter(card.id);
             if peer as usize != index {
-                return Err(Error::bootstrap("the out-of-band channel gave two ranks the same data; its allgather is faulty"));
+                return Err(Error::bootstrap(
+                    "the out-of-band channel gave two ranks the same data; its allgather is faulty",
+                ));
             }
             self.io.peers[peer].credit = card.window as isize;
             if index != rank && card.host == cards[rank].host {
@@ -177,7 +212,9 @@ impl Engine {
     }
 
     pub(super) fn note_crowding(&mut self, cards: &[Card], own: &Card) {
-        self.crowded |= Cores::are_crowded(cards.iter().map(|card| &card.cores).filter(|it| it.machine == own.cores.machine));
+        self.crowded |= Cores::are_crowded(
+            cards.iter().map(|card| &card.cores).filter(|it| it.machine == own.cores.machine),
+        );
     }
 
     /// Routes a peer through shared memory, and returns whether its memory can be read.
@@ -190,7 +227,9 @@ impl Engine {
     }
 
     fn keep_proven_links(&mut self, cards: &[Card], rank: usize) {
-        for (peer, _) in self.io.local.extract_if(.., |(peer, _)| cards[*peer as usize].host != cards[rank].host) {
+        for (peer, _) in
+            self.io.local.extract_if(.., |(peer, _)| cards[*peer as usize].host != cards[rank].host)
+        {
             self.io.peers[peer].route = Route::None;
         }
     }
@@ -205,7 +244,15 @@ impl Engine {
         });
         let (transports, devices) = (settings.transports.clone(), settings.devices.clone());
         let (peer_timeout, rendezvous) = (settings.peer_timeout, settings.rendezvous);
-        match ucp::Transport::new(&ucp::Config { id, ranks, transports, devices, service, peer_timeout, rendezvous }) {
+        match ucp::Transport::new(&ucp::Config {
+            id,
+            ranks,
+            transports,
+            devices,
+            service,
+            peer_timeout,
+            rendezvous,
+        }) {
             Ok(ucp) => {
                 ucp.warnings().iter().for_each(|warning| settings.log.warn(warning));
                 write_reach(Ok(self.io.ucp.insert(ucp).address()))
@@ -215,7 +262,11 @@ impl Engine {
     }
 
     fn add_remote_peers(&mut self, reaches: &[Vec<u8>], own: usize) -> Result<()> {
-        let addresses = reaches.iter().enumerate().map(|(rank, reach)| usable_address(reach, rank)).collect::<Result<Vec<_>>>()?;
+        let addresses = reaches
+            .iter()
+            .enumerate()
+            .map(|(rank, reach)| usable_address(reach, rank))
+            .collect::<Result<Vec<_>>>()?;
         for (rank, address) in addresses.into_iter().enumerate() {
             if rank != own && self.io.peers[rank as PeerId].route == Route::None {
                 self.add_remote(rank as PeerId, rank as u64, address, rank)?;
@@ -227,14 +278,18 @@ impl Engine {
     /// Routes a peer through UCX, under `key` in the endpoint store.
     pub(super) fn add_remote(&mut self, peer: PeerId, key: u64, address: &[u8], rank: usize) -> Result<()> {
         let ucp = self.io.ucp.as_mut().ok_or_else(|| Error::closed("the context is closed"))?;
-        ucp.add_peer(key, address).map_err(|cause| Error::transport(format!("rank {rank} cannot be reached: {cause}")))?;
+        ucp.add_peer(key, address)
+            .map_err(|cause| Error::transport(format!("rank {rank} cannot be reached: {cause}")))?;
         self.io.peers[peer].route = Route::Ucp(key);
         Ok(())
     }
 
     /// Connects all of a small team's endpoints, if the settings ask for that.
     pub(crate) fn preconnect(&mut self, roster: &Roster) {
-        let Some(ucp) = self.io.ucp.as_mut().filter(|_| roster.members.len() < self.settings.preconnect) else { return };
+        let Some(ucp) = self.io.ucp.as_mut().filter(|_| roster.members.len() < self.settings.preconnect)
+        else {
+            return;
+        };
         for member in &roster.members {
             if let Route::Ucp(key) = self.io.peers[member.peer].route {
                 ucp.connect(key, ucp::Lane::Data);
@@ -245,7 +300,9 @@ impl Engine {
 
 pub(super) fn usable_address(reach: &[u8], rank: usize) -> Result<&[u8]> {
     read_reach(reach).map_err(|cause| {
-        Error::transport(format!("some ranks do not share memory and so need UCX, which rank {rank} cannot use: {cause}"))
+        Error::transport(format!(
+            "some ranks do not share memory and so need UCX, which rank {rank} cannot use: {cause}"
+        ))
     })
 }
 
@@ -269,7 +326,9 @@ impl<'a> Meeting<'a> {
         if size == 1 {
             return Ok(data.to_vec());
         }
-        let failed = |cause: &dyn std::fmt::Display| Error::bootstrap(format!("rank {rank} of {size} could not meet the others: {cause}"));
+        let failed = |cause: &dyn std::fmt::Display| {
+            Error::bootstrap(format!("rank {rank} of {size} could not meet the others: {cause}"))
+        };
         self.oob.start(data).map_err(|cause| failed(&cause))?;
         let look = || match self.oob.poll().map_err(|cause| failed(&cause))? {
             None if Instant::now() > self.deadline => Err(failed(&format_args!(

@@ -15,7 +15,8 @@ impl Context {
     /// The team of the contexts with these addresses, in this order. All of them call it alike.
     pub async fn team_from_addresses(&self, addresses: &[impl AsRef<[u8]> + Sync]) -> Result<Team> {
         let settings = &self.0.settings.values;
-        let read = addresses.iter().enumerate().map(|(rank, address)| Card::read(address.as_ref(), rank, settings));
+        let read =
+            addresses.iter().enumerate().map(|(rank, address)| Card::read(address.as_ref(), rank, settings));
         let (cards, reaches): (Vec<Card>, Vec<&[u8]>) = read.collect::<Result<_>>()?;
         if self.0.has_oob {
             return self.world().subset(&self.world_ranks(&cards)?, 0);
@@ -29,7 +30,11 @@ impl Context {
     /// The team of all ranks of a channel, in its order. The channel is not needed afterwards.
     pub async fn team_from_oob(&self, oob: &mut dyn Oob) -> Result<Team> {
         if oob.rank() >= oob.size() {
-            return Err(Error::invalid(format!("the out-of-band channel says that this is rank {} of {}", oob.rank(), oob.size())));
+            return Err(Error::invalid(format!(
+                "the out-of-band channel says that this is rank {} of {}",
+                oob.rank(),
+                oob.size()
+            )));
         }
         let mut meeting = Meeting::new(&self.0.shared, oob, &self.0.settings.values);
         let addresses = meeting.allgather_unequal(self.0.address.clone()).await?;
@@ -50,11 +55,14 @@ impl Context {
         let settings = &self.0.settings.values;
         let (own, _) = Card::read(&self.0.address, 0, settings)?;
         let ids: Vec<u64> = cards.iter().map(|card| card.id).collect();
-        let absent = || Error::invalid("this context's own address is not in the list; only members create a team");
+        let absent =
+            || Error::invalid("this context's own address is not in the list; only members create a team");
         let rank = ids.iter().position(|&id| id == own.id).ok_or_else(absent)?;
         let mut seen = hashbrown::HashSet::new();
         if let Some(twice) = ids.iter().position(|id| !seen.insert(id)) {
-            return Err(Error::invalid(format!("the address of rank {twice} is listed twice; a team has each context once")));
+            return Err(Error::invalid(format!(
+                "the address of rank {twice} is listed twice; a team has each context once"
+            )));
         }
         let spread = cards.iter().any(|card| card.host != own.host);
         let usable = |(rank, reach)| if spread { usable_address(reach, rank) } else { Ok(&[][..]) };

@@ -39,7 +39,8 @@ impl Compiled {
     #[inline(always)]
     fn serves(&self, call: Call, operation: &Operation) -> bool {
         let Extents { input, output } = operation.extents;
-        self.call == call && (!operation.collective.is_vector() || self.extents[0] == input && self.extents[1] == output)
+        self.call == call
+            && (!operation.collective.is_vector() || self.extents[0] == input && self.extents[1] == output)
     }
 }
 
@@ -54,7 +55,12 @@ pub(super) struct Cache {
 impl TeamState {
     /// The plan for a call, or why it is refused.
     #[inline(always)]
-    pub(super) fn plan(&mut self, call: Call, operation: &Operation, settings: &Values) -> Result<Rc<Compiled>> {
+    pub(super) fn plan(
+        &mut self,
+        call: Call,
+        operation: &Operation,
+        settings: &Values,
+    ) -> Result<Rc<Compiled>> {
         match self.cache.plans.get(self.cache.recent[operation.collective as usize] as usize) {
             Some(plan) if plan.serves(call, operation) => Ok(Rc::clone(plan)),
             _ => self.find_plan(call, operation, settings),
@@ -83,21 +89,37 @@ impl TeamState {
     }
 
     fn compile(&mut self, call: Call, operation: &Operation, settings: &Values) -> Result<usize> {
-        let refusal = |cause: &dyn std::fmt::Display| format!("{} was refused: {cause}", self.subject(operation.collective.name(), None));
-        let (shape, kernel) = self.shape(call, operation, settings).map_err(|cause| Error::invalid(refusal(&cause)))?;
+        let refusal = |cause: &dyn std::fmt::Display| {
+            format!("{} was refused: {cause}", self.subject(operation.collective.name(), None))
+        };
+        let (shape, kernel) =
+            self.shape(call, operation, settings).map_err(|cause| Error::invalid(refusal(&cause)))?;
         // The user's rules must not be able to switch off what the library itself needs.
         let no_rules = algorithms::Tuning::default();
         let tuning = if call.has(Call::SETUP) { &no_rules } else { &self.roster.tuning };
-        let select = |shape, tuning| algorithms::select(shape, &self.topology, tuning).map_err(|cause| Error::unsupported(refusal(&cause)));
+        let select = |shape, tuning| {
+            algorithms::select(shape, &self.topology, tuning)
+                .map_err(|cause| Error::unsupported(refusal(&cause)))
+        };
         let choice = select(&shape, tuning)?;
-        let barrier = Shape { collective: Collective::Barrier, root: 0, bytes: 0, element: 1, in_place: false, order: Order::Any, widen: false, average: false };
+        let barrier = Shape {
+            collective: Collective::Barrier,
+            root: 0,
+            bytes: 0,
+            element: 1,
+            in_place: false,
+            order: Order::Any,
+            widen: false,
+            average: false,
+        };
         let check = if settings.check { Some(select(&barrier, &no_rules)?) } else { None };
         settings.log.info(format_args!("{} runs {choice}", Subject(self, call)));
 
         // A v-collective's counts may change at every call, so its plan replaces its predecessor's.
         let cache = &mut self.cache;
         let twins = cache.plans.iter().enumerate().filter(|(_, plan)| plan.call.agreed() == call.agreed());
-        let victim = if operation.collective.is_vector() { twins.map(|(index, _)| index).nth(3) } else { None };
+        let victim =
+            if operation.collective.is_vector() { twins.map(|(index, _)| index).nth(3) } else { None };
         let index = victim.unwrap_or_else(|| match cache.plans.len() {
             PLANS => {
                 cache.next_victim = (cache.next_victim + 1) % PLANS;
@@ -106,14 +128,19 @@ impl TeamState {
             len => len,
         });
         let old = cache.plans.get_mut(index).and_then(Rc::get_mut);
-        let (mut schedule, mut extents) = old.map(|old| (std::mem::take(&mut old.schedule), std::mem::take(&mut old.extents))).unwrap_or_default();
+        let (mut schedule, mut extents) = old
+            .map(|old| (std::mem::take(&mut old.schedule), std::mem::take(&mut old.extents)))
+            .unwrap_or_default();
 
         algorithms::build(&shape, operation.extents, &self.topology, self.rank, choice, &mut schedule);
         if let Some(choice) = check {
             // Nobody leaves a barrier before hearing from all, in messages that carry the call's signature.
             let mut gate = Schedule::default();
             algorithms::build(&barrier, Extents::default(), &self.topology, self.rank, choice, &mut gate);
-            schedule.stages.splice(0..0, gate.stages.into_iter().map(|it| algorithms::Stage { first: CHECK_SEGMENT, ..it }));
+            schedule.stages.splice(
+                0..0,
+                gate.stages.into_iter().map(|it| algorithms::Stage { first: CHECK_SEGMENT, ..it }),
+            );
             schedule.depth = 1;
         }
         schedule.depth = schedule.depth.max(1);
@@ -140,7 +167,12 @@ impl TeamState {
         Ok(index)
     }
 
-    fn shape(&self, call: Call, operation: &Operation, settings: &Values) -> Result<(Shape, Option<Kernel>), String> {
+    fn shape(
+        &self,
+        call: Call,
+        operation: &Operation,
+        settings: &Values,
+    ) -> Result<(Shape, Option<Kernel>), String> {
         let mut shape = Shape {
             collective: operation.collective,
             root: call.root,
@@ -158,12 +190,16 @@ impl TeamState {
                 shape.element = call.element;
                 shape.order = if call.has(Call::COMMUTATIVE) { Order::Any } else { Order::Ranks };
             }
-            Reduction::Builtin(_, Op::Avg) if matches!(shape.collective, Collective::Scan | Collective::Exscan) => {
+            Reduction::Builtin(_, Op::Avg)
+                if matches!(shape.collective, Collective::Scan | Collective::Exscan) =>
+            {
                 return Err("a scan has no average; take the sum and divide".into());
             }
             Reduction::Builtin(datatype, op) => {
                 shape.element = datatype.size() as u32;
-                shape.widen = datatype.is_half() && settings.wide_halves && matches!(op, Op::Sum | Op::Product | Op::Avg);
+                shape.widen = datatype.is_half()
+                    && settings.wide_halves
+                    && matches!(op, Op::Sum | Op::Product | Op::Avg);
                 shape.average = op == Op::Avg;
                 let meaningless = || format!("{} has no meaning for {}", op.name(), datatype.name());
                 kernel = Some(Kernel::new(datatype, op, shape.widen).ok_or_else(meaningless)?);

@@ -30,7 +30,10 @@ impl TeamState {
             calls if calls.is_empty() => calls,
             calls => format!(" (on rank {} it came after {calls})", self.rank),
         };
-        let text = format!("as call {}, rank {a} made {first} but rank {b} made {second}{counts}{before}", self.ordinal(seq));
+        let text = format!(
+            "as call {}, rank {a} made {first} but rank {b} made {second}{counts}{before}",
+            self.ordinal(seq)
+        );
         FailureKind::Mismatch.of(self.rank, text)
     }
 }
@@ -60,17 +63,19 @@ impl Engine {
                     task.watch.learn(from, stand, latest);
                 }
             }
-            Control::Revoke { team, failure } => match (self.teams.find(team), self.teams.tombstones.get_mut(&team)) {
-                (Some(slot), _) => self.revoke(slot, failure),
-                (None, Some(tombstone)) if tombstone.failure.is_none() => {
-                    let failure = Rc::clone(tombstone.failure.insert(Rc::new(failure)));
-                    if failure.kind == FailureKind::Mismatch {
-                        self.teams.late_failure.get_or_insert(failure);
+            Control::Revoke { team, failure } => {
+                match (self.teams.find(team), self.teams.tombstones.get_mut(&team)) {
+                    (Some(slot), _) => self.revoke(slot, failure),
+                    (None, Some(tombstone)) if tombstone.failure.is_none() => {
+                        let failure = Rc::clone(tombstone.failure.insert(Rc::new(failure)));
+                        if failure.kind == FailureKind::Mismatch {
+                            self.teams.late_failure.get_or_insert(failure);
+                        }
                     }
+                    // Once the team exists here and stalls, a probe fetches the failure.
+                    _ => {}
                 }
-                // Once the team exists here and stalls, a probe fetches the failure.
-                _ => {}
-            },
+            }
             Control::Goodbye { abrupt } => {
                 self.examine_early_messages(from);
                 let silent = self.io.peers[from].gone.as_ref().is_some_and(|gone| gone.silent);
@@ -88,12 +93,17 @@ impl Engine {
         let status = |stand, latest| Control::Status { key, stand, latest };
         let revoked = |failure: &Failure| Control::Revoke { team: key.team, failure: failure.clone() };
         let Some(slot) = self.teams.find(key.team) else {
-            let Some(tombstone) = self.teams.tombstones.get(&key.team) else { return status(Stand::NoTeam, None) };
+            let Some(tombstone) = self.teams.tombstones.get(&key.team) else {
+                return status(Stand::NoTeam, None);
+            };
             let rank = tombstone.rank;
             return match &tombstone.failure {
                 Some(failure) => revoked(failure),
                 None if is_posted(key.seq, tombstone.next_seq) => status(Stand::Finished, None),
-                None => revoked(&FailureKind::Peer.of(rank, format!("rank {rank} dropped the team without making this call"))),
+                None => revoked(
+                    &FailureKind::Peer
+                        .of(rank, format!("rank {rank} dropped the team without making this call")),
+                ),
             };
         };
         let team = &self.teams[slot];
@@ -159,7 +169,8 @@ impl Engine {
         let gone = |rank: Rank| self.io.peers[team.members[rank as usize]].gone.as_ref();
         let crashed = |rank: &Rank| gone(*rank).is_some_and(|gone| gone.crashed);
         let rank = std::iter::once(rank).chain(0..team.members.len() as Rank).find(crashed).unwrap_or(rank);
-        FailureKind::Peer.of(rank, format!("rank {rank} {}", gone(rank).map_or(otherwise, |gone| &gone.cause)))
+        FailureKind::Peer
+            .of(rank, format!("rank {rank} {}", gone(rank).map_or(otherwise, |gone| &gone.cause)))
     }
 
     /// Fails the team's operations, now and from now on, and tells the other members. The first cause stays.

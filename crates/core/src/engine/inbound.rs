@@ -31,9 +31,16 @@ enum State {
     /// It waits for a piece or an offer.
     Waiting,
     /// It copies from a local sender, up to `until`. If that is short of the end, the sender was invited.
-    Reading { link: LinkId, offer: shm::Offer, until: usize },
+    Reading {
+        link: LinkId,
+        offer: shm::Offer,
+        until: usize,
+    },
     /// UCX writes the message, to `staging` if it is to be reduced.
-    Fetching { transfer: Transfer, staging: Option<Scratch> },
+    Fetching {
+        transfer: Transfer,
+        staging: Option<Scratch>,
+    },
     /// What came is of no use. The team's failure, which is on its way, ends the wait.
     Void,
     Arrived,
@@ -73,7 +80,13 @@ impl Inbound {
     /// # Safety
     /// As for `receive`, and the local operands stay valid as long.
     #[inline(always)]
-    pub unsafe fn reduce(job: &Job, segment: &Segment, into: *mut u8, len: usize, operands: Range<u32>) -> Step<Self> {
+    pub unsafe fn reduce(
+        job: &Job,
+        segment: &Segment,
+        into: *mut u8,
+        len: usize,
+        operands: Range<u32>,
+    ) -> Step<Self> {
         let all = &segment.plan(job).operands;
         let first = operands.start as usize;
         let mut inbound = Self::new(into, len, operands.start + 2..operands.end);
@@ -82,8 +95,12 @@ impl Inbound {
                 // SAFETY: the caller vouches for all three, and the plan for how they may overlap.
                 unsafe { job.combine(into, segment.at(left), segment.at(right), len) }?;
             }
-            (Operand::Local(left), Operand::Remote(from)) => inbound.expect(job, segment, from, Mode::After(segment.at(left))),
-            (Operand::Remote(from), Operand::Local(right)) => inbound.expect(job, segment, from, Mode::Before(segment.at(right))),
+            (Operand::Local(left), Operand::Remote(from)) => {
+                inbound.expect(job, segment, from, Mode::After(segment.at(left)))
+            }
+            (Operand::Remote(from), Operand::Local(right)) => {
+                inbound.expect(job, segment, from, Mode::Before(segment.at(right)))
+            }
             (Operand::Remote(from), Operand::Remote(_)) => {
                 inbound.rest.start -= 1;
                 inbound.expect(job, segment, from, Mode::Copy);
@@ -112,16 +129,23 @@ impl Inbound {
             }
             match self.state {
                 State::Arrived => {}
-                State::Waiting | State::Void if io.peers[self.peer].gone.is_some() => return Err(Fault::gone(self.rank)),
+                State::Waiting | State::Void if io.peers[self.peer].gone.is_some() => {
+                    return Err(Fault::gone(self.rank));
+                }
                 State::Waiting | State::Void => return Ok(false),
-                State::Reading { .. } | State::Fetching { .. } if self.borrow(io, job)? => {}
-                _ => return Ok(false),
+                State::Reading { .. } | State::Fetching { .. } => {
+                    if !self.borrow(io, job)? {
+                        return Ok(false);
+                    }
+                }
             }
             let Some(next) = self.rest.next() else { return Ok(true) };
             match segment.plan(job).operands[next as usize] {
                 Operand::Remote(from) => self.expect(job, segment, from, Mode::After(self.into)),
-                // SAFETY: `reduce`'s caller vouches for both, and the plan keeps them apart.
-                Operand::Local(right) => unsafe { job.combine(self.into, self.into, segment.at(right), self.len) }?,
+                Operand::Local(right) => {
+                    // SAFETY: `reduce`'s caller vouches for both, and the plan keeps them apart.
+                    unsafe { job.combine(self.into, self.into, segment.at(right), self.len) }?
+                }
             }
         }
     }
@@ -178,10 +202,14 @@ impl Inbound {
                     io.peers.recycle(self.peer, bytes);
                     put?;
                 }
-                (Parcel::ShmOffer(offer), Route::Shm(link)) if self.is_next(job, &header, &[]) && offer.size() == self.len => {
+                (Parcel::ShmOffer(offer), Route::Shm(link))
+                    if self.is_next(job, &header, &[]) && offer.size() == self.len =>
+                {
                     self.start_reading(io.shm(), link, offer);
                 }
-                (Parcel::UcpOffer(offer), _) if self.is_next(job, &header, &[]) && offer.len() == self.len => {
+                (Parcel::UcpOffer(offer), _)
+                    if self.is_next(job, &header, &[]) && offer.len() == self.len =>
+                {
                     self.start_fetching(io, offer);
                 }
                 (parcel, _) => {
@@ -210,7 +238,14 @@ impl Inbound {
     }
 
     /// Takes a piece inside a UCX callback, if it is the next and no earlier message could come before it.
-    pub fn deliver(&mut self, job: &Job, from: PeerId, arrivals: u64, header: &Header, payload: &[u8]) -> bool {
+    pub fn deliver(
+        &mut self,
+        job: &Job,
+        from: PeerId,
+        arrivals: u64,
+        header: &Header,
+        payload: &[u8],
+    ) -> bool {
         self.peer == from
             && matches!(self.state, State::Waiting)
             && self.searched == arrivals
@@ -246,7 +281,9 @@ impl Inbound {
         let half = (self.len / 2) & !63;
         let tail = ptr::slice_from_raw_parts_mut(self.into.wrapping_add(half), self.len - half);
         // SAFETY: the tail is ours to write, and we settle or cancel the invitation before we end.
-        let shared = offer.is_helpful() && matches!(self.mode, Mode::Copy) && unsafe { shm.invite(link, &offer, tail) };
+        let shared = offer.is_helpful()
+            && matches!(self.mode, Mode::Copy)
+            && unsafe { shm.invite(link, &offer, tail) };
         self.state = State::Reading { link, offer, until: if shared { half } else { self.len } };
     }
 
@@ -313,7 +350,13 @@ impl Inbound {
     }
 
     #[cold]
-    fn give_up_reading(&mut self, io: &mut Io, link: LinkId, offer: shm::Offer, error: ReadError) -> Step<()> {
+    fn give_up_reading(
+        &mut self,
+        io: &mut Io,
+        link: LinkId,
+        offer: shm::Offer,
+        error: ReadError,
+    ) -> Step<()> {
         if !self.stop(io) {
             return Ok(());
         }
@@ -332,7 +375,9 @@ impl Inbound {
     /// Gives up. True once nothing can write to the result; until then, call it again.
     pub fn stop(&mut self, io: &mut Io) -> bool {
         match self.state {
-            State::Reading { link, offer, until } if until < self.len && !io.shm().cancel(link, &offer) => return false,
+            State::Reading { link, offer, until } if until < self.len && !io.shm().cancel(link, &offer) => {
+                return false;
+            }
             State::Fetching { transfer, .. } if io.ucp().test(transfer).is_none() => {
                 io.ucp().cancel(transfer);
                 return false;

@@ -41,9 +41,15 @@ impl Sink for Intake<'_> {
     }
 
     fn failed(&mut self, key: u64, cause: &str) {
-        let Some(peer) = self.peers.ids().find(|&peer| self.peers[peer].route == Route::Ucp(key)) else { return };
+        let Some(peer) = self.peers.ids().find(|&peer| self.peers[peer].route == Route::Ucp(key)) else {
+            return;
+        };
         // A goodbye that has come just before this still waits in the inbox, and will correct the cause.
-        let crash = || Gone { cause: format!("died, exited or cannot be reached ({cause})"), crashed: true, silent: true };
+        let crash = || Gone {
+            cause: format!("died, exited or cannot be reached ({cause})"),
+            crashed: true,
+            silent: true,
+        };
         self.peers[peer].gone.get_or_insert_with(crash).silent = true;
     }
 }

@@ -98,7 +98,11 @@ impl Io {
             peers: Peers::new(settings.window),
             local: Vec::new(),
             counts: Statistics::default(),
-            single_copy_from: if settings.single_copy { settings.single_copy_from.max(1) } else { usize::MAX },
+            single_copy_from: if settings.single_copy {
+                settings.single_copy_from.max(1)
+            } else {
+                usize::MAX
+            },
             moved: false,
             obstructed: Vec::new(),
             bounce: Scratch::default(),
@@ -210,7 +214,9 @@ impl Io {
             let (peer, link) = self.local[index];
             let standing = self.shm().standing(link);
             let silent = standing != Standing::Leaving;
-            if standing == Standing::Here || self.peers[peer].gone.as_ref().is_some_and(|it| it.silent == silent) {
+            if standing == Standing::Here
+                || self.peers[peer].gone.as_ref().is_some_and(|it| it.silent == silent)
+            {
                 continue;
             }
             // A queue holds fewer messages than one call takes.
@@ -244,13 +250,15 @@ impl Io {
     pub fn path(&self, peer: PeerId) -> Path {
         match self.peers[peer].route {
             Route::None => Path::Myself,
-            Route::Shm(link) => Path::Shm { single_copy: self.shm.as_ref().is_some_and(|shm| shm.can_read(link)) },
+            Route::Shm(link) => {
+                Path::Shm { single_copy: self.shm.as_ref().is_some_and(|shm| shm.can_read(link)) }
+            }
             Route::Ucp(key) => Path::Ucp { lanes: self.ucp.as_ref().and_then(|ucp| ucp.lanes(key)) },
         }
     }
 
     pub fn statistics(&self) -> Statistics {
-        let ucp = self.ucp.as_ref().map(ucp::Transport::stats).or_else(|| self.counts.ucp.clone());
+        let ucp = self.ucp.as_ref().map(ucp::Transport::stats).or(self.counts.ucp);
         Statistics { most_early_bytes: self.peers.most_early_bytes, ucp, ..self.counts }
     }
 

@@ -80,7 +80,12 @@ impl Engine {
     /// # Safety
     /// As for [`crate::Team::start`].
     #[inline(always)]
-    pub unsafe fn start(&mut self, slot: TeamSlot, operation: &Operation, flags: u8) -> Result<Option<Ticket>> {
+    pub unsafe fn start(
+        &mut self,
+        slot: TeamSlot,
+        operation: &Operation,
+        flags: u8,
+    ) -> Result<Option<Ticket>> {
         let team = &mut self.teams[slot];
         // SAFETY: the caller vouches for the reduction.
         let call = unsafe { Call::new(operation, team.tuning_digest, flags) };
@@ -163,7 +168,11 @@ impl Engine {
         while let Some(&index) = self.tasks.active.get(position) {
             let task = &mut self.tasks[index];
             self.io.moved = false;
-            let outcome = if task.error.is_none() { task.run.pump(&mut self.io) } else { Ok(task.run.stop(&mut self.io)) };
+            let outcome = if task.error.is_none() {
+                task.run.pump(&mut self.io)
+            } else {
+                Ok(task.run.stop(&mut self.io))
+            };
             task.watch.moved |= self.io.moved;
             moved |= self.io.moved || !matches!(outcome, Ok(false));
             match outcome {

@@ -54,7 +54,17 @@ impl Outbound {
     #[inline(always)]
     pub unsafe fn new(job: &Job, key: Key, link: Link, data: *const u8, len: usize, idle: bool) -> Self {
         let state = if len > LEAST_PIECE { State::Undecided } else { State::Copying };
-        Self { rank: link.rank, peer: job.peer(link.rank), key, data, len, done: 0, state, asked: false, idle }
+        Self {
+            rank: link.rank,
+            peer: job.peer(link.rank),
+            key,
+            data,
+            len,
+            done: 0,
+            state,
+            asked: false,
+            idle,
+        }
     }
 
     /// Whether UCX has the message, and will end it in one way or the other.
@@ -94,8 +104,11 @@ impl Outbound {
             };
             len = if len > most { most - most % job.plan.grain } else { len };
         }
-        // SAFETY: the range is part of what `new`'s caller vouched for. An empty one may have any address.
-        let piece = if len == 0 { &[] } else { unsafe { slice::from_raw_parts(self.data.add(self.done), len) } };
+        let piece = match len {
+            0 => &[],
+            // SAFETY: the range is part of what `new`'s caller vouched for.
+            _ => unsafe { slice::from_raw_parts(self.data.add(self.done), len) },
+        };
         let sent = match route {
             Route::Shm(link) => {
                 if !ptr::eq(last.0, piece) {
@@ -166,10 +179,14 @@ impl Outbound {
             }
             (_, Route::Shm(link)) if !gone && self.len >= io.single_copy_from && io.shm().can_offer(link) => {
                 let bytes = ptr::slice_from_raw_parts(self.data, self.len);
-                let Some(loan) = io.shm().offer(link, &self.header(job), bytes, self.idle) else { return Ok(false) };
+                let Some(loan) = io.shm().offer(link, &self.header(job), bytes, self.idle) else {
+                    return Ok(false);
+                };
                 State::Lent(link, loan)
             }
-            (_, Route::Ucp(key)) if !gone && io.ucp().rendezvous_from(key).is_some_and(|from| self.len >= from) => {
+            (_, Route::Ucp(key))
+                if !gone && io.ucp().rendezvous_from(key).is_some_and(|from| self.len >= from) =>
+            {
                 io.peers[self.peer].contacted = true;
                 io.counts.ucp_messages += 1;
                 // SAFETY: the bytes stay valid until the transfer has ended, which `stop` waits for too.

@@ -47,7 +47,6 @@ pub(super) enum Parcel {
 }
 
 pub(crate) struct Peer {
-    pub id: u64,
     pub route: Route,
     pub gone: Option<Gone>,
     /// Whether anything has gone to it or come from it over UCP.
@@ -130,7 +129,6 @@ impl Peers {
     pub fn enter(&mut self, id: u64) -> PeerId {
         *self.by_id.entry(id).or_insert_with(|| {
             self.table.push(Peer {
-                id,
                 route: Route::None,
                 gone: None,
                 contacted: false,
@@ -158,7 +156,8 @@ impl Peers {
     pub fn post(&mut self, to: PeerId, control: Control) {
         let peer = &mut self.table[to as usize];
         // A peer that does not read, because it is stopped, must not make the queue grow.
-        let repeated = !matches!(control, Control::Credit(_) | Control::Ask(_) | Control::Grant(_)) && peer.outbox.contains(&control);
+        let repeated = !matches!(control, Control::Credit(_) | Control::Ask(_) | Control::Grant(_))
+            && peer.outbox.contains(&control);
         if repeated || peer.gone.as_ref().is_some_and(|gone| gone.silent) {
             return;
         }
@@ -209,7 +208,9 @@ impl Peers {
         match Control::decode(header, payload) {
             Some(Control::Credit(bytes)) => peer.credit = peer.credit.saturating_add_unsigned(bytes),
             Some(Control::Ask(key)) => peer.asks.push(key),
-            Some(Control::Grant(key)) => peer.asked.iter_mut().filter(|it| it.0 == key).for_each(|it| it.1 = true),
+            Some(Control::Grant(key)) => {
+                peer.asked.iter_mut().filter(|it| it.0 == key).for_each(|it| it.1 = true)
+            }
             Some(control) => self.inbox.push_back((from, control)),
             None => {}
         }

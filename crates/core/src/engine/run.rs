@@ -131,7 +131,14 @@ struct Lane {
 impl Lane {
     fn new() -> Self {
         let segment = Segment { stage: 0, number: 0, bases: [ptr::null_mut(); 3] };
-        Self { segment, busy: false, next_round: 0, sends: Vec::new(), receives: Vec::new(), scratch: Scratch::default() }
+        Self {
+            segment,
+            busy: false,
+            next_round: 0,
+            sends: Vec::new(),
+            receives: Vec::new(),
+            scratch: Scratch::default(),
+        }
     }
 
     #[inline(always)]
@@ -141,7 +148,11 @@ impl Lane {
             self.enlarge(io, of.plan.scratch);
         }
         let shift = index * of.stride;
-        let bases = [job.input.cast_mut().wrapping_add(shift), job.output.wrapping_add(shift), self.scratch.as_mut_ptr()];
+        let bases = [
+            job.input.cast_mut().wrapping_add(shift),
+            job.output.wrapping_add(shift),
+            self.scratch.as_mut_ptr(),
+        ];
         self.segment = Segment { stage, number: (of.first + index) as u32, bases };
         (self.busy, self.next_round) = (true, 0);
     }
@@ -210,7 +221,8 @@ impl Lane {
                     for &link in &plan.links[to.start as usize..to.end as usize] {
                         let (key, idle) = (segment.key(job, link), steps.len() == 1 && to.len() == 1);
                         // SAFETY: see above.
-                        let mut send = unsafe { Outbound::new(job, key, link, segment.at(from), from.len, idle) };
+                        let mut send =
+                            unsafe { Outbound::new(job, key, link, segment.at(from), from.len, idle) };
                         let ended = send.advance(io, job, &mut last);
                         if !matches!(ended, Ok(true)) {
                             self.sends.push(send);
@@ -223,12 +235,15 @@ impl Lane {
                 }
                 Recv { into, from } => {
                     // SAFETY: see above.
-                    self.receives.push(unsafe { Inbound::receive(job, segment, segment.at(into), into.len, from) });
+                    self.receives
+                        .push(unsafe { Inbound::receive(job, segment, segment.at(into), into.len, from) });
                     self.try_last_receive(io, job)?;
                 }
                 Reduce { into, ref operands } => {
                     // SAFETY: see above.
-                    self.receives.push(unsafe { Inbound::reduce(job, segment, segment.at(into), into.len, operands.clone()) }?);
+                    self.receives.push(unsafe {
+                        Inbound::reduce(job, segment, segment.at(into), into.len, operands.clone())
+                    }?);
                     self.try_last_receive(io, job)?;
                 }
                 Copy { from, into, repeat, from_stride, into_stride } => {
@@ -236,15 +251,23 @@ impl Lane {
                         let (source, target) = (segment.at(from), segment.at(into));
                         // SAFETY: see above. Foreign callers may pass one buffer as input and output, which
                         // `copy` tolerates.
-                        unsafe { ptr::copy(source.add(run * from_stride), target.add(run * into_stride), from.len) };
+                        unsafe {
+                            ptr::copy(source.add(run * from_stride), target.add(run * into_stride), from.len)
+                        };
                     }
                 }
                 // SAFETY: see above.
-                Widen { from, into } => unsafe { job.kernel().widen(segment.at(into), segment.at(from), from.len) },
+                Widen { from, into } => unsafe {
+                    job.kernel().widen(segment.at(into), segment.at(from), from.len)
+                },
                 // SAFETY: see above.
-                Narrow { from, into } => unsafe { job.kernel().narrow(segment.at(into), segment.at(from), into.len) },
+                Narrow { from, into } => unsafe {
+                    job.kernel().narrow(segment.at(into), segment.at(from), into.len)
+                },
                 // SAFETY: see above.
-                Average { span } => unsafe { job.kernel().average(segment.at(span), span.len, job.plan.members.len() as u32) },
+                Average { span } => unsafe {
+                    job.kernel().average(segment.at(span), span.len, job.plan.members.len() as u32)
+                },
             }
         }
         io.moved = true;
@@ -314,7 +337,10 @@ impl Run {
     /// Offers a piece that UCX has in hand to the receives.
     pub fn deliver(&mut self, from: PeerId, arrivals: u64, header: &Header, payload: &[u8]) -> bool {
         let Some(job) = &self.job else { return false };
-        self.lanes.iter_mut().flat_map(|lane| &mut lane.receives).any(|it| it.deliver(job, from, arrivals, header, payload))
+        self.lanes
+            .iter_mut()
+            .flat_map(|lane| &mut lane.receives)
+            .any(|it| it.deliver(job, from, arrivals, header, payload))
     }
 
     /// Gives up. True once nothing can touch the buffers; until then, call it again.

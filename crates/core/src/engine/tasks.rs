@@ -214,7 +214,8 @@ impl Tasks {
     /// The active task of the call that `key` belongs to.
     pub(super) fn find(&mut self, key: Key) -> Option<&mut Task> {
         let is_it = |job: &Job| job.key.team == key.team && job.key.seq == key.seq;
-        let index = *self.active.iter().find(|&&index| self.table[index].run.job.as_ref().is_some_and(is_it))?;
+        let index =
+            *self.active.iter().find(|&&index| self.table[index].run.job.as_ref().is_some_and(is_it))?;
         Some(&mut self.table[index])
     }
 }

@@ -168,7 +168,8 @@ impl IndexMut<TeamSlot> for Teams {
 
 impl Teams {
     pub fn add(&mut self, id: u64, rank: Rank, roster: Arc<Roster>, settings: &Values) -> TeamSlot {
-        let (hosts, domains): (Vec<u32>, Vec<u32>) = roster.members.iter().map(|it| (it.host, it.domain)).unzip();
+        let (hosts, domains): (Vec<u32>, Vec<u32>) =
+            roster.members.iter().map(|it| (it.host, it.domain)).unzip();
         let tuned = *roster.tuning != settings.tune || roster.reproducible != settings.reproducible;
         let team = TeamState {
             id,
@@ -178,7 +179,9 @@ impl Teams {
             failure_seen: false,
             tuning_digest: if tuned { digest(&(&roster.tuning, roster.reproducible)) as u32 } else { 0 },
             members: roster.members.iter().map(|member| member.peer).collect(),
-            topology: Topology::with_groups(&hosts, &domains).crowded(roster.crowded).single_copy(roster.single_copy),
+            topology: Topology::with_groups(&hosts, &domains)
+                .crowded(roster.crowded)
+                .single_copy(roster.single_copy),
             cache: Cache::default(),
             suspicion: None,
             running: 0,
@@ -232,15 +235,21 @@ impl Teams {
             self.tombstones.remove(&oldest);
         }
         self.burials.push_back(team.id);
-        self.tombstones.insert(team.id, Tombstone { next_seq: team.next_seq(), rank: team.rank, failure: team.failure });
+        self.tombstones
+            .insert(team.id, Tombstone { next_seq: team.next_seq(), rank: team.rank, failure: team.failure });
     }
 
     /// Keeps a mismatch that the application has not heard of for the context's close to report.
     pub fn note_unseen_failure(&mut self, slot: TeamSlot) {
         let team = &self[slot];
         let failure = match &team.suspicion {
-            Some(suspicion) if team.failure.is_none() => Some(Rc::new(team.mismatch(suspicion.peer, suspicion.key.seq, None))),
-            _ => team.failure.clone().filter(|it| !team.failure_seen && it.kind == crate::error::FailureKind::Mismatch),
+            Some(suspicion) if team.failure.is_none() => {
+                Some(Rc::new(team.mismatch(suspicion.peer, suspicion.key.seq, None)))
+            }
+            _ => team
+                .failure
+                .clone()
+                .filter(|it| !team.failure_seen && it.kind == crate::error::FailureKind::Mismatch),
         };
         self.late_failure = self.late_failure.take().or(failure);
     }

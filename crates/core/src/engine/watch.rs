@@ -89,7 +89,10 @@ impl Engine {
         let Some(slot) = self.teams.find(key.team) else {
             let Some(tombstone) = self.teams.tombstones.get(&key.team) else { return false };
             if signature.is_some() && tombstone.failure.is_none() && self.teams.late_failure.is_none() {
-                let text = format!("rank {} of team {:08x} got a message that none of its calls took", tombstone.rank, key.team as u32);
+                let text = format!(
+                    "rank {} of team {:08x} got a message that none of its calls took",
+                    tombstone.rank, key.team as u32
+                );
                 self.teams.late_failure = Some(Rc::new(FailureKind::Mismatch.of(tombstone.rank, text)));
             }
             return true;
@@ -128,7 +131,10 @@ impl Engine {
         let job = task.run.job.as_ref().filter(|_| task.error.is_none())?;
         let (key, call, rank) = (job.key, job.plan.call, team.rank);
         if let Some((_, limit)) = task.watch.deadline.filter(|(at, _)| now >= *at) {
-            let text = format!("rank {rank} gave up on {call} after {limit:?}, waiting for {}", self.awaited_ranks(index));
+            let text = format!(
+                "rank {rank} gave up on {call} after {limit:?}, waiting for {}",
+                self.awaited_ranks(index)
+            );
             return Some(FailureKind::Timeout.of(rank, text));
         }
         if team.next_seq().wrapping_sub(key.seq) > MOST_OVERTAKING {
@@ -152,9 +158,13 @@ impl Engine {
         if let Some(awaited) = task.run.awaited().find(|it| !it.transferring && finished(it.peer)) {
             self.io.peers.strays.push((awaited.peer, key));
         }
-        if self.settings.long_wait.is_some_and(|limit| stood >= limit) && !std::mem::replace(&mut task.watch.logged, true) {
+        if self.settings.long_wait.is_some_and(|limit| stood >= limit)
+            && !std::mem::replace(&mut task.watch.logged, true)
+        {
             let subject = team.subject(call, Some(key.seq));
-            self.settings.log.warn(format_args!("{subject} has waited {stood:.1?} for {}", self.awaited_ranks(index)));
+            self.settings
+                .log
+                .warn(format_args!("{subject} has waited {stood:.1?} for {}", self.awaited_ranks(index)));
         }
         None
     }
@@ -169,7 +179,9 @@ impl Engine {
             None => format!("rank {rank} (which has not answered)"),
             Some((Stand::NoTeam, _)) => format!("rank {rank} (which has not created the team)"),
             Some((Stand::NotPosted, None)) => format!("rank {rank} (which has made no call on the team)"),
-            Some((Stand::NotPosted, Some(call))) => format!("rank {rank} (which has not made this call; its last was {call})"),
+            Some((Stand::NotPosted, Some(call))) => {
+                format!("rank {rank} (which has not made this call; its last was {call})")
+            }
             Some((Stand::Running, _)) => format!("rank {rank} (which waits in this call too)"),
             Some((Stand::Finished, _)) => format!("rank {rank} (which has finished this call)"),
         };
