@@ -9,6 +9,9 @@ use crate::presence::Standing;
 use crate::queue::Header;
 use crate::transport::{Address, LinkId, OFFERED, Transport};
 
+/// The smallest message that is read in place from a shared buffer, for which its sender has to wait.
+const IN_PLACE_FROM: usize = 8 << 10;
+
 /// A link's state in this tier.
 pub(crate) struct Crossing {
     /// Whether we can reach the peer's memory.
@@ -30,17 +33,25 @@ impl Crossing {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Offer {
+    /// In the sender's address space, or in `segment`.
     address: u64,
     len: u64,
     serial: u64,
-    slot: u32,
-    helpful: u32,
+    /// The shared buffer that holds the bytes, or -1.
+    segment: i32,
+    slot: u16,
+    helpful: u16,
 }
 
 impl Offer {
     /// How many bytes are offered.
     pub fn size(&self) -> usize {
         self.len as usize
+    }
+
+    /// Whether the bytes can be read in place, with [`Transport::view`].
+    pub fn is_shared(&self) -> bool {
+        self.segment >= 0
     }
 
     /// Whether the sender has time to write a part itself.
@@ -107,25 +118,29 @@ impl Transport {
         self.link(link).crossing.reachable
     }
 
-    /// Whether an offer could be made to the peer, given room in its queue.
+    /// Whether these bytes are better offered than sent, and can be, given room in the peer's queue.
     #[inline]
-    pub fn can_offer(&mut self, to: LinkId) -> bool {
+    pub fn can_offer(&mut self, to: LinkId, bytes: *const [u8], single_copy_from: usize) -> bool {
+        let shared = bytes.len() >= IN_PLACE_FROM && self.buffers.locate(bytes).is_some();
         let (id, link) = self.link_mut(to);
-        link.room(id);
-        link.reads_us && link.crossing.open != u8::MAX >> (8 - OFFERS)
+        let copyable = bytes.len() >= single_copy_from && link.reads_us(id);
+        (shared || copyable) && link.crossing.open != u8::MAX >> (8 - OFFERS)
     }
 
-    /// Offers bytes to a peer for which [`can_offer`](Self::can_offer) holds. `None` if it has no room now.
+    /// Offers bytes for which [`can_offer`](Self::can_offer) holds. `None` if the peer has no room now.
     ///
     /// The bytes must stay as they are until the loan has ended or is withdrawn.
     pub fn offer(&mut self, to: LinkId, header: &Header, bytes: *const [u8], helpful: bool) -> Option<Loan> {
+        let shared = self.buffers.locate(bytes);
+        let (segment, address) = shared.unwrap_or((-1, bytes.cast::<u8>().expose_provenance()));
         let (id, link) = self.link_mut(to);
         let offer = Offer {
-            address: bytes.cast::<u8>().expose_provenance() as u64,
+            address: address as u64,
             len: bytes.len() as u64,
             serial: link.crossing.serial + 1,
-            slot: link.crossing.open.trailing_ones(),
-            helpful: (helpful && link.crossing.reachable).into(),
+            segment,
+            slot: link.crossing.open.trailing_ones() as u16,
+            helpful: (helpful && link.crossing.reachable && shared.is_none()).into(),
         };
         let (outbox, writer) = link.room(id)?;
         outbox.offers[offer.slot as usize].open(offer.serial);
@@ -191,15 +206,27 @@ impl Transport {
         let read = unsafe {
             read(self.link(from).address.pid, offer.address + offset as u64, into.cast(), into.len())
         };
-        let gone = matches!(self.standing(from), Standing::Dead | Standing::Left);
-        if gone || !self.inbox(from).offers[offer.slot as usize].stands(offer.serial) {
-            return Err(ReadError::Withdrawn);
-        }
+        self.confirm(from, offer)?;
         // A process that is being killed loses its memory before its beacon goes out.
         read.map_err(|error| match error.raw_os_error() {
             Some(libc::ESRCH) => ReadError::Withdrawn,
             _ => ReadError::Denied(error),
         })
+    }
+
+    /// Where the bytes of a shared offer lie, until the next call that takes `&mut self`. They count only
+    /// once [`confirm`](Self::confirm) has passed after they were read.
+    pub fn view(&mut self, from: LinkId, offer: &Offer) -> Result<*const u8, ReadError> {
+        self.confirm(from, offer)?;
+        let view = self.link_mut(from).1.buffers.view(offer.segment, offer.address as usize, offer.size());
+        view.or_else(|error| self.confirm(from, offer).and(Err(ReadError::Denied(error))))
+    }
+
+    /// Checks that the offer still stands.
+    pub fn confirm(&self, from: LinkId, offer: &Offer) -> Result<(), ReadError> {
+        let gone = matches!(self.standing(from), Standing::Dead | Standing::Left);
+        let stands = !gone && self.inbox(from).offers[offer.slot as usize].stands(offer.serial);
+        if stands { Ok(()) } else { Err(ReadError::Withdrawn) }
     }
 
     /// Ends an offer: all of it was read, or else the sender is to send it through the queue.

@@ -7,10 +7,11 @@
 //! |---|---|
 //! | tiny | inside the queue's cell, next to the flag that announces it |
 //! | small | written once to a chunk, which any number of receivers read in place |
-//! | large | offered by address, and copied once by the kernel |
+//! | large | offered by address, and copied once by the kernel, or read in place from a [`SharedBuffer`] |
 //!
 //! Every queue has one writer and nothing here blocks, so a peer that dies or stops holds up nobody else.
 
+mod buffer;
 mod cross;
 mod doorbell;
 mod layout;
@@ -22,6 +23,7 @@ mod segment;
 mod sync;
 mod transport;
 
+pub use buffer::SharedBuffer;
 pub use cross::{Loan, Offer, ReadError};
 pub use layout::CHUNK;
 pub use offer::{Help, Outcome};

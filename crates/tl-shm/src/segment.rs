@@ -23,9 +23,17 @@ unsafe impl Sync for Segment {}
 impl Segment {
     /// Makes a zeroed segment, whose pages are allocated as they are touched.
     pub fn create(len: usize) -> io::Result<Self> {
+        Self::make(len, libc::SHM_NORESERVE)
+    }
+
+    /// The same for memory that will all be used: a length that the system could never give is refused.
+    pub fn reserve(len: usize) -> io::Result<Self> {
+        Self::make(len, 0)
+    }
+
+    fn make(len: usize, flags: i32) -> io::Result<Self> {
         // SAFETY: takes no pointers.
-        let id =
-            unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600) };
+        let id = unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::IPC_CREAT | flags | 0o600) };
         if id < 0 {
             return Err(io::Error::last_os_error());
         }
@@ -37,16 +45,22 @@ impl Segment {
 
     /// Attaches a segment that this user made with this length.
     pub fn attach(id: i32, len: usize) -> io::Result<Self> {
+        let segment = Some(Self::attach_whole(id)?).filter(|segment| segment.len == len);
+        segment.ok_or_else(|| io::Error::other("the segment has another length"))
+    }
+
+    /// Attaches a segment that this user made.
+    pub fn attach_whole(id: i32) -> io::Result<Self> {
         // SAFETY: zeroes are a valid value of this plain structure.
         let mut status: libc::shmid_ds = unsafe { std::mem::zeroed() };
         // SAFETY: `status` is writable.
         if unsafe { libc::shmctl(id, libc::IPC_STAT, &mut status) } < 0 {
             return Err(io::Error::last_os_error());
         }
-        if status.shm_segsz != len || status.shm_perm.cuid != rustix::process::geteuid().as_raw() {
+        if status.shm_perm.cuid != rustix::process::geteuid().as_raw() {
             return Err(io::Error::other("the segment is somebody else's"));
         }
-        Self::map(id, len)
+        Self::map(id, status.shm_segsz)
     }
 
     fn map(id: i32, len: usize) -> io::Result<Self> {

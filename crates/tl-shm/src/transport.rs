@@ -8,6 +8,7 @@ use std::{io, ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::buffer::{Attached, Own, SharedBuffer};
 use crate::cross::{self, Crossing, Offer};
 use crate::doorbell::Doorbell;
 use crate::layout::{CHUNK, Inbox, Layout, PEERS};
@@ -52,12 +53,13 @@ pub(crate) struct Link {
     /// Our index in the peer's directory, once it has attached us.
     seat: Option<usize>,
     /// Whether the peer has told that it can read our memory.
-    pub reads_us: bool,
+    reads_us: bool,
     pub writer: Writer,
     reader: Reader,
     /// The messages in flight that lie in chunks: their number and the chunk.
     lent: VecDeque<(u32, u32)>,
     pub crossing: Crossing,
+    pub buffers: Attached,
 }
 
 /// One rank's end of the shared-memory transport.
@@ -68,6 +70,7 @@ pub struct Transport {
     pool: Pool,
     doorbell: Doorbell,
     single_copy: bool,
+    pub(crate) buffers: Own,
 }
 
 #[inline]
@@ -90,6 +93,10 @@ impl Link {
         let seat = self.seat.or_else(|| self.find_seat(our_id))?;
         let outbox = &layout(&self.segment).inboxes[seat];
         self.writer.has_room(&outbox.queue).then_some((outbox, &mut self.writer))
+    }
+
+    pub fn reads_us(&mut self, our_id: u64) -> bool {
+        self.seat.or_else(|| self.find_seat(our_id)).is_some() && self.reads_us
     }
 
     pub fn outbox(&self) -> Option<&Inbox> {
@@ -129,7 +136,15 @@ impl Transport {
         let presence = Presence(Arc::clone(&segment));
         let doorbell = Doorbell::new(id)?;
         Ok((
-            Self { id: Box::new(id), segment, links: Vec::new(), pool: Pool::new(), doorbell, single_copy },
+            Self {
+                id: Box::new(id),
+                segment,
+                links: Vec::new(),
+                pool: Pool::new(),
+                doorbell,
+                single_copy,
+                buffers: Own::default(),
+            },
             presence,
         ))
     }
@@ -164,6 +179,7 @@ impl Transport {
             reader: Reader::default(),
             lent: VecDeque::with_capacity(CHUNKS_PER_PEER),
             crossing: Crossing::new(readable),
+            buffers: Attached::default(),
         });
         self.alert(LinkId(index as u32));
         Ok(LinkId(index as u32))
@@ -320,8 +336,19 @@ impl Transport {
         layout(&self.segment).front.beacon.0.leave();
     }
 
-    /// Takes back the chunks of a peer whose process or context has ended.
+    /// Makes a buffer that peers can read in place.
+    pub fn allocate(&mut self, len: usize) -> io::Result<SharedBuffer> {
+        self.buffers.allocate(len)
+    }
+
+    /// Lets go of the buffers that peers have dropped.
+    pub fn tidy(&mut self) {
+        self.links.iter_mut().for_each(|link| link.buffers.tidy(false));
+    }
+
+    /// Takes back the chunks of a peer whose process or context has ended, and lets go of its buffers.
     pub fn forget(&mut self, link: LinkId) {
+        self.links[link.0 as usize].buffers.tidy(true);
         self.links[link.0 as usize].lent.drain(..).for_each(|(_, chunk)| self.pool.release(chunk));
     }
 }

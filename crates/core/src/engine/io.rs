@@ -210,6 +210,7 @@ impl Io {
 
     /// Finds the local peers that have died or left.
     pub fn check_local_peers(&mut self) {
+        self.shm.iter_mut().for_each(shm::Transport::tidy);
         for index in 0..self.local.len() {
             let (peer, link) = self.local[index];
             let standing = self.shm().standing(link);

@@ -162,6 +162,7 @@ impl Outbound {
     fn lend(&mut self, io: &mut Io, job: &Job, last: &mut LastPiece) -> Step<bool> {
         let gone = io.peers[self.peer].gone.is_some();
         let route = io.peers[self.peer].route;
+        let (bytes, single_copy_from) = (ptr::slice_from_raw_parts(self.data, self.len), io.single_copy_from);
         self.state = match (self.state, route) {
             (State::Lent(link, loan), _) => match io.shm().tend(link, loan) {
                 Outcome::Open => return if gone { Err(Fault::gone(self.rank)) } else { Ok(false) },
@@ -177,8 +178,7 @@ impl Outbound {
                 (self.state, io.moved) = (State::Copying, true);
                 return result.map(|()| true).map_err(|cause| Fault::broken(self.rank, cause));
             }
-            (_, Route::Shm(link)) if !gone && self.len >= io.single_copy_from && io.shm().can_offer(link) => {
-                let bytes = ptr::slice_from_raw_parts(self.data, self.len);
+            (_, Route::Shm(link)) if !gone && io.shm().can_offer(link, bytes, single_copy_from) => {
                 let Some(loan) = io.shm().offer(link, &self.header(job), bytes, self.idle) else {
                     return Ok(false);
                 };
