@@ -248,14 +248,24 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         // The parcels that this cancels are no failure of the peer.
         self.shared.status.set(UCS_ERR_CANCELED);
-        let param = ucp_request_param_t {
-            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
-            flags: UCP_EP_CLOSE_FLAG_FORCE,
-            ..Default::default()
-        };
         // SAFETY: the endpoint is open, belongs to the worker, and is not used again.
-        drop(unsafe { Request::new(&self.worker, self.worker.ucx.ucp_ep_close_nbx(self.raw, &param)) });
+        unsafe { force_shut(&self.worker, self.raw) };
     }
+}
+
+/// Closes an endpoint without waiting for the peer. Its requests end with an error at a later progress.
+///
+/// # Safety
+///
+/// The endpoint is open and belongs to `worker`.
+pub(crate) unsafe fn force_shut(worker: &Rc<Worker>, endpoint: ucp_ep_h) {
+    let param = ucp_request_param_t {
+        op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
+        flags: UCP_EP_CLOSE_FLAG_FORCE,
+        ..Default::default()
+    };
+    // SAFETY: the caller vouches for the endpoint.
+    drop(unsafe { Request::new(worker, worker.ucx.ucp_ep_close_nbx(endpoint, &param)) });
 }
 
 #[inline]

@@ -18,11 +18,11 @@ const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Variables that void a promise unless they have a value listed here, and what is lost.
 const PROMISES: [(&str, &[&str], &str); 7] = [
-    ("TCP_MAX_IOV", &["0"], "UCX's zero-copy over TCP can crash a rank whose peer dies"),
+    ("ZCOPY_THRESH", &["inf"], "UCX's zero-copy over TCP can crash a rank whose peer dies"),
     ("TCP_CONN_NB", &["y", "yes", "on", "1"], "connecting to an unreachable host blocks"),
     ("TCP_USER_TIMEOUT", &["auto"], "a peer that is only stopped or slow can be taken for dead"),
     ("RESOLVE_REMOTE_EP_ID", &["on", "auto"], "a peer may hang or abort when a transfer is cancelled"),
-    ("RNDV_SCHEME", &["get_zcopy"], "a cancelled transfer over RDMA can wait for a stopped peer"),
+    ("RNDV_THRESH", &["inf"], "larger messages are copied once more"),
     ("MM_ERROR_HANDLING", &["n", "no", "off", "0"], "a killed rank can block UCX's shared-memory queues"),
     ("KEEPALIVE_INTERVAL", &[KEEPALIVE], "dead peers on RDMA lanes are noticed only at that interval"),
 ];
@@ -81,8 +81,9 @@ impl Settings {
             // Each send says which protocol it wants. Any threshold would also cap the path that hands a
             // payload straight to the socket.
             ("RNDV_THRESH", "inf".into()),
-            // A read ends without the sender's help, so a cancelled fetch never waits for a stopped peer.
-            ("RNDV_SCHEME", "get_zcopy".into()),
+            // UCX's zero-copy over TCP crashes a rank whose peer dies. This keeps messages off it, and leaves
+            // rendezvous over RDMA alone. `TCP_MAX_IOV=0` would also disable the path above.
+            ("ZCOPY_THRESH", "inf".into()),
         ]));
         keys
     }
@@ -102,16 +103,18 @@ impl Settings {
             ("TLS", "^sm".into()),
             ("TCP_TX_SEG_SIZE", self.segments[0].to_string()),
             ("TCP_RX_SEG_SIZE", self.segments[1].to_string()),
-            ("TCP_MAX_IOV", "0".into()),
+            ("TCP_PUT_ENABLE", "n".into()),
             ("TCP_CONN_NB", "y".into()),
             // n retransmissions of a SYN take 2^(n+1) - 1 seconds.
             ("TCP_SYN_CNT", ((self.peer_timeout + 1).ilog2() - 1).min(6).to_string()),
+            // This is the default, but UCX 1.13 overwrites it with zero when it stores the previous key.
+            ("TCP_TX_MAX_BUFS", "-1".into()),
             ("TCP_KEEPIDLE", format!("{}s", self.peer_timeout - probes * interval)),
             ("TCP_KEEPINTVL", format!("{interval}s")),
             ("TCP_KEEPCNT", probes.to_string()),
         ]);
         if !host_has_rdma() {
-            // The registration cache patches `mmap` and its kin for the whole process. TCP has no use for it.
+            // The registration cache has every `munmap` of the process call into UCX. TCP has no use for it.
             keys.extend(unless_set_by_user([("RCACHE_ENABLE", "n".into())]));
         }
         keys.extend(selection.transports.clone().map(|list| ("TLS", list)));

@@ -222,7 +222,7 @@ pub(crate) fn started(returned: ucs_status_ptr_t) -> Result<NonNull<c_void>, ucs
 
 /// An operation of UCX. Dropping it stops nothing, but lets UCX free it when it ends.
 pub(crate) struct Request {
-    worker: Rc<Worker>,
+    pub(crate) worker: Rc<Worker>,
     state: Result<NonNull<c_void>, ucs_status_t>,
 }
 

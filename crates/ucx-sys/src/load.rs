@@ -12,8 +12,8 @@ use crate::signals::Signals;
 
 const SETTING: &str = "ALLHANDS_UCX_PATH";
 const LIBUCP: &str = "libucp.so.0";
-/// The libraries that libucp needs, each after its own dependencies.
-const BENEATH: [&str; 3] = ["libucm", "libucs", "libuct"];
+/// The libraries that libucp needs, lowest first. libucm and libucs need each other, so libucs brings it.
+const BENEATH: [&str; 2] = ["libucs", "libuct"];
 const INSTALL: &str = "install UCX 1.13 or later with `sudo apt-get install libucx0` (Debian, Ubuntu), \
     `sudo dnf install ucx` (Fedora, RHEL) or `conda install -c conda-forge ucx`, or set ALLHANDS_UCX_PATH \
     to the folder that holds libucp.so.0";

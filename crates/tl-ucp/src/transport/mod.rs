@@ -214,6 +214,7 @@ impl Transport {
     pub fn cancel(&mut self, transfer: Transfer) {
         let _capture = log::capture();
         self.inner.bulk.cancel(transfer);
+        self.inner.enlist_workers();
     }
 
     /// Whether any accepted message is still waiting for UCX to take it.

@@ -1,0 +1,99 @@
+use std::time::Duration;
+
+use allhands_tl_ucp::{Lane, Sent};
+
+use crate::support::*;
+
+#[test]
+fn a_peer_that_died_before_first_contact_fails() {
+    role(1, |link| Rank::joined(&with_service(1), 0, link).until_signal(link));
+    for lane in [Lane::Data, Lane::Service] {
+        let mut other = spawn(1);
+        let mut rank = Rank::joined(&with_service(0), 1, &mut other.link);
+        other.kill();
+        rank.transport.connect(1, lane);
+        let cause = rank.failure_of(1);
+        assert!(cause.contains("exited") && cause.contains("UCX_NET_DEVICES"), "{cause}");
+        assert_eq!(rank.send(1, Lane::Data, 0, 8), Sent::Failed);
+        rank.close(true);
+    }
+}
+
+#[test]
+fn a_peer_that_dies_while_connecting_fails() {
+    role(1, |link| {
+        let _rank = Rank::joined(&config(1), 0, link);
+        link.get();
+    });
+    let mut other = spawn(1);
+    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
+    assert_eq!(rank.send(1, Lane::Data, 0, 100_000), Sent::Done);
+    rank.idle_for(Duration::from_millis(50));
+    assert!(rank.transport.has_backlog());
+    other.kill();
+    rank.failure_of(1);
+    rank.until(|rank| !rank.transport.has_backlog());
+}
+
+#[test]
+fn a_key_without_an_address_fails() {
+    let mut rank = Rank::new(&config(0));
+    assert_eq!(rank.send(77, Lane::Data, 0, 8), Sent::Failed);
+    assert!(rank.failure_of(77).contains("not known"));
+}
+
+#[test]
+fn what_a_dead_peer_sent_is_delivered_before_its_failure() {
+    role(1, |link| {
+        let mut rank = Rank::joined(&with_service(1), 0, link);
+        assert_eq!(rank.send(0, Lane::Service, 0, 8), Sent::Done);
+        rank.greet(0);
+        rank.until_signal(link);
+        for number in 0..12 {
+            assert_eq!(rank.send(0, [Lane::Data, Lane::Service][number % 2], number, 1000), Sent::Done);
+        }
+        assert!(!rank.transport.has_backlog());
+        link.signal();
+        link.get();
+    });
+    let mut other = spawn(1);
+    let mut rank = Rank::joined(&with_service(0), 1, &mut other.link);
+    rank.greet(1);
+    rank.until(|rank| rank.seen.messages.pop().is_some());
+    other.link.signal();
+    other.link.get();
+    other.kill();
+    while rank.seen.failures.is_empty() {
+        rank.transport.progress(&mut rank.seen);
+    }
+    assert_eq!(rank.seen.failures[0].2, 12);
+}
+
+#[test]
+fn a_survivor_of_a_two_way_flood_goes_on_with_other_peers() {
+    role(1, |link| {
+        let mut rank = Rank::joined(&config(1), 0, link);
+        while rank.send(0, Lane::Data, 1, rank.transport.max_payload()) == Sent::Done {}
+    });
+    role(2, |link| {
+        let mut rank = Rank::joined(&config(2), 0, link);
+        rank.greet(0);
+        rank.close(true);
+    });
+    for messages in [1, 2, 7, 30, 100, 101] {
+        let (mut victim, mut bystander) = (spawn(1), spawn(2));
+        let mut rank = Rank::joined(&config(0), 1, &mut victim.link);
+        rank.meet(2, &mut bystander.link);
+        let most = rank.transport.max_payload();
+        (0..messages).for_each(|number| assert_eq!(rank.send(1, Lane::Data, number, most), Sent::Done));
+        victim.kill();
+        while rank.send(1, Lane::Data, 0, most) == Sent::Done {}
+        rank.failure_of(1);
+        rank.transport.connect(2, Lane::Data);
+        rank.until(|rank| rank.seen.messages.iter().any(|message| message.0 == id(2)));
+        assert!(rank.seen.messages[rank.seen.failures[0].2..].iter().all(|message| message.0 == id(2)));
+        assert_eq!(rank.send(2, Lane::Data, 0, 8), Sent::Done);
+        rank.close(true);
+        bystander.join();
+    }
+}

@@ -1,0 +1,199 @@
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
+use std::thread;
+use std::time::Duration;
+
+use allhands_tl_ucp::{Config, Header, Lane, Offer, Sent, Sink};
+
+use crate::support::*;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise is the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Both ranks connect at once and send all sizes, mixed, before either waits.
+fn flood(rank: &mut Rank, peer: u64) {
+    let most = rank.transport.max_payload();
+    let sizes = [0, 1, 8, most, 4095, 4096, most, most, 100, most - 1, 70_000];
+    let expected: Vec<_> = (0..1500).map(|number| (id(peer), number, sizes[number % sizes.len()])).collect();
+    for &(_, number, len) in &expected {
+        assert_eq!(rank.send(peer, Lane::Data, number, len), Sent::Done);
+    }
+    rank.until(|rank| rank.seen.messages.len() == expected.len());
+    assert!(rank.seen.messages == expected);
+    assert_eq!(rank.transport.stats().messages, 1500);
+    rank.close(true);
+}
+
+#[test]
+fn a_two_way_flood_arrives_whole_and_in_order() {
+    role(1, |link| flood(&mut Rank::joined(&Config { ranks: None, ..config(1) }, 0, link), 0));
+    let mut other = spawn(1);
+    flood(&mut Rank::joined(&config(0), 1, &mut other.link), 1);
+    other.join();
+}
+
+#[test]
+fn endpoints_are_made_at_first_use_and_the_service_worker_is_throttled() {
+    role(1, |link| {
+        let mut rank = Rank::joined(&with_service(1), 0, link);
+        rank.until_signal(link);
+        assert_eq!(rank.seen.messages, [(id(0), 1, 10), (id(0), 2, 20)]);
+        assert_eq!(rank.transport.stats().endpoints + rank.transport.stats().service_endpoints, 0);
+    });
+    let mut other = spawn(1);
+    let mut rank = Rank::joined(&with_service(0), 1, &mut other.link);
+    (0..800).for_each(|_| _ = rank.transport.progress(&mut rank.seen));
+    let stats = rank.transport.stats();
+    assert_eq!((stats.progress_calls, stats.service_progress_calls), (800, 100));
+    assert_eq!((stats.endpoints, stats.by_rank, rank.transport.lanes(1)), (0, true, None));
+
+    assert_eq!(rank.send(1, Lane::Service, 1, 10), Sent::Done);
+    assert_eq!(rank.send(1, Lane::Service, 2, 20), Sent::Done);
+    let stats = rank.transport.stats();
+    assert_eq!(
+        (stats.endpoints, stats.service_endpoints, stats.messages, stats.service_messages),
+        (0, 1, 0, 2)
+    );
+    rank.transport.connect(1, Lane::Data);
+    assert_eq!((rank.transport.stats().endpoints, rank.transport.lanes(1).as_deref()), (1, Some("tcp/lo")));
+    assert_eq!(rank.transport.rendezvous_from(1), None);
+    rank.close(true);
+    other.link.signal();
+    other.join();
+}
+
+#[test]
+fn a_rank_can_send_to_itself_and_move_between_threads() {
+    let mut rank = Rank::new(&config(0));
+    let address = rank.transport.address().to_vec();
+    rank.transport.add_peer(0, &address).unwrap();
+    rank.greet(0);
+    let mut rank = thread::spawn(move || (rank.greet(0), rank).1).join().unwrap();
+    assert_eq!(rank.send(0, Lane::Service, 5, 5), Sent::Done);
+    rank.close(true);
+    assert_eq!(rank.seen.messages, [(id(0), 5, 5)]);
+}
+
+/// Counts messages, and panics at one of them.
+struct Count {
+    seen: usize,
+    panic_at: usize,
+}
+
+impl Sink for Count {
+    fn message(&mut self, _: u64, header: &Header, _: &[u8]) {
+        assert_eq!(number(header), self.seen);
+        self.seen += 1;
+        if self.seen == self.panic_at {
+            panic::resume_unwind(Box::new("from the sink"));
+        }
+    }
+
+    fn offer(&mut self, _: u64, _: &Header, _: Offer) {
+        unreachable!("nothing was offered");
+    }
+
+    fn failed(&mut self, _: u64, cause: &str) {
+        unreachable!("{cause}");
+    }
+}
+
+#[test]
+fn a_panic_in_the_sink_resumes_outside_ucx_and_loses_nothing() {
+    role(1, |link| {
+        let mut rank = Rank::joined(&config(1), 0, link);
+        rank.greet(0);
+        rank.until_signal(link);
+        (0..10).for_each(|number| assert_eq!(rank.send(0, Lane::Data, number, 8), Sent::Done));
+        link.signal();
+        rank.until_signal(link);
+    });
+    let mut other = spawn(1);
+    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
+    rank.greet(1);
+    other.link.signal();
+    other.link.get();
+    let (mut sink, mut panics) = (Count { seen: 0, panic_at: 3 }, Vec::new());
+    while sink.seen < 10 {
+        panics.extend(panic::catch_unwind(AssertUnwindSafe(|| rank.transport.progress(&mut sink))).err());
+    }
+    assert_eq!(panics.iter().map(|panic| panic.downcast_ref()).collect::<Vec<_>>(), [Some(&"from the sink")]);
+    other.link.signal();
+    other.join();
+}
+
+#[test]
+fn full_messages_go_uncopied_and_repeated_sends_allocate_nothing() {
+    role(1, |link| {
+        let mut rank = Rank::joined(&config(1), 0, link);
+        rank.greet(0);
+        rank.until_signal(link);
+    });
+    let mut other = spawn(1);
+    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
+    rank.greet(1);
+    let payload = pattern(0, rank.transport.max_payload());
+    assert!(payload.len() >= 8192);
+    let before = ALLOCATIONS.get();
+    for _ in 0..200 {
+        while rank.transport.send(1, Lane::Data, &header(0), &payload) != Sent::Done {
+            rank.transport.progress(&mut rank.seen);
+            thread::yield_now();
+        }
+        assert!(!rank.transport.has_backlog(), "the payload was copied and queued");
+    }
+    assert_eq!(ALLOCATIONS.get(), before);
+    other.link.signal();
+    other.join();
+}
+
+#[test]
+fn a_stopped_peer_holds_the_sender_back_and_is_not_taken_for_dead() {
+    role(1, |link| {
+        let mut rank = Rank::joined(&config(1), 0, link);
+        rank.greet(0);
+        link.signal();
+        let count = usize::from_le_bytes(link.get().try_into().unwrap());
+        rank.until_signal(link);
+        assert!(rank.seen.messages.iter().map(|message| message.1).eq(0..count));
+    });
+    let mut other = spawn(1);
+    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
+    rank.greet(1);
+    rank.until_signal(&mut other.link);
+    other.stop();
+    let mut count = rank.fill(1);
+    let large = count;
+    while rank.transport.send(1, Lane::Data, &header(count), &pattern(count, 8)) == Sent::Done {
+        count += 1;
+        assert!(count - large < 1_000_000, "small messages queue without bound");
+    }
+    assert!(rank.transport.has_backlog());
+    rank.idle_for(Duration::from_secs(1));
+    assert_eq!(rank.seen.failures, []);
+    other.resume();
+    other.link.put(&count.to_le_bytes());
+    rank.until(|rank| !rank.transport.has_backlog());
+    rank.close(true);
+    other.link.signal();
+    other.join();
+}

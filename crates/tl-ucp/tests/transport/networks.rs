@@ -1,0 +1,172 @@
+//! Two ranks in network namespaces of their own, joined by a veth pair.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use allhands_tl_ucp::{Config, Lane, Sent};
+
+use crate::support::*;
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+const ISOLATE: [&str; 3] = ["unshare", "--map-root-user", "--net"];
+
+fn sh(script: &str) {
+    let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
+    assert!(Command::new("sh").args(["-ec", &script]).status().unwrap().success(), "{script}");
+}
+
+fn isolated(body: impl FnOnce()) {
+    role(0, |_| body());
+    let probe = "PATH=$PATH:/usr/sbin:/sbin; ip link add type veth && ip link add type bridge";
+    if Command::new(ISOLATE[0])
+        .args(&ISOLATE[1..])
+        .args(["sh", "-c", probe])
+        .status()
+        .is_ok_and(|it| it.success())
+    {
+        spawn_with(0, &[&ISOLATE[..], &with_own_sysfs()].concat(), &[]).join();
+    } else {
+        cannot_run("it needs network namespaces, veth, bridges and iproute2");
+    }
+}
+
+/// UCX lists devices from /sys, which shows the namespace that mounted it.
+fn with_own_sysfs() -> [&'static str; 5] {
+    ["--mount", "sh", "-c", "mount -t sysfs sysfs /sys && exec \"$@\"", "sh"]
+}
+
+/// Starts rank 1 on another "host", and gives this one its end of the wire.
+fn other_host() -> Other {
+    let mut other = spawn_with(1, &[&["unshare", "--net"][..], &with_own_sysfs()].concat(), &[]);
+    other.link.get();
+    sh(&format!("ip link add wire0 type veth peer name wire1 netns {}", other.pid()));
+    other.link.signal();
+    plug_in(0, &mut other.link);
+    other
+}
+
+fn as_other_host(body: impl FnOnce(&mut Link)) {
+    role(1, |link| {
+        link.signal();
+        link.get();
+        plug_in(1, link);
+        body(link);
+    });
+}
+
+fn plug_in(rank: u64, link: &mut Link) {
+    sh(&format!(
+        "ip link set lo up; ip address add 10.9.0.{}/24 dev wire{rank}; ip link set wire{rank} up",
+        rank + 1
+    ));
+    link.signal();
+    link.get();
+    sh(&format!("until ip link show wire{rank} | grep -q 'state UP'; do sleep 0.02; done"));
+}
+
+/// Makes packets vanish, with no error that would tell either kernel.
+fn cut_the_wire(other: &Other) {
+    sh(&format!(
+        "ip neighbour replace 10.9.0.2 lladdr 02:00:00:00:00:01 dev wire0
+         nsenter --net=/proc/{}/ns/net ip neighbour replace 10.9.0.1 lladdr 02:00:00:00:00:01 dev wire1",
+        other.pid()
+    ));
+}
+
+fn any_device(rank: u64) -> Config {
+    Config { devices: Some("all".into()), peer_timeout: TIMEOUT, ..config(rank) }
+}
+
+/// The kernel's timers are coarse, and the machine may be loaded.
+fn assert_timely(start: Instant) {
+    assert!(start.elapsed() < 4 * TIMEOUT, "it took {:?}", start.elapsed());
+}
+
+#[test]
+fn loopback_alone_is_enough() {
+    isolated(|| {
+        sh("ip link set lo up");
+        let mut rank = Rank::new(&Config { id: id(0), ..Config::default() });
+        let address = rank.transport.address().to_vec();
+        rank.transport.add_peer(0, &address).unwrap();
+        rank.greet(0);
+    });
+}
+
+#[test]
+fn a_partition_fails_both_sides_in_time_but_a_stopped_peer_does_not() {
+    as_other_host(|link| {
+        let mut rank = Rank::joined(&any_device(1), 0, link);
+        rank.greet(0);
+        rank.idle_for(Duration::from_millis(100));
+        link.signal();
+        link.get();
+        assert!(rank.failure_of(0).contains("3 s"));
+        rank.close(true);
+    });
+    isolated(|| {
+        let mut other = other_host();
+        let mut rank = Rank::joined(&any_device(0), 1, &mut other.link);
+        rank.greet(1);
+        assert_eq!(rank.transport.lanes(1).as_deref(), Some("tcp/wire0"));
+        rank.until_signal(&mut other.link);
+        other.stop();
+        rank.fill(1);
+        rank.idle_for(TIMEOUT + Duration::from_secs(1));
+        assert_eq!(rank.seen.failures, []);
+
+        cut_the_wire(&other);
+        let start = Instant::now();
+        other.resume();
+        other.link.signal();
+        let cause = rank.failure_of(1);
+        assert!(cause.contains("tcp/wire0") && cause.contains("3 s"), "{cause}");
+        rank.close(true);
+        other.join();
+        assert_timely(start);
+    });
+}
+
+#[test]
+fn connecting_to_a_silent_host_fails_in_time() {
+    as_other_host(|link| Rank::joined(&any_device(1), 0, link).until_signal(link));
+    isolated(|| {
+        let mut other = other_host();
+        let mut rank = Rank::joined(&any_device(0), 1, &mut other.link);
+        cut_the_wire(&other);
+        let start = Instant::now();
+        assert_eq!(rank.send(1, Lane::Data, 0, 8), Sent::Done);
+        assert_eq!(rank.seen.failures, []);
+        let cause = rank.failure_of(1);
+        assert!(cause.contains("tcp/wire0") && cause.contains("UCX_NET_DEVICES"), "{cause}");
+        assert_timely(start);
+    });
+}
+
+#[test]
+fn an_unroutable_bridge_is_avoided_or_named() {
+    fn talk(rank: u64, link: &mut Link) {
+        sh("ip link add docker0 type bridge; ip link add port type veth; ip link set port master docker0
+            ip address add 172.17.0.1/16 dev docker0; for it in veth0 port docker0; do ip link set $it up; done
+            until ip link show docker0 | grep -q 'state UP'; do sleep 0.02; done");
+        let (peer, wire) = (1 - rank, format!("wire{rank}"));
+        let mut first = Rank::joined(&any_device(rank), peer, link);
+        let _ = first.send(peer, Lane::Data, 0, 8);
+        first.until(|rank| !rank.seen.messages.is_empty() || !rank.seen.failures.is_empty());
+        if let [(_, cause, 0)] = &first.seen.failures[..] {
+            assert!(cause.contains("docker0") && cause.contains("UCX_NET_DEVICES"), "{cause}");
+        }
+        link.signal();
+        first.until_signal(link);
+
+        let mut remedied = Rank::joined(&Config { devices: Some(wire), ..any_device(rank) }, peer, link);
+        remedied.greet(peer);
+        remedied.close(true);
+    }
+    as_other_host(|link| talk(1, link));
+    isolated(|| {
+        let mut other = other_host();
+        talk(0, &mut other.link);
+        other.join();
+    });
+}

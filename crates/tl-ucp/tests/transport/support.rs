@@ -1,0 +1,328 @@
+//! A test is rank 0. It starts further ranks by running itself again, and talks to each over a socket.
+
+use std::collections::VecDeque;
+use std::env;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Child, Command, Stdio};
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use allhands_tl_ucp::{Config, HEADER, Header, Lane, Offer, Sent, ServiceConfig, Sink, Transfer, Transport};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid};
+
+const ROLE: &str = "TL_UCP_TEST_RANK";
+/// How long anything that should be prompt may take on a loaded machine.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn config(rank: u64) -> Config {
+    let (transports, devices) = (Some("tcp".into()), Some("lo".into()));
+    Config { id: id(rank), ranks: Some(4), transports, devices, ..Config::default() }
+}
+
+pub fn with_service(rank: u64) -> Config {
+    Config { service: Some(ServiceConfig { throttle: 8, ..ServiceConfig::default() }), ..config(rank) }
+}
+
+pub fn id(rank: u64) -> u64 {
+    0x1d00_0000_0000_0000 + rank
+}
+
+pub fn header(number: usize) -> Header {
+    std::array::from_fn(|index| (number as u64).to_le_bytes()[index % 8])
+}
+
+pub fn number(header: &Header) -> usize {
+    assert_eq!(header[..HEADER - 8], header[8..]);
+    u64::from_le_bytes(*header.first_chunk().unwrap()) as usize
+}
+
+pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    let period: Vec<u8> = (0..251).map(|index| (index + seed) as u8).collect();
+    let mut bytes = period.repeat(len.div_ceil(period.len()));
+    bytes.truncate(len);
+    bytes
+}
+
+/// A sink that checks each payload against the pattern of its header's number.
+#[derive(Default)]
+pub struct Seen {
+    /// Source, number and length.
+    pub messages: Vec<(u64, usize, usize)>,
+    pub offers: VecDeque<(usize, Offer)>,
+    /// Key, cause, and how many messages had come before.
+    pub failures: Vec<(u64, String, usize)>,
+}
+
+impl Sink for Seen {
+    fn message(&mut self, source: u64, header: &Header, payload: &[u8]) {
+        assert!(payload == pattern(number(header), payload.len()), "message {} is damaged", number(header));
+        self.messages.push((source, number(header), payload.len()));
+    }
+
+    fn offer(&mut self, _: u64, header: &Header, offer: Offer) {
+        self.offers.push_back((number(header), offer));
+    }
+
+    fn failed(&mut self, key: u64, cause: &str) {
+        assert!(self.failures.iter().all(|failure| failure.0 != key), "peer {key} failed twice");
+        self.failures.push((key, cause.into(), self.messages.len()));
+    }
+}
+
+pub struct Rank {
+    pub transport: Transport,
+    pub seen: Seen,
+}
+
+impl Rank {
+    pub fn new(config: &Config) -> Self {
+        Self { transport: Transport::new(config).unwrap(), seen: Seen::default() }
+    }
+
+    /// Makes a rank and swaps addresses with the rank `key` at the other end of `link`.
+    pub fn joined(config: &Config, key: u64, link: &mut Link) -> Self {
+        let mut rank = Self::new(config);
+        rank.meet(key, link);
+        rank
+    }
+
+    pub fn meet(&mut self, key: u64, link: &mut Link) {
+        link.put(self.transport.address());
+        self.transport.add_peer(key, &link.get()).unwrap();
+    }
+
+    /// Progresses until `done`. It sleeps as the engine does, so a lost wake-up fails the test.
+    #[track_caller]
+    pub fn until(&mut self, done: impl FnMut(&mut Self) -> bool) {
+        assert!(self.run(PATIENCE, None, done), "gave up waiting");
+    }
+
+    pub fn idle_for(&mut self, time: Duration) {
+        self.run(time, None, |_| false);
+    }
+
+    /// Progresses until the other end of `link` has signalled.
+    #[track_caller]
+    pub fn until_signal(&mut self, link: &mut Link) {
+        assert!(self.run(PATIENCE, Some(link.0.as_fd()), |_| link.is_readable()), "no signal came");
+        link.get();
+    }
+
+    fn run(
+        &mut self,
+        time: Duration,
+        also: Option<BorrowedFd>,
+        mut done: impl FnMut(&mut Self) -> bool,
+    ) -> bool {
+        let end = Instant::now() + time;
+        while !done(self) {
+            let Some(left) = end.checked_duration_since(Instant::now()) else { return false };
+            if !self.transport.progress(&mut self.seen) && self.transport.arm() {
+                // SAFETY: the transport keeps its descriptors open.
+                let ours =
+                    self.transport.descriptors().into_iter().map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+                let mut fds: Vec<_> =
+                    ours.chain(also).map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+                if done(self) {
+                    break;
+                }
+                let _ = poll(&mut fds, Some(&Timespec::try_from(left).unwrap()));
+            }
+        }
+        true
+    }
+
+    /// Sends message `number`, waiting while the lane is busy.
+    #[track_caller]
+    pub fn send(&mut self, key: u64, lane: Lane, number: usize, len: usize) -> Sent {
+        let (mut payload, mut sent) = (pattern(number, len), Sent::Busy);
+        self.until(|rank| {
+            sent = rank.transport.send(key, lane, &header(number), &payload);
+            sent != Sent::Busy
+        });
+        // The receiver would see this if the transport still read the buffer.
+        payload.fill(0);
+        std::hint::black_box(payload);
+        sent
+    }
+
+    /// Swaps one message with a peer that does the same.
+    #[track_caller]
+    pub fn greet(&mut self, key: u64) {
+        assert_eq!(self.send(key, Lane::Data, 0, 8), Sent::Done);
+        self.until(|rank| !rank.seen.messages.is_empty() && !rank.transport.has_backlog());
+        assert_eq!(self.seen.messages.remove(0), (id(key), 0, 8));
+    }
+
+    /// Sends full messages until the lane has been busy for a while. Returns how many were accepted.
+    pub fn fill(&mut self, key: u64) -> usize {
+        let (len, mut count) = (self.transport.max_payload(), 0);
+        loop {
+            let payload = pattern(count, len);
+            let accepted = |rank: &mut Self| {
+                rank.transport.send(key, Lane::Data, &header(count), &payload) == Sent::Done
+            };
+            if !self.run(Duration::from_millis(200), None, accepted) {
+                return count;
+            }
+            count += 1;
+            assert!(count * len < 128 << 20, "a sender that runs ahead is not held back");
+        }
+    }
+
+    #[track_caller]
+    pub fn finish(&mut self, transfer: Transfer) -> Result<(), String> {
+        let mut outcome = None;
+        self.until(|rank| {
+            outcome = rank.transport.test(transfer);
+            outcome.is_some()
+        });
+        outcome.unwrap()
+    }
+
+    /// Waits for the failure of `key` and returns its cause.
+    #[track_caller]
+    pub fn failure_of(&mut self, key: u64) -> String {
+        self.until(|rank| rank.seen.failures.iter().any(|failure| failure.0 == key));
+        self.seen.failures.iter().find(|failure| failure.0 == key).unwrap().1.clone()
+    }
+
+    #[track_caller]
+    pub fn close(&mut self, graceful: bool) {
+        self.transport.begin_close(graceful);
+        self.until(|rank| rank.transport.is_closed());
+    }
+}
+
+/// The test's own channel between two ranks.
+pub struct Link(UnixStream);
+
+impl Link {
+    pub fn put(&mut self, bytes: &[u8]) {
+        self.0.write_all(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn get(&mut self) -> Vec<u8> {
+        let mut len = [0; 4];
+        self.0.read_exact(&mut len).expect("the other rank is gone");
+        let mut bytes = vec![0; u32::from_le_bytes(len) as usize];
+        self.0.read_exact(&mut bytes).unwrap();
+        bytes
+    }
+
+    pub fn signal(&mut self) {
+        self.put(&[]);
+    }
+
+    pub fn is_readable(&self) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+/// Another process. It is killed if the test ends first.
+pub struct Other {
+    child: Child,
+    pub link: Link,
+    _watchdog: mpsc::Sender<()>,
+}
+
+/// In a process that [`spawn`] started as `rank`, runs `body` and exits. Elsewhere it does nothing.
+pub fn role(rank: u64, body: impl FnOnce(&mut Link)) {
+    if env::var(ROLE).is_ok_and(|role| role == rank.to_string()) {
+        body(&mut Link(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into()));
+        process::exit(0);
+    }
+}
+
+/// Runs the current test again, in a process where [`role`] `rank` applies.
+pub fn spawn(rank: u64) -> Other {
+    spawn_with(rank, &[], &[])
+}
+
+/// The same under a `wrapper` command that ends in `exec`, with more variables.
+pub fn spawn_with(rank: u64, wrapper: &[&str], variables: &[(&str, &str)]) -> Other {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let mut command = Command::new("env");
+    command.args(wrapper).arg(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap(), "--nocapture", "--quiet"]);
+    command.env(ROLE, rank.to_string()).envs(variables.iter().copied());
+    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::piped());
+    // SAFETY: these are plain system calls.
+    unsafe {
+        command.pre_exec(|| {
+            // UCX's sockets are inherited otherwise, and would outlive the tests that own them.
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        })
+    };
+    let (watchdog, ended) = mpsc::channel();
+    let test = thread::current().name().unwrap().to_owned();
+    thread::spawn(move || {
+        if ended.recv_timeout(4 * PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            let _ = writeln!(std::io::stderr(), "{test} hangs");
+            process::abort();
+        }
+    });
+    Other { child: command.spawn().unwrap(), link: Link(ours), _watchdog: watchdog }
+}
+
+/// Runs `body` in a process of its own, with these variables.
+pub fn alone(variables: &[(&str, &str)], body: impl FnOnce()) {
+    role(9, |_| body());
+    spawn_with(9, &[], variables).join();
+}
+
+impl Other {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+        let status = self.child.wait().unwrap();
+        assert_eq!(
+            std::os::unix::process::ExitStatusExt::signal(&status),
+            Some(libc::SIGKILL),
+            "it had ended"
+        );
+    }
+
+    pub fn stop(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::STOP).unwrap();
+        assert!(
+            waitpid(Some(Pid::from_child(&self.child)), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped()
+        );
+    }
+
+    pub fn resume(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();
+    }
+
+    /// Waits for it to succeed, without UCX having printed anything.
+    #[track_caller]
+    pub fn join(mut self) {
+        let mut output = String::new();
+        self.child.stdout.take().unwrap().read_to_string(&mut output).unwrap();
+        let status = self.child.wait().unwrap();
+        assert!(status.success() && output.contains("running 1 test"), "{status}: {output}");
+        assert!(!output.contains(" UCX "), "{output}");
+    }
+}
+
+impl Drop for Other {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Tells the user, past the test harness's capture, that a test could not run.
+pub fn cannot_run(why: &str) {
+    let _ = writeln!(std::io::stderr(), "\n*** NOT RUN: {}: {why} ***", thread::current().name().unwrap());
+}
