@@ -179,3 +179,75 @@ pub fn choose(vars: &Vars, ancestors: impl Iterator<Item = Vars>) -> io::Result<
     }
     Ok(Some(claim))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Launcher::*;
+    use super::*;
+
+    const SRUN: &str =
+        "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=n[1-2] SLURM_PROCID=1 SLURM_NTASKS=2";
+    const MPIRUN: &str = "PMIX_NAMESPACE=j PMIX_RANK=5 OMPI_COMM_WORLD_SIZE=8";
+    const TORCH: &str = "RANK=3 WORLD_SIZE=4 MASTER_ADDR=n1";
+
+    /// Each layer is a process that adds variables to its parent's. The last is the rank.
+    fn chosen(layers: &[&str]) -> Result<Option<(Launcher, usize)>, String> {
+        let vars = |depth: usize| -> Vars {
+            layers[..depth]
+                .iter()
+                .flat_map(|layer| layer.split(' '))
+                .filter_map(|v| v.split_once('='))
+                .collect()
+        };
+        let claim = choose(&vars(layers.len()), (0..layers.len()).rev().map(vars));
+        claim.map(|claim| claim.map(|claim| (claim.launcher, claim.rank))).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_innermost_launcher_wins() {
+        assert_eq!(chosen(&[SRUN, TORCH]), Ok(Some((Torchrun, 3))));
+        assert_eq!(chosen(&[TORCH, SRUN]), Ok(Some((Slurm, 1))));
+        assert_eq!(chosen(&[SRUN, MPIRUN, ""]), Ok(Some((Pmix, 5))));
+        assert_eq!(chosen(&[MPIRUN, TORCH]), Ok(Some((Torchrun, 3))));
+        assert_eq!(chosen(&[TORCH, MPIRUN]), Ok(Some((Pmix, 5))));
+    }
+
+    #[test]
+    fn launchers_that_appear_together_must_agree() {
+        let together = |one: &str, other: &str| chosen(&[&format!("{one} {other}")]);
+        assert_eq!(together(SRUN, "PMI_RANK=1 PMI_SIZE=2 PMI_FD=5"), Ok(Some((Pmi, 1))));
+        assert_eq!(together(SRUN, MPIRUN), Ok(Some((Pmix, 5))));
+        assert_eq!(together(SRUN, "WORLD_SIZE=2 MASTER_ADDR=n1"), Ok(Some((Slurm, 1))));
+        for (other, name) in [(MPIRUN, "PMIX_RANK=5"), (SRUN, "SLURM_PROCID=1")] {
+            let error = together(other, TORCH).unwrap_err();
+            assert!(error.contains(name) && error.contains("WORLD_SIZE=4"), "{error}");
+        }
+        assert!(chosen(&[SRUN, "RANK=3 WORLD_SIZE=4"]).unwrap_err().contains("contradict"));
+    }
+
+    #[test]
+    fn a_shell_in_an_allocation_is_alone() {
+        for step in ["", "SLURM_PROCID=0", "SLURM_PROCID=0 SLURM_STEP_ID=4294967290"] {
+            assert_eq!(chosen(&["SLURM_JOB_ID=7 SLURM_NTASKS=4", step]), Ok(None));
+        }
+    }
+
+    #[test]
+    fn half_set_variables_are_named() {
+        for (vars, words) in [
+            ("RANK=1", "RANK=1 but not WORLD_SIZE or MASTER_ADDR"),
+            ("RANK=1 WORLD_SIZE=2", "but not MASTER_ADDR"),
+            ("MASTER_ADDR=n1", "but not RANK or WORLD_SIZE"),
+            ("RANK=2 WORLD_SIZE=2 MASTER_ADDR=n1", "below the size"),
+            ("RANK=-1 WORLD_SIZE=2 MASTER_ADDR=n1", "RANK is \"-1\""),
+            ("ALLHANDS_RANK=0 ALLHANDS_SIZE=2", "but not ALLHANDS_RENDEZVOUS"),
+            ("ALLHANDS_RENDEZVOUS=n1:80", "but not ALLHANDS_RANK"),
+            ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "but not PMIX_NAMESPACE"),
+            ("PMI_RANK=0 PMI_SIZE=2", "but not PMI_FD"),
+            ("SLURM_PROCID=0 SLURM_NTASKS=2", "SLURM_STEP_ID"),
+        ] {
+            let error = chosen(&[vars]).unwrap_err();
+            assert!(error.contains(words), "{vars}: {error}");
+        }
+    }
+}

@@ -58,3 +58,34 @@ fn first_host(list: &str) -> Option<String> {
     }
     (!host.is_empty() && !host.contains(']')).then_some(host)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_first_host_is_found() {
+        let lists =
+            [("a", "a"), ("a,b[1-2]", "a"), ("n[007-9,12],x", "n007"), ("r[2,4]n[1-3]-ib", "r2n1-ib")];
+        for (list, first) in lists {
+            assert_eq!(first_host(list).as_deref(), Some(first));
+        }
+        for list in ["", ",a", "n[1-2", "n[]", "n[a]", "n]"] {
+            assert_eq!(first_host(list), None, "{list}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_host_has_no_list_syntax_left(list in r"[aé0-9\[\],-]{0,12}") {
+            prop_assert!(first_host(&list).is_none_or(|host| !host.contains(['[', ']', ','])));
+        }
+
+        #[test]
+        fn derived_ports_avoid_the_base(base in prop_oneof![any::<u16>(), 65000..=u16::MAX]) {
+            prop_assert!(ports_after(base).iter().all(|&port| port != base && port != 0));
+        }
+    }
+}

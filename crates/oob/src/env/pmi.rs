@@ -69,7 +69,7 @@ impl Pmi {
             let found = self.socket.ask(&format!("cmd=lookup_name {}", self.mark(rank)));
             match found.map_err(|error| error.kind()) {
                 Ok(reply) if reply.field("port").is_some() => {}
-                Err(ErrorKind::NotFound) if rank != self.rank => absent.push(rank),
+                Ok(_) | Err(ErrorKind::NotFound) if rank != self.rank => absent.push(rank),
                 _ => return "some ranks".into(),
             }
         }

@@ -1,14 +1,17 @@
 //! The key-value store of a PMIx launcher, through libpmix loaded at run time.
 //!
-//! PMIx counts its initialisations, so an MPI library in the same process may start and end before, after or
-//! around ours. No fence is used: it could be taken for one of that library's.
+//! An MPI library in the same process shares libpmix, which counts its initialisations. No fence is used,
+//! since it could be taken for one of that library's. If MPI starts after us, Open MPI 5 needs PMIx to be
+//! finalised, whereas Open MPI 4 needs it never to have been. So ours ends at once beside the former, and
+//! otherwise at exit.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::sync::{OnceLock, mpsc};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{io, process, ptr, thread};
 
 use libloading::Library;
+use parking_lot::Mutex;
 
 use super::process::{Vars, ancestors, mapped_library};
 use super::published::{KEY, Store};
@@ -72,7 +75,7 @@ struct Api {
 }
 
 /// The library, and the process that has to finalise it.
-static INITIALISED: OnceLock<(Api, u32)> = OnceLock::new();
+static INITIALISED: Mutex<Option<(Api, u32)>> = Mutex::new(None);
 
 #[derive(Clone, Copy)]
 pub struct Pmix {
@@ -80,6 +83,7 @@ pub struct Pmix {
     me: Proc,
     size: usize,
     local_size: Option<usize>,
+    beside_open_mpi_5: bool,
 }
 
 enum Entry {
@@ -93,12 +97,13 @@ impl Pmix {
         let mut me = Proc { namespace: [0; 256], rank: 0 };
         // SAFETY: `me` is a place for the result, and no directives are passed.
         api.check("PMIx_Init", unsafe { (api.init)(&mut me, ptr::null(), 0) })?;
-        if INITIALISED.set((api, process::id())).is_ok() {
-            // Launchers count an exit without PMIx_Finalize as a crash, and PMIx cannot start again after it.
-            // SAFETY: the handler is a plain function that may run at any time from now on.
-            unsafe { libc::atexit(finalize) };
-        }
-        let mut pmix = Pmix { api, me, size: 0, local_size: None };
+        *INITIALISED.lock() = Some((api, process::id()));
+        // Launchers count an exit without PMIx_Finalize as a crash.
+        // SAFETY: the handler is a plain function that may run at any time from now on.
+        unsafe { libc::atexit(finalize) };
+        let beside_open_mpi_5 =
+            vars.has("PRTE_LAUNCHED") || mapped_library(process::id(), "libopen-pal.so.80").is_some();
+        let mut pmix = Pmix { api, me, size: 0, local_size: None, beside_open_mpi_5 };
         let number = |key| match pmix.get(WILDCARD_RANK, key, &[]) {
             Some(Entry::Number(number)) => Some(number as usize),
             _ => None,
@@ -142,6 +147,16 @@ impl Pmix {
         self.api.check("PMIx_Commit", unsafe { (self.api.commit)() })
     }
 
+    fn fetch(self, key: CString, timeout: Duration) -> io::Result<String> {
+        // On a thread, because a PMIx server is free to ignore the time-out.
+        let (sender, answer) = mpsc::channel();
+        thread::Builder::new()
+            .name("allhands-pmix".into())
+            .spawn(move || sender.send(self.await_text(&key, timeout)))?;
+        let late = || io::Error::new(io::ErrorKind::TimedOut, ranks::never_joined("rank 0", timeout));
+        answer.recv_timeout(timeout.saturating_add(Duration::from_secs(2))).ok().flatten().ok_or_else(late)
+    }
+
     /// Asks until rank 0 has committed `key`.
     fn await_text(&self, key: &CStr, timeout: Duration) -> Option<String> {
         let began = Instant::now();
@@ -174,16 +189,14 @@ impl Store for Pmix {
 
     fn share(self, card: Option<&str>, timeout: Duration) -> io::Result<String> {
         let key = CString::new(KEY)?;
-        if let Some(card) = card {
-            return self.put(&key, &CString::new(card)?).map(|()| card.to_owned());
+        let card = match card {
+            Some(card) => self.put(&key, &CString::new(card)?).map(|()| card.to_owned())?,
+            None => self.fetch(key, timeout)?,
+        };
+        if self.beside_open_mpi_5 {
+            finalize();
         }
-        // On a thread, because a PMIx server is free to ignore the time-out.
-        let (sender, answer) = mpsc::channel();
-        thread::Builder::new()
-            .name("allhands-pmix".into())
-            .spawn(move || sender.send(self.await_text(&key, timeout)))?;
-        let late = || io::Error::new(io::ErrorKind::TimedOut, ranks::never_joined("rank 0", timeout));
-        answer.recv_timeout(timeout.saturating_add(Duration::from_secs(2))).ok().flatten().ok_or_else(late)
+        Ok(card)
     }
 }
 
@@ -203,7 +216,8 @@ impl Api {
 }
 
 extern "C" fn finalize() {
-    if let Some((api, _)) = INITIALISED.get().filter(|(_, owner)| *owner == process::id()) {
+    let initialised = INITIALISED.try_lock().and_then(|mut initialised| initialised.take());
+    if let Some((api, _)) = initialised.filter(|(_, owner)| *owner == process::id()) {
         // SAFETY: it balances our PMIx_Init, and the library is never unloaded.
         unsafe { (api.finalize)(ptr::null(), 0) };
     }

@@ -194,3 +194,89 @@ impl Reader {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn message() -> impl Strategy<Value = Message> {
+        let seat = (any::<[u64; 3]>(), 0..1000u32, 1..1000u32).prop_map(|([channel, a, b], rank, more)| {
+            Seat { channel, rank, size: rank + more, timeout_ms: a, remaining_ms: b }
+        });
+        let fault = prop::sample::select(&[Fault::Lost, Fault::Late, Fault::Mismatch, Fault::Exhausted][..]);
+        prop_oneof![
+            any::<(u16, u64, Nonce)>().prop_map(|(version, job, nonce)| Message::Challenge {
+                version,
+                job,
+                nonce
+            }),
+            (seat, any::<(Nonce, Proof)>()).prop_map(|(seat, (nonce, proof))| Message::Hello {
+                seat,
+                nonce,
+                proof
+            }),
+            any::<Proof>().prop_map(|proof| Message::Admitted { proof }),
+            Just(Message::Refused),
+            Just(Message::Anchored),
+            any::<Vec<u8>>().prop_map(Message::Piece),
+            any::<Vec<u8>>().prop_map(Message::Gathered),
+            (fault, "[ -~]{0,40}").prop_map(|(fault, text)| Message::Failed(fault, text)),
+        ]
+    }
+
+    /// A stream that stalls after every `burst` bytes.
+    struct Stalling<'a> {
+        bytes: &'a [u8],
+        burst: usize,
+        allowance: usize,
+    }
+
+    impl Read for Stalling<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            if self.allowance == 0 {
+                self.allowance = self.burst;
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
+            let read = (&mut self.bytes).take(self.allowance as u64).read(buffer)?;
+            self.allowance -= read;
+            Ok(read)
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn messages_survive_any_fragmentation(messages in vec(message(), 0..8), burst in 1..100usize) {
+            let bytes: Vec<u8> = messages.iter().flat_map(Message::to_frame).collect();
+            let mut stream = Stalling { bytes: &bytes, burst, allowance: 0 };
+            let (mut reader, mut read) = (Reader::default(), Vec::new());
+            while let Ok(message) = reader.next(&mut stream, MAX_FAILURE) {
+                read.extend(message);
+            }
+            prop_assert_eq!(read, messages);
+        }
+
+        #[test]
+        fn a_damaged_body_is_refused_or_means_exactly_its_bytes(
+            message in message(), at: prop::sample::Index, byte: u8, cut in 0..3usize, extra in vec(any::<u8>(), 0..2),
+        ) {
+            let mut body = message.to_frame().split_off(HEADER);
+            *at.get_mut(&mut body) = byte;
+            body.truncate(body.len().saturating_sub(cut));
+            body.extend(extra);
+            if let Some(parsed) = Message::parse(&body) {
+                prop_assert_eq!(&parsed.to_frame()[HEADER..], body);
+            }
+        }
+
+        #[test]
+        fn a_long_body_is_refused_unread(length in MAX_GREETING as u32 + 1.., body in vec(any::<u8>(), 0..300)) {
+            let bytes = [&length.to_le_bytes()[..], &body].concat();
+            let mut stream = &bytes[..];
+            let error = Reader::default().next(&mut stream, MAX_GREETING).unwrap_err();
+            prop_assert_eq!((error.kind(), stream.len()), (io::ErrorKind::InvalidData, body.len()));
+        }
+    }
+}
