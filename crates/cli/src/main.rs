@@ -1,6 +1,7 @@
 //! The `allhands` command.
 
 mod launch;
+mod mpirun;
 mod run;
 
 use std::io::{self, Write};
@@ -23,6 +24,8 @@ struct Cli {
 enum Command {
     /// Start the ranks of a program on this machine
     Run(run::Args),
+    /// Run Open MPI's mpirun with its collectives served by allhands
+    Mpirun(mpirun::Args),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script
@@ -33,6 +36,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Mpirun(args) => mpirun::main(args),
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,7 @@
+//! Starting jobs: `allhands run`, `allhands mpirun`, and `from_env` under the real launchers.
+
+mod launchers;
+mod mpirun;
+mod rank;
+mod run;
+mod shell;
