@@ -48,6 +48,8 @@ impl Transport {
     }
 
     /// Whether the close has finished. [`Transport::progress`] advances it.
+    ///
+    /// Drop the transport then, or go on progressing it: a peer's own graceful close waits for one or the other.
     pub fn is_closed(&mut self) -> bool {
         let _capture = log::capture();
         self.inner.advance_close();

@@ -94,6 +94,7 @@ fn a_survivor_of_a_two_way_flood_goes_on_with_other_peers() {
         assert!(rank.seen.messages[rank.seen.failures[0].2..].iter().all(|message| message.0 == id(2)));
         assert_eq!(rank.send(2, Lane::Data, 0, 8), Sent::Done);
         rank.close(true);
+        drop(rank);
         bystander.join();
     }
 }

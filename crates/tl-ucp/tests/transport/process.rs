@@ -161,5 +161,6 @@ fn a_forked_child_that_drops_the_transport_harms_nothing() {
     rank.greet(1);
     rank.greet(1);
     rank.close(true);
+    drop(rank);
     other.join();
 }

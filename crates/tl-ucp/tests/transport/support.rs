@@ -99,7 +99,8 @@ impl Rank {
     /// Progresses until `done`. It sleeps as the engine does, so a lost wake-up fails the test.
     #[track_caller]
     pub fn until(&mut self, done: impl FnMut(&mut Self) -> bool) {
-        assert!(self.run(PATIENCE, None, done), "gave up waiting");
+        let finished = self.run(PATIENCE, None, done);
+        assert!(finished, "gave up after {} messages and {:?}", self.seen.messages.len(), self.seen.failures);
     }
 
     pub fn idle_for(&mut self, time: Duration) {
