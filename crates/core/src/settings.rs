@@ -10,7 +10,8 @@ use crate::{Error, Result};
 const PREFIX: &str = "ALLHANDS_";
 
 /// Variables with our prefix that other parts of the product read.
-const READ_ELSEWHERE: &[&str] = &["ALLHANDS_UCX_PATH", "ALLHANDS_LIBUCC", "ALLHANDS_REPORT"];
+const READ_ELSEWHERE: &[&str] =
+    &["ALLHANDS_UCX_PATH", "ALLHANDS_LIBUCC", "ALLHANDS_REPORT", "ALLHANDS_UNKNOWN_MEMORY"];
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Values {
@@ -164,6 +165,11 @@ impl Settings {
     /// Adds rules that count where those of `TUNE` do not.
     pub fn tune_further(&mut self, rules: Tuning) {
         self.values.tune = std::mem::take(&mut self.values.tune).then(rules);
+    }
+
+    /// The rules that choose algorithms.
+    pub fn tuning(&self) -> &Tuning {
+        &self.values.tune
     }
 
     /// How long ranks wait for each other to join.
