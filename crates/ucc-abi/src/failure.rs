@@ -1,0 +1,190 @@
+//! The boundary of every C entry: failures become statuses here, and panics stop here.
+
+use std::ffi::{CStr, c_char};
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use allhands_core::Error;
+
+use crate::abi::*;
+
+/// Set if the user asked for no messages at all.
+pub static QUIET: AtomicBool = AtomicBool::new(false);
+
+pub type Result<T = ()> = std::result::Result<T, Failure>;
+
+/// A status and its cause, one pointer wide so that the hot path returns it in a register.
+#[derive(Debug)]
+pub struct Failure(Box<(Status, String)>);
+
+/// Returns `UCC_ERR_INVALID_PARAM` with a formatted cause.
+macro_rules! invalid {
+    ($($cause:tt)*) => {
+        return Err($crate::failure::Failure::new($crate::abi::ERR_INVALID_PARAM, format_args!($($cause)*)))
+    };
+}
+
+/// Returns `UCC_ERR_NOT_SUPPORTED` with a formatted cause.
+macro_rules! unsupported {
+    ($($cause:tt)*) => {
+        return Err($crate::failure::Failure::new($crate::abi::ERR_NOT_SUPPORTED, format_args!($($cause)*)))
+    };
+}
+
+pub(crate) use {invalid, unsupported};
+
+impl Failure {
+    #[cold]
+    #[inline(never)]
+    pub fn new(status: Status, cause: std::fmt::Arguments) -> Self {
+        Self(Box::new((status, cause.to_string())))
+    }
+
+    pub fn status(&self) -> Status {
+        self.0.0
+    }
+
+    pub fn cause(&self) -> &str {
+        &self.0.1
+    }
+
+    /// Prints the cause, which the status alone cannot convey, and returns the status.
+    #[cold]
+    pub fn report(&self, entry: &str, client: Client) -> Status {
+        if client.is_open_mpi() {
+            print(&format!(
+                "{entry}: {}. Open MPI cannot handle this error, so the process ends",
+                self.cause()
+            ));
+            // SAFETY: both may be called at any time. Exit handlers are skipped, since those of MPI
+            // would wait for the other ranks.
+            unsafe {
+                libc::fflush(std::ptr::null_mut());
+                libc::_exit(libc::EXIT_FAILURE);
+            }
+        }
+        if !QUIET.load(Relaxed) {
+            print(&format!("{entry}: {}", self.cause()));
+        }
+        self.status()
+    }
+}
+
+impl From<Error> for Failure {
+    #[cold]
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::InvalidArgument { .. } | Error::Settings { .. } | Error::Mismatch { .. } => {
+                ERR_INVALID_PARAM
+            }
+            Error::Unsupported { .. } => ERR_NOT_SUPPORTED,
+            Error::Timeout { .. } => ERR_TIMED_OUT,
+            Error::Transport { .. } | Error::Closed { .. } => ERR_NO_RESOURCE,
+            _ => ERR_NO_MESSAGE,
+        };
+        Self::new(status, format_args!("{error}"))
+    }
+}
+
+/// Who calls the library, as told by the prefix of its variables.
+///
+/// Open MPI ignores the status of a non-blocking collective, and reruns a failed blocking one on
+/// that rank alone. Either would turn a failure into wrong data or a hang.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Client {
+    Mpi,
+    Shmem,
+    Other,
+}
+
+impl Client {
+    pub fn with_prefix(prefix: Option<&str>) -> Self {
+        match prefix {
+            Some("OMPI") => Self::Mpi,
+            Some("OSHMEM") => Self::Shmem,
+            _ => Self::Other,
+        }
+    }
+
+    pub fn is_open_mpi(self) -> bool {
+        self != Self::Other
+    }
+}
+
+/// Runs the body of the C function `name`. The body sets the client as soon as it knows it.
+#[inline(always)]
+pub fn entry(name: &str, body: impl FnOnce(&mut Client) -> Result<Status>) -> Status {
+    let mut client = Client::Other;
+    match catch_unwind(AssertUnwindSafe(|| body(&mut client))) {
+        Ok(Ok(status)) => status,
+        Ok(Err(failure)) => failure.report(name, client),
+        Err(_) => Failure::new(ERR_NO_MESSAGE, format_args!("the panic above is a bug in allhands"))
+            .report(name, client),
+    }
+}
+
+/// Writes a line to stderr in one piece, so that those of several ranks do not mix.
+pub fn print(line: &str) {
+    // A closed stderr is no error of ours.
+    let _ = std::io::stderr().write_all(format!("allhands: {line}\n").as_bytes());
+}
+
+/// Refuses a null pointer.
+#[inline(always)]
+pub fn required<T>(pointer: *const T, what: &str) -> Result {
+    if pointer.is_null() {
+        return Err(null(what));
+    }
+    Ok(())
+}
+
+/// Borrows the object behind a handle.
+#[inline(always)]
+pub unsafe fn borrow<'a, T>(handle: *const T, what: &str) -> Result<&'a T> {
+    // SAFETY: the caller passes null or a live handle.
+    unsafe { handle.as_ref() }.ok_or_else(|| null(what))
+}
+
+#[cold]
+#[inline(never)]
+fn null(what: &str) -> Failure {
+    Failure::new(ERR_INVALID_PARAM, format_args!("the {what} is NULL"))
+}
+
+/// Copies a C string that may be null.
+pub unsafe fn text(string: *const c_char) -> Option<String> {
+    // SAFETY: the caller passes null or a terminated string.
+    (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucc_status_string(status: Status) -> *const c_char {
+    let text = match status {
+        OK => c"Success",
+        INPROGRESS => c"Operation in progress",
+        OPERATION_INITIALIZED => c"Operation initialized",
+        ERR_NOT_SUPPORTED => c"Operation is not supported",
+        ERR_NOT_IMPLEMENTED => c"Not implemented",
+        ERR_INVALID_PARAM => c"Invalid parameter",
+        ERR_NO_MEMORY => c"Out of memory",
+        ERR_NO_RESOURCE => c"A resource is not available",
+        ERR_NO_MESSAGE => c"Failed; the log has the cause",
+        ERR_NOT_FOUND => c"Not found",
+        ERR_TIMED_OUT => c"Timeout expired",
+        ERR_IO_ERROR => c"Input/output error",
+        _ => c"Unknown status",
+    };
+    text.as_ptr()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_a_status() {
+        assert_eq!(entry("test", |_| panic!("on purpose")), ERR_NO_MESSAGE);
+    }
+}

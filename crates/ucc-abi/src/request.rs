@@ -1,0 +1,282 @@
+//! A request's life: init, post, its end, and finalize. This is the hot path.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use allhands_core::{Collective, Reduction, Team as CoreTeam};
+
+use crate::abi::*;
+use crate::decode::{self, Call, Seat};
+use crate::failure::{Client, Failure, Result, borrow, entry, invalid, required, unsupported};
+use crate::team::{Member, Team};
+use crate::{members, report};
+
+/// The status of a request that is in its pool.
+const FINALIZED: Status = ERR_NOT_FOUND;
+
+#[repr(C)]
+pub struct Request {
+    /// Clients read this word directly.
+    status: AtomicI32,
+    callback: Callback,
+    /// It lives for as long as any of its requests is out.
+    team: *const Team,
+    /// The team that runs the call: the core of `team`, or else `derived`.
+    core: *const CoreTeam,
+    derived: Option<Arc<CoreTeam>>,
+    call: Call,
+}
+
+impl Request {
+    #[cold]
+    pub fn allocate() -> *mut Self {
+        Box::into_raw(Box::new(Self {
+            status: AtomicI32::new(FINALIZED),
+            callback: Callback { cb: None, data: std::ptr::null_mut() },
+            team: std::ptr::null(),
+            core: std::ptr::null(),
+            derived: None,
+            call: Call::new(),
+        }))
+    }
+
+    /// Fills in the call. All that can be refused is refused here, before any buffer is touched.
+    #[inline(always)]
+    unsafe fn prepare(&mut self, args: *const CollArgs, collective: Collective, member: &Member) -> Result {
+        // SAFETY: the caller passes valid arguments, which are read by their mask and collective.
+        // `core` points to the member's team or to `derived`.
+        unsafe {
+            let mask = (*args).mask;
+            self.core = Arc::as_ptr(&member.core);
+            self.callback.cb = None;
+            if mask & COLL_ARGS_FIELD_CB != 0 {
+                self.callback = (*args).cb;
+            }
+            let root = if collective.is_rooted() { (*args).root as usize } else { 0 };
+            if mask & (COLL_ARGS_FIELD_TAG | COLL_ARGS_FIELD_ACTIVE_SET) != 0 || member.matches_at_init {
+                return self.prepare_apart(args, collective, root, member);
+            }
+            if root >= member.seat.size {
+                return stray_root(root, &member.seat);
+            }
+            self.call.decode(args, collective, root, &member.seat)?;
+            let operation = self.call.operation();
+            if member.is_tuned || collective.is_vector() || matches!(operation.reduction, Reduction::User(_))
+            {
+                self.check()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Prepares a call that takes no place in its team's order.
+    #[cold]
+    unsafe fn prepare_apart(
+        &mut self,
+        args: *const CollArgs,
+        collective: Collective,
+        root: usize,
+        member: &Member,
+    ) -> Result {
+        self.core = std::ptr::null();
+        // SAFETY: as in `prepare`.
+        unsafe {
+            let given = |field| (*args).mask & field != 0;
+            let set = given(COLL_ARGS_FIELD_ACTIVE_SET).then(|| (*args).active_set);
+            let core =
+                self.derived.insert(member.derive(set, given(COLL_ARGS_FIELD_TAG).then(|| (*args).tag))?);
+            let seat = Seat { rank: core.rank(), size: core.size(), ..member.seat };
+            self.core = Arc::as_ptr(core);
+            let place = match set.filter(|_| collective.is_rooted()) {
+                Some(set) => {
+                    members::strided(set.start, set.stride, set.size).iter().position(|&it| it == root)
+                }
+                None => Some(root).filter(|&root| root < seat.size),
+            };
+            let Some(place) = place else {
+                invalid!("the root is {root}, which is not a rank that takes part")
+            };
+            self.call.decode(args, collective, place, &seat)?;
+            self.check()
+        }
+    }
+
+    /// Asks the core whether it would refuse the call.
+    #[inline(never)]
+    unsafe fn check(&self) -> Result {
+        // SAFETY: `core` is set, and the call holds its reduction.
+        unsafe { (*self.core).check(self.call.operation())? };
+        Ok(())
+    }
+}
+
+#[cold]
+fn stray_root(root: usize, seat: &Seat) -> Result {
+    if seat.client == Client::Shmem {
+        unsupported!("OpenSHMEM named the root by its number in the world, not in the team");
+    }
+    invalid!("the root is {root}, but the team's ranks are 0 to {}", seat.size - 1)
+}
+
+/// Gives up a request that could not be prepared.
+#[cold]
+#[inline(never)]
+unsafe fn refuse(request: *mut Request, collective: Collective, failure: Failure) -> Result<Status> {
+    // SAFETY: `init` has set the team, and `prepare` the core or null.
+    let context = unsafe {
+        // This uses up the call's number. So if other ranks run the call, they get an error, and
+        // do not pair it with this rank's next one.
+        if let Some(core) = (*request).core.as_ref() {
+            core.refuse(collective, failure.cause());
+        }
+        let context = Arc::clone(&(*(*request).team).context);
+        release(request);
+        context
+    };
+    let explained =
+        Failure::new(failure.status(), format_args!("{}: {}", collective.name(), failure.cause()));
+    if failure.status() != ERR_NOT_SUPPORTED {
+        return Err(explained);
+    }
+    // A client asks whether a call is supported in the normal course of things.
+    context.log.info(format_args!("refused {}", explained.cause()));
+    if context.reports {
+        report::refused(collective, failure.cause());
+    }
+    Ok(ERR_NOT_SUPPORTED)
+}
+
+#[inline(always)]
+unsafe fn release(request: *mut Request) {
+    // SAFETY: the request is out and not running, so its team lives and nobody else uses it.
+    unsafe {
+        let team = (*request).team;
+        (*request).status.store(FINALIZED, Relaxed);
+        (*request).derived = None;
+        if (*team).pool.give_back(request) {
+            free(team);
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn free(team: *const Team) {
+    // SAFETY: the client has destroyed the team, and its last request is back.
+    drop(unsafe { Box::from_raw(team.cast_mut()) });
+}
+
+/// Publishes a posted request's end and runs its callback.
+#[inline(always)]
+pub unsafe fn end(request: *const Request, result: allhands_core::Result<()>) {
+    // SAFETY: the request is live until its status is final. From then on another thread or the
+    // callback may finalize it, so it is not touched again.
+    unsafe {
+        let status = result.map_or_else(|error| failed(request, error), |()| OK);
+        let callback = (*request).callback;
+        (*request).status.store(status, Release);
+        if let Some(function) = callback.cb {
+            function(callback.data, status);
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn failed(request: *const Request, error: allhands_core::Error) -> Status {
+    // SAFETY: the request is out, so its team lives.
+    let team = unsafe { &*(*request).team };
+    Failure::from(error).report("ucc_context_progress", team.context.client)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_collective_init(
+    args: *const CollArgs,
+    out: *mut *mut Request,
+    handle: *const Team,
+) -> Status {
+    entry("ucc_collective_init", |client| {
+        required(args, "argument structure")?;
+        required(out, "place for the request")?;
+        // SAFETY: the caller passes a live team and valid arguments. The pool's request is ours alone.
+        unsafe {
+            let team = borrow(handle, "team")?;
+            let member = team.member()?;
+            *client = member.seat.client;
+            let collective = decode::collective(args)?;
+            let request = team.pool.take();
+            (*request).team = handle;
+            if let Err(failure) = (*request).prepare(args, collective, member) {
+                return refuse(request, collective, failure);
+            }
+            (*request).status.store(OPERATION_INITIALIZED, Relaxed);
+            out.write(request);
+        }
+        Ok(OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucc_collective_post(request: *const Request) -> Status {
+    entry("ucc_collective_post", |client| {
+        // SAFETY: the caller passes a live request, and lends its buffers until it has ended. Once
+        // it is posted, another thread's progress may end it, so it is not touched again.
+        unsafe {
+            if matches!(borrow(request, "request")?.status.load(Acquire), INPROGRESS | FINALIZED) {
+                invalid!("the request is still running, or was finalized");
+            }
+            let (team, operation) = (&*(*request).team, (*request).call.operation());
+            *client = team.context.client;
+            if team.context.reports {
+                report::served(operation.collective);
+            }
+            (*request).status.store(INPROGRESS, Relaxed);
+            match (*(*request).core).post(operation, request.expose_provenance()) {
+                Ok(true) => end(request, Ok(())),
+                Ok(false) => {}
+                Err(error) => {
+                    let failure = Failure::from(error);
+                    (*request).status.store(failure.status(), Release);
+                    return Err(failure);
+                }
+            }
+        }
+        Ok(OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_collective_init_and_post(
+    args: *const CollArgs,
+    out: *mut *mut Request,
+    team: *const Team,
+) -> Status {
+    // SAFETY: the arguments are the caller's. After a failure it has no request to finalize.
+    unsafe {
+        let status = ucc_collective_init(args, out, team);
+        if status != OK {
+            return status;
+        }
+        let request = out.read();
+        let status = ucc_collective_post(request);
+        if status != OK {
+            ucc_collective_finalize(request);
+        }
+        status
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_collective_finalize(request: *mut Request) -> Status {
+    entry("ucc_collective_finalize", |_| {
+        // SAFETY: the caller gives up a live request.
+        unsafe {
+            if matches!(borrow(request, "request")?.status.load(Acquire), INPROGRESS | FINALIZED) {
+                invalid!("the request is still running, or was finalized already");
+            }
+            release(request);
+        }
+        Ok(OK)
+    })
+}

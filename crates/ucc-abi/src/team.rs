@@ -1,0 +1,309 @@
+//! The team handle: its creation, and the teams that are derived from it for tags and active sets.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::c_uint;
+use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
+use std::task::Poll;
+
+use allhands_core::Team as CoreTeam;
+use allhands_core::wait::poll_once;
+use parking_lot::Mutex;
+
+use crate::abi::*;
+use crate::context::Context;
+use crate::decode::Seat;
+use crate::failure::{Result, borrow, entry, invalid, required, unsupported};
+use crate::members;
+use crate::oob::Channel;
+use crate::pool::Pool;
+use crate::private::TEAM_SIZE_OFFSET;
+
+/// Yields the team, or `None` on a rank that `ucc_team_create_from_parent` leaves out.
+type Creation = Pin<Box<dyn Future<Output = allhands_core::Result<Option<CoreTeam>>>>>;
+
+#[repr(C)]
+pub struct Team {
+    before_size: [u8; TEAM_SIZE_OFFSET],
+    size: AtomicU32,
+    pub context: Arc<Context>,
+    pub pool: Pool,
+    member: OnceLock<Member>,
+    stage: Mutex<Stage>,
+    has_devices: Arc<AtomicBool>,
+    options: Options,
+}
+
+enum Stage {
+    Creating(Creation),
+    /// A caller further up the stack, or another thread, is polling the creation.
+    Polled,
+    Ended(Status),
+}
+
+/// The parameters that are only handed back as attributes, and the ordering.
+#[derive(Clone, Copy)]
+struct Options {
+    ordering: c_uint,
+    outstanding: u64,
+    ep: Option<u64>,
+    ep_range: c_uint,
+}
+
+/// This rank's part in a team that is ready.
+pub struct Member {
+    pub core: Arc<CoreTeam>,
+    pub seat: Seat,
+    pub is_tuned: bool,
+    /// Whether calls match in the order of their init, not of their post.
+    pub matches_at_init: bool,
+    derived: Mutex<HashMap<(u64, i64, u64, Option<u16>), Arc<CoreTeam>>>,
+    eps: OnceLock<Vec<u64>>,
+}
+
+impl Member {
+    /// The team that carries the calls with this active set and tag, apart from all others.
+    pub fn derive(&self, set: Option<ActiveSet>, tag: Option<u16>) -> Result<Arc<CoreTeam>> {
+        let everyone = ActiveSet { start: 0, stride: 1, size: self.seat.size as u64 };
+        let ActiveSet { start, stride, size } = set.unwrap_or(everyone);
+        if !(1..=everyone.size).contains(&size) {
+            invalid!("the active set has {size} members, but must have 1 to {}", everyone.size);
+        }
+        let stride = if size == 1 { 1 } else { stride };
+        let make = |salt| self.core.subset(&members::strided(start, stride, size), salt).map(Arc::new);
+        if set.is_none() && tag.is_none() {
+            return Ok(make(u64::MAX)?);
+        }
+        Ok(Arc::clone(match self.derived.lock().entry((start, stride, size, tag)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(make(tag.map_or(0, |tag| 1 + u64::from(tag)))?),
+        }))
+    }
+}
+
+impl Team {
+    #[inline(always)]
+    pub fn member(&self) -> Result<&Member> {
+        match self.member.get() {
+            Some(member) => Ok(member),
+            None => {
+                invalid!("the team is not ready, its creation failed, or this rank is not included in it")
+            }
+        }
+    }
+
+    /// Begins a creation, and hands out the handle unless it fails at once.
+    unsafe fn launch(
+        context: Arc<Context>,
+        creation: Creation,
+        has_devices: Arc<AtomicBool>,
+        options: Options,
+        out: *mut *mut Team,
+    ) -> Result<Status> {
+        let team = Box::new(Team {
+            before_size: [0; _],
+            size: AtomicU32::new(0),
+            pool: Pool::new(context.is_threaded),
+            context,
+            member: OnceLock::new(),
+            stage: Mutex::new(Stage::Creating(creation)),
+            has_devices,
+            options,
+        });
+        team.advance()?;
+        // SAFETY: the caller passes a place for the handle.
+        unsafe { out.write(Box::into_raw(team)) };
+        Ok(OK)
+    }
+
+    /// Holds no lock while it polls, since the client's OOB may call the library.
+    fn advance(&self) -> Result<Status> {
+        let mut stage = self.stage.lock();
+        if let Stage::Ended(status) = *stage {
+            return Ok(status);
+        }
+        let Stage::Creating(mut creation) = std::mem::replace(&mut *stage, Stage::Polled) else {
+            return Ok(INPROGRESS);
+        };
+        drop(stage);
+        let Poll::Ready(outcome) = poll_once(creation.as_mut()) else {
+            *self.stage.lock() = Stage::Creating(creation);
+            return Ok(INPROGRESS);
+        };
+        let outcome: Result =
+            outcome.map(|core| core.into_iter().for_each(|core| self.seat(core))).map_err(Into::into);
+        *self.stage.lock() = Stage::Ended(outcome.as_ref().map_or_else(|failure| failure.status(), |()| OK));
+        outcome.map(|()| OK)
+    }
+
+    fn seat(&self, core: CoreTeam) {
+        let Context { client, one_sided, .. } = *self.context;
+        let has_devices = self.has_devices.load(Relaxed);
+        self.size.store(core.size() as u32, Relaxed);
+        self.member.get_or_init(|| Member {
+            seat: Seat { rank: core.rank(), size: core.size(), client, has_devices, one_sided },
+            is_tuned: core.is_tuned(),
+            matches_at_init: matches!(
+                self.options.ordering,
+                COLLECTIVE_POST_UNORDERED | COLLECTIVE_INIT_ORDERED
+            ),
+            core: Arc::new(core),
+            derived: Mutex::default(),
+            eps: OnceLock::new(),
+        });
+    }
+}
+
+/// The team whose members the parameters list, if they do.
+unsafe fn listed_team(params: *const TeamParams, context: &Context) -> Result<Option<CoreTeam>> {
+    // SAFETY: the caller passes valid parameters.
+    unsafe {
+        let Some(ranks) = members::listed(params, context)? else { return Ok(None) };
+        Ok(Some(context.core.world().subset(&ranks, members::identity(params, context))?))
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_team_create_post(
+    contexts: *const *const Context,
+    count: u32,
+    params: *const TeamParams,
+    out: *mut *mut Team,
+) -> Status {
+    entry("ucc_team_create_post", |client| {
+        required(params, "parameter structure")?;
+        required(out, "place for the team")?;
+        if count != 1 {
+            unsupported!("a team has one context, not {count}");
+        }
+        // SAFETY: the caller passes a live context, which is a share in an `Arc`, and valid
+        // parameters, which are read by their mask.
+        unsafe {
+            let handle = *borrow(contexts, "array of contexts")?;
+            required(handle, "context")?;
+            Arc::increment_strong_count(handle);
+            let context = Arc::from_raw(handle);
+            let given = |field| (*params).mask & field != 0;
+            let options = Options {
+                ordering: if given(TEAM_PARAM_FIELD_ORDERING) {
+                    (*params).ordering
+                } else {
+                    COLLECTIVE_POST_ORDERED
+                },
+                outstanding: if given(TEAM_PARAM_FIELD_OUTSTANDING_COLLS) {
+                    (*params).outstanding_colls
+                } else {
+                    u64::MAX
+                },
+                ep: given(TEAM_PARAM_FIELD_EP).then(|| (*params).ep),
+                ep_range: if given(TEAM_PARAM_FIELD_EP_RANGE) {
+                    (*params).ep_range
+                } else {
+                    COLLECTIVE_EP_RANGE_CONTIG
+                },
+            };
+            let has_devices = Arc::new(AtomicBool::new(context.has_devices));
+
+            // A communicator that spans spawned jobs has a map that makes no sense on any member.
+            // So this failure is not fatal: Open MPI serves that communicator itself.
+            let listed = listed_team(params, &context)?;
+            *client = context.client;
+            let creation: Creation = match listed {
+                Some(team) => Box::pin(std::future::ready(Ok(Some(team)))),
+                None if given(TEAM_PARAM_FIELD_OOB) => {
+                    let mut channel = Channel::new((*params).oob, Arc::clone(&has_devices))?;
+                    let core = context.core.clone();
+                    Box::pin(async move { core.team_from_oob(&mut channel).await.map(Some) })
+                }
+                None => invalid!("a team needs an OOB, or else an ep_map and a context that has an OOB"),
+            };
+            Team::launch(context, creation, has_devices, options, out)
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_team_create_from_parent(
+    my_ep: u64,
+    included: u32,
+    parent: *const Team,
+    out: *mut *mut Team,
+) -> Status {
+    entry("ucc_team_create_from_parent", |_| {
+        required(out, "place for the team")?;
+        // SAFETY: the caller passes a live team.
+        let parent = unsafe { borrow(parent, "parent team")? };
+        let core = Arc::clone(&parent.member()?.core);
+        // Flipping the top bit keeps the order of unsigned numbers.
+        let (colour, key) = ((included != 0).then_some(0), my_ep as i64 ^ i64::MIN);
+        let creation = Box::pin(async move { core.split(colour, key).await });
+        let options = Options { ep: None, ep_range: COLLECTIVE_EP_RANGE_CONTIG, ..parent.options };
+        // SAFETY: the caller passes a place for the handle.
+        unsafe {
+            Team::launch(Arc::clone(&parent.context), creation, Arc::clone(&parent.has_devices), options, out)
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_team_create_test(team: *const Team) -> Status {
+    entry("ucc_team_create_test", |client| {
+        // SAFETY: the caller passes a live team.
+        let team = unsafe { borrow(team, "team")? };
+        *client = team.context.client;
+        team.advance()
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_team_get_attr(team: *const Team, attr: *mut TeamAttr) -> Status {
+    entry("ucc_team_get_attr", |_| {
+        required(attr, "attribute structure")?;
+        // SAFETY: the caller passes a live team and a structure with a mask.
+        unsafe {
+            let (team, mask) = (borrow(team, "team")?, (*attr).mask);
+            let (member, options) = (team.member()?, team.options);
+            if mask & TEAM_ATTR_FIELD_POST_ORDERING != 0 {
+                (*attr).ordering = options.ordering;
+            }
+            if mask & TEAM_ATTR_FIELD_OUTSTANDING_CALLS != 0 {
+                (*attr).outstanding_colls = options.outstanding;
+            }
+            if mask & TEAM_ATTR_FIELD_EP != 0 {
+                (*attr).ep = options.ep.unwrap_or(member.seat.rank as u64);
+            }
+            if mask & TEAM_ATTR_FIELD_EP_RANGE != 0 {
+                (*attr).ep_range = options.ep_range;
+            }
+            if mask & TEAM_ATTR_FIELD_SYNC_TYPE != 0 {
+                (*attr).sync_type = NO_SYNC_COLLECTIVES;
+            }
+            if mask & TEAM_ATTR_FIELD_MEM_PARAMS != 0 {
+                (*attr).mem_params = MemMapParams { segments: std::ptr::null_mut(), n_segments: 0 };
+            }
+            if mask & TEAM_ATTR_FIELD_SIZE != 0 {
+                (*attr).size = member.seat.size as u32;
+            }
+            if mask & TEAM_ATTR_FIELD_EPS != 0 {
+                (*attr).eps = member.eps.get_or_init(|| (0..member.seat.size as u64).collect()).as_ptr();
+            }
+        }
+        Ok(OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_team_destroy(team: *mut Team) -> Status {
+    entry("ucc_team_destroy", |_| {
+        // SAFETY: the caller gives up a live team. If it still has requests, the last of them frees it.
+        unsafe {
+            if borrow(team, "team")?.pool.close() {
+                drop(Box::from_raw(team));
+            }
+        }
+        Ok(OK)
+    })
+}
