@@ -51,9 +51,22 @@ pub enum Algorithm {
 impl Collective {
     /// The algorithms that implement it.
     pub const fn algorithms(self) -> &'static [Algorithm] {
+        use {Algorithm::*, Collective::*};
         match self {
-            Self::Allreduce => &[Algorithm::Flat, Algorithm::FlatSra],
-            _ => &[Algorithm::Flat],
+            Allgather => {
+                &[Flat, Knomial, Ring, Neighbor, Bruck, Sparbit, Linear, Batched, Circulant, Hier, HierMulti]
+            }
+            Allgatherv | ReduceScatterv => &[Flat, Ring, Knomial, Circulant],
+            Allreduce => &[Flat, FlatSra, Knomial, SraKnomial, Dbt, Ring, Circulant, Hier, HierMulti],
+            Alltoall => &[Flat, Pairwise, Bruck, Hier],
+            Alltoallv => &[Flat, Pairwise],
+            Barrier => &[Flat, Knomial, Dissemination, Hier],
+            Bcast => &[Flat, Knomial, SagKnomial, Dbt, Circulant, Hier, HierMulti],
+            Fanin | Fanout => &[Flat, Knomial],
+            Gather | Scatter | Scan | Exscan => &[Flat, Knomial, Linear],
+            Gatherv | Scatterv => &[Flat, Linear],
+            Reduce => &[Flat, FlatSra, Knomial, Dbt, Srg, Hier, HierMulti],
+            ReduceScatter => &[Flat, Ring, Knomial, Circulant, Hier, HierMulti],
         }
     }
 }
@@ -95,6 +108,12 @@ impl Algorithm {
         }
     }
 
+    /// Whether it needs whole blocks side by side, so that cutting them would only add copies.
+    pub(crate) fn wants_whole_blocks(self, collective: Collective) -> bool {
+        collective == Collective::Allgather
+            && matches!(self, Self::Knomial | Self::Neighbor | Self::Circulant)
+    }
+
     /// Whether its messages between one pair of ranks can all be numbered, in a team of this size.
     pub(crate) fn fits(self, size: u32) -> bool {
         !matches!(self, Self::Ring | Self::Neighbor | Self::Sparbit) || size <= 1 << 15
@@ -127,11 +146,11 @@ impl Algorithm {
             (Allreduce | Reduce | Scan | Exscan, _) => 3,
             (ReduceScatter | ReduceScatterv, Flat) => 1,
             (ReduceScatter | ReduceScatterv, Ring) => 2,
-            (ReduceScatter | ReduceScatterv, _) => 3 * n,
+            (ReduceScatter | ReduceScatterv, _) => 2 * n,
             (Allgather, Bruck | Hier | HierMulti) | (Allgatherv, Knomial | Circulant) => n,
             (Gather | Scatter, Knomial) => n,
             (Alltoall, Bruck) => 4 * n,
-            (Alltoall, Hier) => (2 * topology.largest_host() as usize + 2) * n,
+            (Alltoall, Hier) => (2 * topology.largest_host() as usize + 3) * n,
             (Alltoall, _) if shape.in_place => n,
             (Alltoallv, _) => usize::from(shape.in_place),
             _ => 0,

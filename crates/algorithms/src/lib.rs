@@ -9,8 +9,11 @@
 #![forbid(unsafe_code)]
 
 mod algorithm;
+#[cfg(feature = "analysis")]
+mod analysis;
 mod builder;
 mod collectives;
+mod cost;
 mod peers;
 mod plan;
 mod select;
@@ -19,7 +22,10 @@ mod topology;
 mod tuning;
 
 pub use algorithm::{Algorithm, CANONICAL_RADIX};
+#[cfg(feature = "analysis")]
+pub use analysis::*;
 pub use builder::build;
+pub use cost::{LogGp, Machine, estimate};
 pub use plan::{Buffer, Link, Operand, Plan, Rank, Schedule, Span, Stage, Step};
 pub use select::{Choice, SCRATCH_LIMIT, SelectError, candidates, select};
 pub use shape::{Collective, Extent, Extents, Order, Shape};

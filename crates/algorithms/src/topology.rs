@@ -120,6 +120,15 @@ impl Topology {
         self.ranks.is_empty()
     }
 
+    /// All positions, in the longest runs that hold consecutive ranks.
+    pub(crate) fn consecutive_runs(&self) -> impl Iterator<Item = Range<u32>> {
+        let lengths = self.ranks.chunk_by(|a, b| a + 1 == *b).map(|run| run.len() as u32);
+        lengths.chain(self.is_consecutive().then(|| self.size())).scan(0, |end, length| {
+            *end += length;
+            Some(*end - length..*end)
+        })
+    }
+
     pub(crate) fn rank_at(&self, position: u32) -> Rank {
         self.ranks.get(position as usize).copied().unwrap_or(position)
     }

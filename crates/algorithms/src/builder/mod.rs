@@ -22,6 +22,9 @@ pub fn build(
     choice: Choice,
     schedule: &mut Schedule,
 ) {
+    // A rank that is alone only copies, which needs neither scratch nor segments.
+    let alone = Choice { algorithm: Algorithm::Flat, segment: 0, ..choice };
+    let choice = if topology.size() == 1 { alone } else { choice };
     let element = shape.element.max(1) as usize;
     let width = match choice.segment {
         0 => usize::MAX,
@@ -55,7 +58,7 @@ struct Stages<'a> {
 impl Stages<'_> {
     /// Full segments, then the rest. An empty call still sends its messages, so that a mismatch shows.
     fn cut_even(&mut self, len: usize, width: usize) {
-        if len <= width || self.whole.topology.size() == 1 {
+        if len <= width {
             return self.run(0, 1, usize::MAX);
         }
         self.run(0, len / width, width);

@@ -96,6 +96,13 @@ impl<'a> PlanBuilder<'a> {
         Span { buffer: Buffer::Scratch, offset, len }
     }
 
+    /// Places for the results of successive rounds that each send the result before: `output` for the last
+    /// round, and before that scratch and `output` in turn. The argument is how many rounds are still to come.
+    pub fn alternating(&mut self, output: Span) -> impl Fn(usize) -> Span + use<> {
+        let places = [output, self.scratch(output.len)];
+        move |to_come| places[to_come % 2]
+    }
+
     /// Starts a round. One that stays empty is dropped.
     pub fn round(&mut self) -> &mut Self {
         self.close_round();
@@ -199,6 +206,12 @@ impl<'a> PlanBuilder<'a> {
         let packed = self.gapless(blocks);
         self.round().copy_blocks(blocks.count(), (blocks, 0), (packed, 0));
         packed
+    }
+
+    /// Room for packed blocks that may be overwritten: the blocks themselves if they are scratch already.
+    pub fn writable<'b>(&mut self, blocks: Blocks<'b>) -> Blocks<'b> {
+        let is_ours = blocks.whole().buffer == Buffer::Scratch;
+        if is_ours { blocks } else { blocks.packed_in(self.scratch(blocks.total())) }
     }
 
     pub(super) fn widen(&mut self, from: Span, into: Span) {

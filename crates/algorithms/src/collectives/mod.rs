@@ -1,4 +1,6 @@
 //! The algorithms: a folder for each collective, which also serves its v-form, and a file for each algorithm.
+//!
+//! An algorithm runs on a group, so the larger ones are composed of the smaller.
 
 mod allgather;
 mod allreduce;
@@ -10,9 +12,13 @@ mod reduce;
 mod reduce_scatter;
 mod scan;
 mod scatter;
+mod tiers;
 
 use crate::Collective::*;
 use crate::builder::{PlanBuilder, Segment};
+
+/// The radix at which an algorithm serves all peers in one round.
+const ALL_AT_ONCE: u32 = u32::MAX;
 
 /// Writes the plan for one segment.
 pub(crate) fn write(plan: &mut PlanBuilder, segment: &Segment) {
@@ -21,7 +27,7 @@ pub(crate) fn write(plan: &mut PlanBuilder, segment: &Segment) {
         Allreduce => allreduce::write(plan, segment),
         Alltoall | Alltoallv => alltoall::write(plan, segment),
         Barrier => barrier::write(plan, segment),
-        // Their buffers are empty, so all that is left of them is the signal.
+        // Fanout and fanin are a bcast and a gather of nothing.
         Bcast | Fanout => bcast::write(plan, segment),
         Gather | Gatherv | Fanin => gather::write(plan, segment),
         Reduce => reduce::write(plan, segment),
@@ -29,4 +35,8 @@ pub(crate) fn write(plan: &mut PlanBuilder, segment: &Segment) {
         Scan | Exscan => scan::write(plan, segment),
         Scatter | Scatterv => scatter::write(plan, segment),
     }
+}
+
+fn unlisted(segment: &Segment) -> ! {
+    unreachable!("{} has no algorithm {}", segment.shape.collective.name(), segment.choice.name())
 }

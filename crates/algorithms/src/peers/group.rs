@@ -3,9 +3,9 @@
 use std::iter::StepBy;
 use std::ops::Range;
 
-use super::powers;
+use super::{Butterfly, Hierarchy, powers};
 use crate::builder::Source;
-use crate::{Order, Rank, Span};
+use crate::{Order, Rank, Span, Topology};
 
 /// A team or a part of one, seen by one member. Algorithms compute with members' indices.
 #[derive(Clone, Copy)]
@@ -13,21 +13,54 @@ pub(crate) struct Group<'a> {
     pub size: u32,
     /// This rank's index.
     pub me: u32,
-    rank_of: &'a dyn Fn(u32) -> Rank,
+    /// Member `i` is number `first + i * step` of the roster.
+    roster: Roster<'a>,
+    first: u32,
+    step: u32,
+}
+
+/// A numbering of ranks.
+#[derive(Clone, Copy)]
+pub(super) enum Roster<'a> {
+    Team,
+    Positions(&'a Topology),
+    Seats(&'a Butterfly<'a>),
+    CellLeaders(&'a Hierarchy<'a>),
+    HostLeaders(&'a Hierarchy<'a>),
 }
 
 impl<'a> Group<'a> {
     pub fn team(size: u32, me: Rank) -> Self {
-        Self { size, me, rank_of: &|index| index }
+        Self::new(Roster::Team, 0..size, me)
     }
 
-    pub fn new(size: u32, me: u32, rank_of: &'a dyn Fn(u32) -> Rank) -> Self {
-        Self { size, me, rank_of }
+    /// The ranks with these numbers in a roster, where this one has the number `me`.
+    pub(super) fn new(roster: Roster<'a>, numbers: Range<u32>, me: u32) -> Self {
+        Self { size: numbers.len() as u32, me: me - numbers.start, roster, first: numbers.start, step: 1 }
+    }
+
+    /// `size` members, `step` apart from `first` on. This one must be among them.
+    pub fn subgroup(self, first: u32, step: u32, size: u32) -> Self {
+        let me = (self.me - first) / step;
+        Self { size, me, roster: self.roster, first: self.first + first * self.step, step: self.step * step }
     }
 
     /// A member's rank in the team.
     pub fn rank(self, index: u32) -> Rank {
-        (self.rank_of)(index)
+        let number = self.first + index * self.step;
+        match self.roster {
+            Roster::Team => number,
+            Roster::Positions(topology) => topology.rank_at(number),
+            Roster::Seats(butterfly) => butterfly.holder_rank(number),
+            Roster::CellLeaders(hierarchy) => hierarchy.cell_leader(number),
+            Roster::HostLeaders(hierarchy) => hierarchy.host_leader(number),
+        }
+    }
+
+    /// `count` members from `first` on round the ring: one range, or two if they pass its end.
+    pub fn arc(self, first: u32, count: u32) -> impl Iterator<Item = Range<u32>> {
+        let before_end = count.min(self.size - first);
+        [first..first + before_end, 0..count - before_end].into_iter().filter(|range| !range.is_empty())
     }
 
     /// The member `distance` places further round the ring, for a distance of at most the size.
@@ -39,6 +72,16 @@ impl<'a> Group<'a> {
     /// The member `distance` places back round the ring, for a distance of at most the size.
     pub fn behind(self, distance: u32) -> u32 {
         self.ahead(self.size - distance)
+    }
+
+    /// The rank of the member before this one, if it is not the first.
+    pub fn predecessor(self) -> Option<Rank> {
+        self.me.checked_sub(1).map(|member| self.rank(member))
+    }
+
+    /// The rank of the member after this one, if it is not the last.
+    pub fn successor(self) -> Option<Rank> {
+        (self.me + 1 < self.size).then(|| self.rank(self.me + 1))
     }
 
     /// All other members, from the next one on, so that no two members start with the same peer.
@@ -62,9 +105,11 @@ impl<'a> Group<'a> {
         (1..size).step_by(batch as usize).map(move |first| first..size.min(first + batch))
     }
 
-    /// For each power `d` of the radix below the size, the distances `d, 2 d, ... (k - 1) d` that are so too.
-    pub fn spreading(self, radix: u32) -> impl Iterator<Item = StepBy<Range<u32>>> {
-        powers(radix, self.size).map(move |d| (d..self.size.min(d.saturating_mul(radix))).step_by(d as usize))
+    /// Each power `d` of the radix below the size, with those of the distances `d, 2 d, ... (k - 1) d` that
+    /// are below it too.
+    pub fn spreading(self, radix: u32) -> impl Iterator<Item = (u32, StepBy<Range<u32>>)> {
+        let distances = move |d: u32| (d..self.size.min(d.saturating_mul(radix))).step_by(d as usize);
+        powers(radix, self.size).map(move |d| (d, distances(d)))
     }
 
     /// A member's contribution to a reduction: `own` for this one, a message for any other.

@@ -6,10 +6,68 @@ use crate::{Shape, Topology};
 
 const KIB: usize = 1 << 10;
 
+/// The largest team in which every rank talks to every other by default.
+const FLAT_LIMIT: u32 = 16;
+
+/// The same when ranks outnumber cores, so that every round costs a time slice.
+const CROWDED_FLAT_LIMIT: u32 = 32;
+
+/// The largest team over a network that is not left to the cost model.
+const NETWORK_LIMIT: u32 = 8;
+
+/// What the cost model assumes for the blocks of a v-collective, whose lengths selection must not use.
+pub(super) const ASSUMED_BLOCK: usize = KIB;
+
 /// The algorithm and radix for a call, or `None` to leave it to the cost model.
 pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm, u32)> {
-    let n = topology.size() as usize;
-    Some((if shape.collective == Allreduce && shape.bytes > 16 * KIB / n { FlatSra } else { Flat }, 0))
+    let (n, hosts) = (topology.size(), topology.hosts());
+    let flat_limit = if topology.is_crowded() { CROWDED_FLAT_LIMIT } else { FLAT_LIMIT };
+    match hosts {
+        1 if n <= flat_limit => Some(one_host(shape, n as usize)),
+        1 => by_tiers(shape),
+        _ if n > NETWORK_LIMIT => None,
+        _ if hosts < n => by_tiers(shape).or(Some(network(shape, n))),
+        _ => Some(network(shape, n)),
+    }
+}
+
+fn one_host(shape: &Shape, n: usize) -> (Algorithm, u32) {
+    match shape.collective {
+        Allreduce if shape.bytes > 32 * KIB / n => (FlatSra, 0),
+        Reduce if n > 2 && shape.bytes > 64 * KIB => (FlatSra, 0),
+        _ => (Flat, 0),
+    }
+}
+
+/// A large host, or a few hosts with several ranks.
+fn by_tiers(shape: &Shape) -> Option<(Algorithm, u32)> {
+    match shape.collective {
+        Allreduce | Reduce if shape.bytes > 32 * KIB => Some((HierMulti, 4)),
+        Allreduce | Reduce | Bcast | Barrier => Some((Hier, 4)),
+        _ => None,
+    }
+}
+
+/// A few ranks over TCP, where each message costs microseconds of processor time.
+fn network(shape: &Shape, n: u32) -> (Algorithm, u32) {
+    match shape.collective {
+        Allreduce if n == 2 && shape.bytes > 256 * KIB => (FlatSra, 0),
+        _ if n == 2 => (Flat, 0),
+        Allreduce if shape.bytes > 64 * KIB => (FlatSra, 0),
+        Allreduce | Barrier => (Knomial, 2),
+        Bcast | Reduce if shape.bytes > 64 * KIB => (Knomial, 2),
+        Allgather if shape.bytes <= 8 * KIB => (Bruck, 2),
+        ReduceScatter if shape.bytes <= 8 * KIB => (Circulant, 0),
+        Alltoall if n > 4 && shape.bytes <= KIB => (Bruck, 2),
+        _ => (Flat, 0),
+    }
+}
+
+/// Whether the cost model may choose an algorithm. It knows nothing of the connections, the memory and the
+/// contention that talking to all ranks at once takes.
+pub(super) fn scales(algorithm: Algorithm, shape: &Shape, topology: &Topology) -> bool {
+    let all_at_once = matches!((shape.collective, algorithm), (_, Flat | FlatSra) | (Allgather, Linear));
+    !all_at_once || topology.size() <= FLAT_LIMIT
 }
 
 /// The radix of an algorithm that a rule names without one.

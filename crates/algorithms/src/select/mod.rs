@@ -5,7 +5,7 @@ mod defaults;
 use std::fmt;
 
 use crate::tuning::{Bytes, join};
-use crate::{Algorithm, CANONICAL_RADIX, Collective, Order, Shape, Topology, Tuning};
+use crate::{Algorithm, CANONICAL_RADIX, Collective, Machine, Order, Shape, Topology, Tuning, estimate};
 
 /// The most scratch that one call holds at once, unless a single element for each rank is more than that.
 /// Selection shortens segments until they fit, also those that a rule asks for.
@@ -16,6 +16,9 @@ const PADDING: usize = 64 << 10;
 
 /// The most segments that run at once.
 const DEPTH_LIMIT: u32 = 64;
+
+/// The most blocks in the pipeline of a circulant bcast.
+const PIPELINE_LIMIT: usize = 256;
 
 /// An algorithm and its settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +37,11 @@ impl Choice {
     /// The algorithm's name.
     pub const fn name(&self) -> &'static str {
         self.algorithm.name()
+    }
+
+    /// How many blocks a circulant bcast cuts `bytes` into. They grow beyond a segment to bound its plan.
+    pub(crate) fn pipeline_blocks(&self, bytes: usize) -> u32 {
+        if self.segment == 0 { 1 } else { bytes.div_ceil(self.segment).clamp(1, PIPELINE_LIMIT) as u32 }
     }
 
     /// An algorithm with its default segments.
@@ -57,7 +65,7 @@ impl Choice {
             Collective::Allgatherv | Collective::ReduceScatterv => false,
             Collective::Alltoallv => !shape.in_place,
             Collective::Gatherv | Collective::Scatterv => true,
-            _ => shape.bytes <= self.segment,
+            collective => shape.bytes <= self.segment || self.algorithm.wants_whole_blocks(collective),
         };
         if is_whole || self.segment == 0 { Self { segment: 0, depth: 1, ..self } } else { self }
     }
@@ -166,8 +174,25 @@ fn usable(shape: &Shape, topology: &Topology) -> impl Iterator<Item = (Algorithm
         .filter(|&(algorithm, radix)| algorithm.keeps_order(shape, topology, radix))
 }
 
+/// The measured default if there is one that keeps the order, or else what the cost model likes best.
 fn default(shape: &Shape, topology: &Topology) -> (Algorithm, u32) {
-    defaults::measured(shape, topology).unwrap_or((Algorithm::Flat, 0))
+    match defaults::measured(shape, topology) {
+        Some((algorithm, radix)) if algorithm.keeps_order(shape, topology, radix) => (algorithm, radix),
+        _ => cheapest(shape, topology),
+    }
+}
+
+fn cheapest(shape: &Shape, topology: &Topology) -> (Algorithm, u32) {
+    let bytes = if shape.collective.is_vector() { defaults::ASSUMED_BLOCK } else { shape.bytes };
+    let (shape, machine) = (&Shape { bytes, ..*shape }, Machine::default());
+    let (_, choice) = usable(shape, topology)
+        .filter(|&(algorithm, _)| defaults::scales(algorithm, shape, topology))
+        .map(|(algorithm, radix)| Choice::new(algorithm, radix, shape, topology))
+        .map(|choice| (estimate(shape, topology, choice, &machine), choice))
+        // Of equals, the larger radix has more messages in flight.
+        .min_by(|a, b| a.0.total_cmp(&b.0).then(b.1.radix.cmp(&a.1.radix)))
+        .expect("every collective has an algorithm for every order");
+    (choice.algorithm, choice.radix)
 }
 
 /// The radix of an algorithm that a rule names without one.

@@ -1,0 +1,38 @@
+use super::{circulant, knomial};
+use crate::builder::{Blocks, PlanBuilder, Segment};
+use crate::collectives::gather;
+use crate::collectives::tiers::{self, Lanes};
+use crate::peers::{CELL_RADIX, Tree};
+use crate::{Algorithm, Span};
+
+/// Hierarchical allgather: each lane is gathered on its host, allgathered between the `h` hosts (k-nomial
+/// with one leader, circulant with several) and broadcast on its host. `log h` rounds between hosts, in which
+/// a host receives each block once.
+pub fn hier(plan: &mut PlanBuilder, segment: &Segment, own: Span, all: Blocks) {
+    let tiers = tiers::of(segment, own.len);
+    let lanes = Lanes::over(plan, &tiers, all);
+    plan.round();
+    for (lane, leader) in tiers.other_lanes() {
+        plan.send(leader, lanes.column(lane, own));
+    }
+    if let Some(lane) = tiers.lane {
+        let (cell, first, row) = (tiers.cell(), tiers.cell_positions().start, lanes.of(lane));
+        plan.copy(lanes.column(lane, own), row.of(first + cell.me));
+        for peer in cell.others() {
+            plan.recv(cell.rank(peer), row.of(first + peer));
+        }
+        let (cells, speaker) = tiers.cells();
+        gather::climb(plan, &Tree::new(cells, CELL_RADIX, speaker), |cells| {
+            row.range(tiers.positions(cells))
+        });
+        match (tiers.hosts(), segment.choice.algorithm) {
+            (Some((hosts, _)), Algorithm::Hier) => {
+                knomial(plan, hosts, segment.choice.radix, lanes.by_host(lane))
+            }
+            (Some((hosts, _)), _) => circulant(plan, hosts, lanes.by_host(lane)),
+            (None, _) => {}
+        }
+    }
+    tiers::spread_down(plan, &tiers, |lane| lanes.of(lane).whole(), None);
+    lanes.drain(plan, all);
+}

@@ -1,0 +1,158 @@
+//! Rules, and what selection makes of them.
+
+use allhands_algorithms::Collective::{self, *};
+use allhands_algorithms::{Order, Shape, Topology, Tuning, candidates, select};
+
+use crate::{choose, shape};
+
+fn chosen(rules: &str, collective: Collective, bytes: usize, size: u32) -> String {
+    choose(rules, &shape(collective, bytes), &Topology::uniform(size, size)).to_string()
+}
+
+#[test]
+fn the_first_matching_rule_wins() {
+    let rules = "allreduce:0-4k:[2-8,12]:@knomial:radix=3 # @RING:Allreduce,allgather:host,cuda";
+    assert_eq!(chosen(rules, Allreduce, 4092, 8), "knomial:radix=3");
+    assert_eq!(chosen(rules, Allreduce, 4092, 12), "knomial:radix=3");
+    assert_eq!(chosen(rules, Allreduce, 4096, 8), "ring");
+    assert_eq!(chosen(rules, Allreduce, 4092, 9), "ring");
+    assert_eq!(chosen(rules, Bcast, 8, 8), "flat");
+    assert_eq!(chosen("allreduce:cuda:@ring", Allreduce, 8, 4), "flat");
+}
+
+#[test]
+fn byte_ranges_measure_all_blocks() {
+    assert_eq!(chosen("1k-inf:@ring", Allgather, 256, 4), "ring");
+    assert_eq!(chosen("1k-inf:@ring", Allgather, 255, 4), "flat");
+    assert_eq!(chosen("1-inf:@ring", Allgatherv, 1 << 20, 4), "flat");
+}
+
+#[test]
+fn indices_are_those_of_ucc() {
+    assert_eq!(chosen("allreduce,allgather:@4", Allreduce, 8, 4), "ring");
+    assert_eq!(chosen("allreduce,allgather:@4", Allgather, 8, 4), "sparbit");
+    assert_eq!(chosen("@0", ReduceScatter, 8, 4), "ring");
+    assert_eq!(chosen("@0:radix=2", Barrier, 0, 4), "knomial:radix=2");
+}
+
+#[test]
+fn settings_follow_their_algorithm() {
+    let rules = "when=knomial:radix=5#0-1k:@knomial#@sra_knomial:radix=3#segment=2k:depth=3";
+    assert_eq!(chosen(rules, Allreduce, 8, 9), "knomial:radix=5");
+    assert_eq!(chosen(rules, Allreduce, 1 << 20, 9), "sra_knomial:radix=3:segment=2k:depth=3");
+    assert_eq!(chosen("when=knomial:radix=5", Allreduce, 8, 9), "flat");
+}
+
+#[test]
+fn a_score_of_zero_disables_unless_an_earlier_rule_enables() {
+    let topology = Topology::uniform(4, 4);
+    let outcome = |tuning: &Tuning| select(&shape(Alltoall, 8), &topology, tuning);
+    let off = Tuning::parse("alltoall:0").unwrap();
+    let error = outcome(&off).unwrap_err();
+    assert!(error.is_disabled() && error.to_string().contains("`alltoall:0`"));
+    assert!(outcome(&Tuning::parse("alltoall:inf").unwrap().then(off.clone())).is_ok());
+    assert!(outcome(&off.then(Tuning::parse("@bruck").unwrap())).is_err());
+}
+
+#[test]
+fn a_forced_algorithm_must_keep_the_order() {
+    let topology = Topology::new(&[0, 1, 0, 1, 0, 1, 0, 1, 0]);
+    let outcome = |order, rules| {
+        select(&Shape { order, ..shape(Allreduce, 8) }, &topology, &Tuning::parse(rules).unwrap())
+    };
+    for (order, rules) in [
+        (Order::Ranks, "@ring"),
+        (Order::Ranks, "@hier"),
+        (Order::Canonical, "@flat"),
+        (Order::Canonical, "@knomial:radix=2"),
+    ] {
+        let error = outcome(order, rules).unwrap_err();
+        assert!(!error.is_disabled());
+        assert!(error.to_string().contains(rules) && error.to_string().contains("@sra_knomial"), "{error}");
+    }
+    assert_eq!(outcome(Order::Canonical, "radix=2#@knomial").unwrap().to_string(), "knomial:radix=8");
+}
+
+#[test]
+fn an_algorithm_yields_when_the_team_is_too_large_for_it() {
+    assert_eq!(chosen("@ring#@circulant", Allgather, 8, 32_768), "ring");
+    assert_eq!(chosen("@ring#@circulant", Allgather, 8, 32_769), "circulant");
+}
+
+#[test]
+fn errors_name_the_entry_and_the_remedy() {
+    for (entry, remedy) in [
+        ("alreduce:@ring", "allgather, allgatherv, allreduce"),
+        ("bcast:@ring", "flat, knomial, sag_knomial"),
+        ("@rnig", "neighbor, pairwise, ring"),
+        ("allreduce:@2", "no algorithm `sliding_window`"),
+        ("bcast:@3", "0 (knomial), 1 (sag_knomial), 2 (dbt)"),
+        ("radix=1", "at least 2"),
+        ("depth=0", "at least 1"),
+        ("segment=lots", "4096, 64k or 1m"),
+        ("width=3", "radix, segment, depth, when"),
+        ("4k-1k:@ring", "low to high"),
+        ("4k:@ring", "0-4k"),
+        ("[8-2]:@ring", "at least 8"),
+        ("[2-8:@ring", "closing bracket"),
+        ("allreduce:0-4k", "no effect"),
+        ("@ring:@dbt", "separate rules with `#`"),
+        ("when=ring:@dbt:depth=2", "neither an @algorithm"),
+    ] {
+        let text = format!("bcast:@dbt#{entry}");
+        let message = Tuning::parse(&text).unwrap_err().to_string();
+        assert!(message.contains(&format!("`{entry}`")) && message.contains(remedy), "{message}");
+        let (rest, warnings) = Tuning::parse_lenient(&text);
+        assert_eq!((rest.to_string(), warnings.len()), ("bcast:@dbt".to_owned(), 1));
+    }
+}
+
+#[test]
+fn display_round_trips() {
+    for text in [
+        "",
+        "allreduce,bcast:0-4k,1m-inf:[2-8,16,64-inf]:70:@dbt:segment=1500:depth=7#alltoall:0",
+        "@0#when=hier:radix=9:segment=inf#segment=0:3-2g",
+    ] {
+        let tuning = Tuning::parse(text).unwrap();
+        assert_eq!(Tuning::parse(&tuning.to_string()).unwrap(), tuning);
+    }
+}
+
+fn teams() -> impl Iterator<Item = Topology> {
+    let uniform =
+        [(1, 1), (2, 2), (2, 1), (6, 1), (6, 3), (12, 12), (40, 40), (40, 1), (300, 12), (100_000, 48)];
+    let uniform = uniform.into_iter().map(|(ranks, per_host)| Topology::uniform(ranks, per_host));
+    uniform.chain([Topology::new(&[0, 1, 1, 0]), Topology::uniform(30, 30).crowded(true)])
+}
+
+#[test]
+fn every_candidate_can_be_forced_by_what_it_prints() {
+    for (topology, collective) in teams().flat_map(|team| Collective::ALL.map(|it| (team.clone(), it))) {
+        let call = shape(collective, 3 << 20);
+        for choice in candidates(&call, &topology) {
+            assert_eq!(choose(&format!("{}:@{choice}", collective.name()), &call, &topology), choice);
+        }
+    }
+}
+
+#[test]
+fn defaults_keep_the_order_and_use_only_what_ranks_share() {
+    for (topology, collective) in teams().flat_map(|team| Collective::ALL.map(|it| (team.clone(), it))) {
+        for (order, bytes) in [Order::Any, Order::Ranks, Order::Canonical]
+            .into_iter()
+            .flat_map(|order| [0, 8, 40 << 10, 64 << 20].map(|bytes| (order, bytes)))
+        {
+            let call = Shape { order, ..shape(collective, bytes) };
+            let choice = choose("", &call, &topology);
+            assert!(candidates(&call, &topology).contains(&choice), "{choice} for {call:?}");
+            let elsewhere = Shape {
+                in_place: !matches!(collective, Alltoall | Alltoallv),
+                bytes: if collective.is_vector() { 12 } else { call.bytes },
+                ..call
+            };
+            assert_eq!(choose("", &elsewhere, &topology), choice);
+            assert!(topology.size() <= 32 || !choice.name().starts_with("flat"));
+        }
+    }
+}
