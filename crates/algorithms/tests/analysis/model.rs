@@ -99,7 +99,7 @@ fn a_cluster_gets_a_hierarchical_allreduce_and_an_explanation() {
     let named =
         |name| explanation.candidates.iter().find(|candidate| candidate.choice.name() == name).unwrap();
     // Each of the 125 hosts sends all but its own share, twice.
-    assert_eq!(named("hier_multi").simulation.unwrap().network_bytes, 2 * 124 << 20);
+    assert_eq!(named("hier_multi").simulation.unwrap().network_bytes, 2 * 124 * (1 << 20));
     assert_eq!((named("ring").simulation, named("ring").busiest.rounds), (None, 2 * 5999));
 }
 

@@ -1,55 +1,67 @@
 //! One rank's buffers, holding symbolic data.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::Fault::Unwritten;
 use super::values::{Data, Piece};
 use super::{Finding, ensure};
 use crate::{Buffer, Span};
 
-/// For each buffer, the pieces that have been written, by offset. They never overlap.
+/// For each buffer, the pieces that have been written, sorted by their offsets. They never overlap.
 #[derive(Default)]
-pub struct Memory([BTreeMap<usize, Piece>; 3]);
+pub struct Memory([Vec<(usize, Piece)>; 3]);
 
 impl Memory {
     pub fn read(&self, span: Span) -> Result<Data, Finding> {
-        let (mut data, mut end) = (Data::new(), span.end());
-        for (&offset, piece) in self.0[span.buffer as usize].range(..end).rev() {
-            if end == span.offset || offset + piece.len < end {
+        let pieces = &self.0[span.buffer as usize][self.touching(span)];
+        let (mut data, mut next) = (Data::with_capacity(pieces.len()), span.offset);
+        for &(offset, piece) in pieces {
+            if offset > next {
                 break;
             }
-            let start = offset.max(span.offset);
-            data.push(piece.part(start - offset, end - start));
-            end = start;
+            let end = span.end().min(offset + piece.len);
+            data.push(piece.part(next - offset, end - next));
+            next = end;
         }
-        ensure(end == span.offset, Unwritten, || format!("byte {} of {span:?} holds nothing", end - 1))?;
-        data.reverse();
+        ensure(next == span.end(), Unwritten, || format!("byte {next} of {span:?} holds nothing"))?;
         Ok(data)
     }
 
     pub fn write(&mut self, span: Span, data: &[Piece]) {
+        let touched = self.touching(span);
         let pieces = &mut self.0[span.buffer as usize];
-        // Clear the span from its end, keeping what sticks out on either side.
-        while let Some((&offset, &piece)) = pieces.range(..span.end()).next_back()
-            && (Span { offset, len: piece.len, ..span }).overlaps(span)
-        {
-            if let Some(after) = (offset + piece.len).checked_sub(span.end()).filter(|&after| after > 0) {
-                pieces.insert(span.end(), piece.part(piece.len - after, after));
-            }
-            if offset < span.offset {
-                pieces.insert(offset, piece.part(0, span.offset - offset));
-            } else {
-                pieces.remove(&offset);
-            }
-        }
-        let mut offset = span.offset;
-        for &piece in data.iter().filter(|piece| piece.len > 0) {
-            pieces.insert(offset, piece);
-            offset += piece.len;
+        // What sticks out of the span on either side stays.
+        let old = &pieces[touched.clone()];
+        let before = old.first().filter(|(offset, _)| *offset < span.offset);
+        let before = before.map(|&(offset, piece)| (offset, piece.part(0, span.offset - offset)));
+        let after = old.last().filter(|(offset, piece)| offset + piece.len > span.end());
+        let after = after.map(|&(offset, piece)| {
+            (span.end(), piece.part(span.end() - offset, offset + piece.len - span.end()))
+        });
+
+        let mut end = span.offset;
+        let new = data.iter().map(|&piece| {
+            end += piece.len;
+            (end - piece.len, piece)
+        });
+        if span.len > 0 {
+            pieces.splice(touched, before.into_iter().chain(new).chain(after));
         }
     }
 
     pub fn forget_scratch(&mut self) {
         self.0[Buffer::Scratch as usize].clear();
+    }
+
+    /// The indices of the pieces that share a byte with the span.
+    fn touching(&self, span: Span) -> Range<usize> {
+        let pieces = &self.0[span.buffer as usize];
+        let start = pieces.partition_point(|(offset, piece)| offset + piece.len <= span.offset);
+        start
+            ..start
+                + pieces[start..]
+                    .iter()
+                    .take_while(|(offset, _)| span.len > 0 && *offset < span.end())
+                    .count()
     }
 }
