@@ -1,1 +1,76 @@
-//! Collective communication over shared memory and UCX.
+//! Collective communication over shared memory and UCX: fast, and an error instead of a hang.
+//!
+//! ```
+//! use allhands::{Context, Sum};
+//!
+//! let context = Context::from_env()?; // under any launcher, or alone
+//! let world = context.world();
+//!
+//! let mut ranks = [1];
+//! world.allreduce(&mut ranks, Sum)?;
+//! assert_eq!(ranks, [world.size()]);
+//! # Ok::<(), allhands::Error>(())
+//! ```
+//!
+//! Start four copies of that program with `allhands run -n 4`, `mpirun`, `srun` or `torchrun`.
+//!
+//! A [`Context`] connects this rank to the others, and a [`Team`] is an ordered set of ranks. The common calls
+//! are methods of the team, which block. Every [`Operation`] is also a value, such as [`Allreduce`], and there
+//! are four ways to run one:
+//!
+//! | Call | Buffers | Gives |
+//! |---|---|---|
+//! | [`Team::run`] | any | the result, when it has ended |
+//! | [`Scope::start`], in [`Team::scope`] | any | a [`ScopedRequest`] |
+//! | [`Team::start`] | owned | a [`Request`], which is also a future |
+//! | [`Team::prepare`] | owned | a [`Persistent`] operation, to start again and again |
+//!
+//! ```
+//! use allhands::{Allreduce, Avg, Max};
+//!
+//! allhands::threads(3, |world| {
+//!     let (mut head, mut tail) = (vec![world.rank() as f32; 1000], vec![0.0; 1000]);
+//!     world.scope(|s| {
+//!         let request = s.start(Allreduce::new(&mut head, Avg))?;
+//!         tail.fill(world.rank() as f32); // overlaps with the allreduce
+//!         request.wait()
+//!     })?;
+//!     let tail = world.start(Allreduce::new(tail, Max))?.wait()?;
+//!     assert_eq!((head[0], tail[0]), (1.0, 2.0));
+//!     Ok(())
+//! })?;
+//! # Ok::<(), allhands::Error>(())
+//! ```
+
+mod buffer;
+mod builder;
+mod collectives;
+mod context;
+mod element;
+mod inspect;
+mod operation;
+mod operator;
+mod request;
+mod shorthands;
+mod team;
+
+pub use allhands_core::oob::{Oob, Rendezvous, Threads};
+pub use allhands_core::{Error, Result};
+pub use half::{bf16, f16};
+
+pub use buffer::{Buffer, BufferMut, Buffers};
+pub use builder::{Builder, threads};
+pub use collectives::{
+    Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Exscan, Fanin, Fanout, Gather,
+    Gatherv, Layout, Reduce, ReduceScatter, ReduceScatterv, Scan, Scatter, Scatterv,
+};
+pub use context::Context;
+pub use element::{Complex, Element, Located};
+pub use inspect::{Algorithm, Statistics, Transport};
+pub use operation::Operation;
+pub use operator::{
+    Avg, BitAnd, BitOr, BitXor, Custom, LogicalAnd, LogicalOr, LogicalXor, Max, MaxLoc, Min, MinLoc,
+    Operator, Product, Sum,
+};
+pub use request::{Failed, Pending, Persistent, Request, Scope, ScopedRequest, wait_all, wait_any};
+pub use team::Team;

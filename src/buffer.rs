@@ -1,0 +1,173 @@
+//! The memory that operations read and write.
+
+use std::sync::Arc;
+
+use crate::Element;
+
+/// Memory that an operation can read: a slice, a `Vec`, a `Box<[T]>`, an `Arc<[T]>`, or a reference to one of
+/// them or to an array. Those that can be written too are [`BufferMut`].
+///
+/// An array by value is no buffer, since its elements would move with the request that holds it:
+///
+/// ```compile_fail,E0277
+/// # let world = allhands::Context::from_env().unwrap().world();
+/// world.start(allhands::Bcast::new([0u8; 4], 0));
+/// ```
+///
+/// # Safety
+///
+/// Implement it for a foreign tensor only if the slice stays valid, in place and unchanged, for any thread,
+/// until the value is next used or dropped. That must hold if the value is moved or leaked meanwhile.
+///
+/// ```
+/// use allhands::{Buffer, BufferMut};
+///
+/// struct Matrix(Vec<f32>);
+///
+/// // SAFETY: the elements are on the heap, and only this value reaches them.
+/// unsafe impl Buffer for Matrix {
+///     type Element = f32;
+///     fn elements(&self) -> &[f32] {
+///         &self.0
+///     }
+/// }
+/// // SAFETY: as above.
+/// unsafe impl BufferMut for Matrix {
+///     fn elements_mut(&mut self) -> &mut [f32] {
+///         &mut self.0
+///     }
+/// }
+///
+/// # let world = allhands::Context::from_env()?.world();
+/// let matrix = world.start(allhands::Bcast::new(Matrix(vec![1.0; 9]), 0))?.wait()?;
+/// # Ok::<(), allhands::Error>(())
+/// ```
+pub unsafe trait Buffer {
+    /// What it holds.
+    type Element: Element;
+
+    /// Its contents.
+    fn elements(&self) -> &[Self::Element];
+}
+
+/// A [`Buffer`] that an operation can write.
+///
+/// # Safety
+///
+/// As for [`Buffer`]; and until the value is next used or dropped, nothing else may read the slice.
+pub unsafe trait BufferMut: Buffer {
+    /// Its contents, the same as [`elements`](Buffer::elements).
+    fn elements_mut(&mut self) -> &mut [Self::Element];
+}
+
+macro_rules! readable {
+    ($([$($length:tt)*] $buffer:ty),*) => {$(
+        // SAFETY: the elements lie behind a pointer, and are owned or borrowed, so nobody else can change them.
+        unsafe impl<T: Element, $($length)*> Buffer for $buffer {
+            type Element = T;
+
+            #[inline]
+            fn elements(&self) -> &[T] {
+                &self[..]
+            }
+        }
+    )*};
+}
+
+macro_rules! writable {
+    ($([$($length:tt)*] $buffer:ty),*) => {$(
+        readable!([$($length)*] $buffer);
+
+        // SAFETY: the elements are owned or borrowed exclusively.
+        unsafe impl<T: Element, $($length)*> BufferMut for $buffer {
+            #[inline]
+            fn elements_mut(&mut self) -> &mut [T] {
+                &mut self[..]
+            }
+        }
+    )*};
+}
+
+readable!([] &[T], [const N: usize] &[T; N], [] Arc<[T]>);
+writable!([] &mut [T], [const N: usize] &mut [T; N], [] Vec<T>, [] Box<[T]>);
+
+// SAFETY: the borrow keeps the buffer, which upholds the contract, from being changed or dropped.
+unsafe impl<B: Buffer> Buffer for &B {
+    type Element = B::Element;
+
+    #[inline]
+    fn elements(&self) -> &[B::Element] {
+        B::elements(self)
+    }
+}
+
+// SAFETY: the borrow keeps the buffer, which upholds the contract, from being used or dropped.
+unsafe impl<B: Buffer> Buffer for &mut B {
+    type Element = B::Element;
+
+    #[inline]
+    fn elements(&self) -> &[B::Element] {
+        B::elements(self)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<B: BufferMut> BufferMut for &mut B {
+    #[inline]
+    fn elements_mut(&mut self) -> &mut [B::Element] {
+        B::elements_mut(self)
+    }
+}
+
+/// A collective's buffers: one [`BufferMut`] to work in place, or a pair `(input, output)`.
+///
+/// ```
+/// # use allhands::{Allreduce, Sum};
+/// # let world = allhands::Context::from_env()?.world();
+/// let total = world.run(Allreduce::new(vec![1, 2], Sum))?;
+/// let (mine, total) = world.run(Allreduce::new((vec![1, 2], total), Sum))?;
+/// # Ok::<(), allhands::Error>(())
+/// ```
+///
+/// Shared memory can only be an input:
+///
+/// ```compile_fail,E0277
+/// # let world = allhands::Context::from_env().unwrap().world();
+/// world.start(allhands::Allreduce::new(std::sync::Arc::<[f32]>::from([1.0]), allhands::Sum));
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a collective's buffers",
+    note = "pass one writable buffer, such as `&mut [T]` or `Vec<T>`, or a pair `(input, output)` of one element type"
+)]
+pub trait Buffers: sealed::Sealed {
+    /// What they hold.
+    type Element: Element;
+
+    /// The input, unless in place, and the output.
+    #[doc(hidden)]
+    fn sides(&mut self) -> (Option<&[Self::Element]>, &mut [Self::Element]);
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<B: super::BufferMut> Sealed for B {}
+    impl<I, O> Sealed for (I, O) {}
+}
+
+impl<B: BufferMut> Buffers for B {
+    type Element = B::Element;
+
+    #[inline]
+    fn sides(&mut self) -> (Option<&[B::Element]>, &mut [B::Element]) {
+        (None, self.elements_mut())
+    }
+}
+
+impl<I: Buffer, O: BufferMut<Element = I::Element>> Buffers for (I, O) {
+    type Element = I::Element;
+
+    #[inline]
+    fn sides(&mut self) -> (Option<&[I::Element]>, &mut [I::Element]) {
+        (Some(self.0.elements()), self.1.elements_mut())
+    }
+}

@@ -1,0 +1,77 @@
+//! The collectives as values. Each only says how its buffers become an untyped operation; `call` checks them.
+
+mod call;
+mod layout;
+mod moves;
+mod reductions;
+mod signals;
+mod vectors;
+
+pub use layout::Layout;
+pub use moves::{Allgather, Alltoall, Bcast, Gather, Scatter};
+pub use reductions::{Allreduce, Exscan, Reduce, ReduceScatter, ReduceScatterv, Scan};
+pub use signals::{Barrier, Fanin, Fanout};
+pub use vectors::{Allgatherv, Alltoallv, Gatherv, Scatterv};
+
+/// Implements [`Operation`](crate::Operation) for a type with a field `buffers`, given how it fills in a call.
+macro_rules! collective {
+    (
+        $name:ident<$($parameter:ident: $bound:path),*> holds $buffers:ty,
+        |$this:ident, $call:ident| $describe:expr
+    ) => {
+        const _: () = {
+            use allhands_core::{Collective, Request};
+
+            use $crate::collectives::call::{self, Call, Checked};
+            use $crate::{Result, Team};
+
+            impl<$($parameter: $bound),*> call::Describe for $name<$($parameter),*> {
+                const COLLECTIVE: Collective = Collective::$name;
+
+                #[inline(always)]
+                fn describe(&mut self, $call: &mut Call<'_>) -> Checked {
+                    let $this = self;
+                    $describe
+                }
+            }
+
+            impl<$($parameter),*> $crate::operation::Sealed for $name<$($parameter),*> {}
+
+            impl<$($parameter: $bound),*> $crate::Operation for $name<$($parameter),*> {
+                type Buffers = $buffers;
+                type Report = ();
+                type Output = $buffers;
+
+                #[inline]
+                unsafe fn start(&mut self, team: &Team) -> Result<Request> {
+                    // SAFETY: the caller's promise is the same.
+                    unsafe { call::start(self, team) }
+                }
+
+                fn report(&mut self, _: &Request) {}
+
+                #[inline]
+                fn run(&mut self, team: &Team) -> Result<()> {
+                    call::run(self, team)
+                }
+
+                fn check(&mut self, team: &Team) -> Result<()> {
+                    call::check(self, team)
+                }
+
+                fn buffers(&mut self) -> &mut $buffers {
+                    &mut self.buffers
+                }
+
+                fn into_buffers(self) -> $buffers {
+                    self.buffers
+                }
+
+                fn into_output(self, (): ()) -> $buffers {
+                    self.buffers
+                }
+            }
+        };
+    };
+}
+use collective;

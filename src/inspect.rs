@@ -1,0 +1,112 @@
+//! What the library chose and did.
+
+use std::fmt;
+
+use allhands_core::{self as core, Path, algorithms::Choice};
+
+/// The algorithm of a call. It displays as the fields of a tuning rule, such as `knomial:radix=4`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Algorithm(pub(crate) Choice);
+
+impl Algorithm {
+    /// Its name, as in tuning rules.
+    pub fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    /// Its radix, if it has one.
+    pub fn radix(&self) -> Option<usize> {
+        (self.0.radix != 0).then_some(self.0.radix as usize)
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0, f)
+    }
+}
+
+impl fmt::Debug for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// How data reaches a rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// It is this rank.
+    Myself,
+    /// Through shared memory.
+    #[non_exhaustive]
+    SharedMemory {
+        /// Whether the kernel copies large messages straight from one process to the other.
+        single_copy: bool,
+    },
+    /// Through UCX.
+    #[non_exhaustive]
+    Ucx {
+        /// UCX's transports and devices, once the two ranks are connected.
+        lanes: Option<String>,
+    },
+}
+
+impl Transport {
+    pub(crate) fn of(path: Path) -> Self {
+        match path {
+            Path::Myself => Self::Myself,
+            Path::Shm { single_copy } => Self::SharedMemory { single_copy },
+            Path::Ucp { lanes } => Self::Ucx { lanes },
+        }
+    }
+}
+
+/// Named counts of what a context has done, for tests and diagnosis. The names may change between releases.
+///
+/// ```
+/// # let context = allhands::Context::from_env()?;
+/// for (name, count) in context.statistics().iter() {
+///     println!("{name}: {count}");
+/// }
+/// # Ok::<(), allhands::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Statistics(pub(crate) core::Statistics);
+
+impl Statistics {
+    /// The count with this name.
+    pub fn get(&self, name: &str) -> Option<u64> {
+        self.iter().find_map(|(known, count)| (known == name).then_some(count))
+    }
+
+    /// All names and counts.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        let (own, ucp) = (&self.0, self.0.ucp.unwrap_or_default());
+        [
+            ("shm_messages", own.shm_messages),
+            ("single_copies", own.single_copies),
+            ("most_early_bytes", own.most_early_bytes as u64),
+            ("oob_bytes", own.oob_bytes as u64),
+            ("ucx_started", own.ucp.is_some().into()),
+            ("ucx_messages", own.ucp_messages),
+            ("ucx_rendezvous", ucp.rendezvous),
+            ("ucx_progress_calls", ucp.progress_calls),
+            ("endpoints", ucp.endpoints as u64),
+            ("endpoints_by_rank", ucp.by_rank.into()),
+            ("service_endpoints", ucp.service_endpoints as u64),
+            ("service_messages", ucp.service_messages),
+            ("service_progress_calls", ucp.service_progress_calls),
+            ("closes_started", ucp.closes_started as u64),
+            ("closes_started_before_first_wait", ucp.closes_started_before_first_wait as u64),
+            ("closes_forced", ucp.closes_forced as u64),
+        ]
+        .into_iter()
+    }
+}
+
+impl fmt::Debug for Statistics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}

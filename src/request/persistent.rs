@@ -1,0 +1,146 @@
+//! An operation that runs again and again.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use allhands_core as core;
+
+use super::pending::{Pending, Sealed};
+use super::{Failed, Lent};
+use crate::{Error, Operation, Result, Team};
+
+/// An operation that is checked and planned once and runs many times, from [`Team::prepare`].
+///
+/// Each run uses what the buffers hold at its start, and counts as a call of the team. The value is the request
+/// of its latest run: test it, wait for it, or await a `&mut` to it. Dropping it never blocks.
+///
+/// ```
+/// use allhands::{Allreduce, Sum};
+///
+/// # allhands::threads(2, |world| {
+/// let mut step = world.prepare(Allreduce::new(vec![0; 100], Sum))?;
+/// for round in 0..3 {
+///     step.buffers().fill(round);
+///     step.start()?;
+///     // Other work goes here.
+///     step.wait()?;
+///     assert_eq!(step.buffers()[0], round * world.size());
+/// }
+/// # Ok(()) }).unwrap();
+/// ```
+///
+/// The buffers cannot be held across a run:
+///
+/// ```compile_fail,E0499
+/// # let world = allhands::Context::from_env().unwrap().world();
+/// let mut step = world.prepare(allhands::Bcast::new(vec![0], 0)).unwrap();
+/// let buffer = step.buffers();
+/// step.start();
+/// buffer[0] = 1;
+/// ```
+pub struct Persistent<O: Operation + Send + 'static> {
+    /// Until it is consumed.
+    operation: Option<Lent<O>>,
+    /// The latest run, or why there is none.
+    run: Result<core::Request, Option<Error>>,
+    team: Team,
+}
+
+impl<O: Operation + Send + 'static> Persistent<O> {
+    pub(crate) fn new(mut operation: O, team: &Team) -> Result<Self, Failed<O::Buffers>> {
+        match operation.check(team) {
+            Ok(()) => Ok(Self { operation: Some(Lent::new(operation)), run: Err(None), team: team.clone() }),
+            Err(error) => Err(Failed { error, buffers: operation.into_buffers() }),
+        }
+    }
+
+    /// Starts a run. If the one before has not ended, it waits for that first.
+    pub fn start(&mut self) -> Result<&mut Self> {
+        let operation = Self::at_rest(&mut self.run, &mut self.operation);
+        // SAFETY: it borrows nothing, and is next used when the request has ended: through `at_rest`, or by the
+        // engine after `drop`.
+        self.run = unsafe { operation.start(&self.team) }.map_err(Some);
+        match &self.run {
+            Ok(_) => Ok(self),
+            Err(cause) => Err(no_run(cause)),
+        }
+    }
+
+    /// Whether no run is under way, so that [`wait`](Self::wait) returns at once.
+    pub fn test(&mut self) -> bool {
+        self.run.as_mut().map_or(true, |request| request.test().is_some())
+    }
+
+    /// Blocks until the latest run has ended.
+    pub fn wait(&mut self) -> Result<O::Report> {
+        self.wait_end()?;
+        let operation = Self::at_rest(&mut self.run, &mut self.operation);
+        self.run.as_ref().map(|request| operation.report(request)).map_err(no_run)
+    }
+
+    /// Lends the buffers. If a run is under way, it waits for that first.
+    pub fn buffers(&mut self) -> &mut O::Buffers {
+        Self::at_rest(&mut self.run, &mut self.operation).buffers()
+    }
+
+    /// Gives the buffers back. If a run is under way, it waits for that first.
+    pub fn into_buffers(mut self) -> O::Buffers {
+        Self::at_rest(&mut self.run, &mut self.operation);
+        self.operation.take().expect(CONSUMED).into_inner().into_buffers()
+    }
+
+    fn at_rest<'a>(
+        run: &mut Result<core::Request, Option<Error>>,
+        operation: &'a mut Option<Lent<O>>,
+    ) -> &'a mut O {
+        if let Ok(request) = run {
+            // The request keeps its result for `wait`, and a failure also fails the team's later calls.
+            let _ = request.wait();
+        }
+        operation.as_mut().expect(CONSUMED).get()
+    }
+}
+
+const CONSUMED: &str = "only consuming the value takes its operation";
+
+fn no_run(cause: &Option<Error>) -> Error {
+    cause.clone().unwrap_or_else(|| Error::invalid("this persistent operation has never run; start it first"))
+}
+
+impl<O: Operation + Send + 'static> Future for Persistent<O> {
+    type Output = Result<O::Report>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        ready!(self.poll_end(context))?;
+        Poll::Ready(self.wait())
+    }
+}
+
+impl<O: Operation + Send + 'static> Unpin for Persistent<O> {}
+
+impl<O: Operation + Send + 'static> Pending for Persistent<O> {}
+
+impl<O: Operation + Send + 'static> Sealed for Persistent<O> {
+    fn poll_end(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(self.run.as_mut().map_err(|cause| no_run(cause))?).poll(context)
+    }
+
+    fn wait_end(&mut self) -> Result<()> {
+        self.run.as_mut().map_err(|cause| no_run(cause))?.wait()
+    }
+}
+
+impl<O: Operation + Send + 'static> Drop for Persistent<O> {
+    fn drop(&mut self) {
+        if let Ok(request) = std::mem::replace(&mut self.run, Err(None)) {
+            request.detach(Box::new(self.operation.take()));
+        }
+    }
+}
+
+impl<O: Operation + Send + 'static> fmt::Debug for Persistent<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Persistent").field("team", &self.team).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,200 @@
+//! Describes a job, and plays either its launcher or one of its ranks.
+
+use std::cell::Cell;
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+use std::{env, fs};
+
+use allhands::{Context, Team};
+use allhands_core::oob::launcher::{Server, rank_variables};
+
+use super::processes::Processes;
+use super::{FOLDER, JOB, Net, publish};
+
+/// Runs a command in a network namespace that has only loopback.
+const LOOPBACK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/yardstick/loopback");
+
+thread_local! {
+    /// How many jobs the running test has reached.
+    static JOBS: Cell<usize> = const { Cell::new(0) };
+}
+
+#[must_use]
+pub struct Job {
+    size: usize,
+    net: Net,
+    /// For one rank, or for all.
+    variables: Vec<(Option<usize>, String, String)>,
+    wrappers: Vec<(usize, Vec<String>)>,
+    dying: Vec<usize>,
+    limit: Duration,
+    mpirun: bool,
+}
+
+/// How a job's processes ended: one for each rank, or else mpirun alone.
+pub struct Outcome {
+    pub statuses: Vec<ExitStatus>,
+    /// What each printed, on both streams.
+    pub outputs: Vec<String>,
+}
+
+impl Job {
+    pub fn new(size: usize, net: Net) -> Self {
+        let limit = Duration::from_secs(150);
+        Self { size, net, variables: vec![], wrappers: vec![], dying: vec![], limit, mpirun: false }
+    }
+
+    /// Sets a variable on all ranks. An empty value removes it.
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.variables.push((None, name.into(), value.to_string()));
+        self
+    }
+
+    /// The same on one rank.
+    pub fn rank_env(mut self, rank: usize, name: &str, value: impl ToString) -> Self {
+        self.variables.push((Some(rank), name.into(), value.to_string()));
+        self
+    }
+
+    /// Starts a rank through a command that runs its arguments, such as `nsenter`.
+    pub fn wrap(mut self, rank: usize, command: &[&str]) -> Self {
+        self.wrappers.push((rank, command.iter().map(|&word| word.into()).collect()));
+        self
+    }
+
+    /// Expects this rank to be killed, to panic or to exit before the end of its body.
+    pub fn dies(mut self, rank: usize) -> Self {
+        self.dying.push(rank);
+        self
+    }
+
+    /// Sets the time after which the watchdog kills the job and fails the test.
+    pub fn limit(self, limit: Duration) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Has Open MPI's `mpirun` start the ranks, all with the variables of rank 0. See [`Self::has_mpirun`].
+    pub fn under_mpirun(self) -> Self {
+        Self { mpirun: true, ..self }
+    }
+
+    /// Whether there is an `mpirun`, and a network namespace to keep it in.
+    pub fn has_mpirun() -> bool {
+        Command::new(LOOPBACK).args(["mpirun", "--version"]).output().is_ok_and(|it| it.status.success())
+    }
+
+    /// Runs `body` on each rank's world, and then closes its context, which must succeed.
+    ///
+    /// It returns the outcome in the test's own process, and `None` in the ranks of later jobs.
+    #[track_caller]
+    pub fn run(self, body: impl FnOnce(&Team)) -> Option<Outcome> {
+        self.run_bare(|_| {
+            let context = Context::from_env().unwrap();
+            body(&context.world());
+            context.close().unwrap();
+        })
+    }
+
+    /// As [`run`](Self::run), but `body` gets only its rank, and creates any context itself.
+    #[track_caller]
+    pub fn run_bare(self, body: impl FnOnce(usize)) -> Option<Outcome> {
+        let number = JOBS.replace(JOBS.get() + 1).to_string();
+        match env::var(JOB) {
+            Err(_) => Some(self.launch(&number)),
+            Ok(own) if own != number => None,
+            Ok(_) => {
+                let rank =
+                    env::var(if self.mpirun { "OMPI_COMM_WORLD_RANK" } else { "HARNESS_RANK" }).unwrap();
+                body(rank.parse().unwrap());
+                publish(&format!("finished-{rank}"), "");
+                std::process::exit(0)
+            }
+        }
+    }
+
+    /// Runs another program as each rank.
+    #[track_caller]
+    pub fn run_program(self, program: &Path) -> Outcome {
+        self.supervise(&[program.to_str().unwrap()], None)
+    }
+
+    #[track_caller]
+    fn launch(&self, number: &str) -> Outcome {
+        let (binary, thread) = (env::current_exe().unwrap(), std::thread::current());
+        let test = thread.name().expect("a job is started from its test's own thread");
+        self.supervise(&[binary.to_str().unwrap(), test, "--exact", "--nocapture", "--quiet"], Some(number))
+    }
+
+    #[track_caller]
+    fn supervise(&self, program: &[&str], number: Option<&str>) -> Outcome {
+        let folder = tempfile::tempdir().unwrap();
+        let server = Server::on_loopback().unwrap();
+        let mut processes = Processes::new(folder.path());
+        for rank in 0..if self.mpirun { 1 } else { self.size } {
+            let mut command = self.command(rank, program, &server);
+            processes.spawn(command.env(FOLDER, folder.path()).envs(number.map(|number| (JOB, number))));
+        }
+        let finished =
+            |rank| number.is_none() || fs::exists(folder.path().join(format!("finished-{rank}"))).unwrap();
+        let mut faults = Vec::new();
+        let in_time = processes.wait(self.limit, |rank, status| {
+            server.rank_ended(rank, &status.to_string());
+            let survived =
+                status.success() && if self.mpirun { (0..self.size).all(finished) } else { finished(rank) };
+            match (survived, self.dying.contains(&rank)) {
+                (true, true) => faults.push(format!("rank {rank} should have died")),
+                (false, false) => faults.push(format!("rank {rank} ended early or badly ({status})")),
+                _ => {}
+            }
+            faults.is_empty()
+        });
+        if !in_time && faults.is_empty() {
+            faults.push(format!("it still ran after {:?}", self.limit));
+        }
+        let (statuses, outputs) = processes.finish();
+        if !faults.is_empty() {
+            for (rank, (status, output)) in statuses.iter().zip(&outputs).enumerate() {
+                println!("---- rank {rank}, {status} ----\n{}", output.replace("running 1 test", "").trim());
+            }
+            let Self { size, net, variables, .. } = self;
+            panic!("the job of {size} ranks over {net:?} with {variables:?} failed: {}", faults.join("; "));
+        }
+        Outcome { statuses, outputs }
+    }
+
+    fn command(&self, rank: usize, program: &[&str], server: &Server) -> Command {
+        let size = self.size.to_string();
+        let mut words: Vec<&str> = match self.mpirun {
+            true => vec![LOOPBACK, "mpirun", "--oversubscribe", "-n", &size],
+            false => {
+                self.wrappers.iter().filter(|it| it.0 == rank).flat_map(|it| &it.1).map(|it| &**it).collect()
+            }
+        };
+        words.extend(program);
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]);
+        for (name, _) in env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"ALLHANDS_") && name != "ALLHANDS_UCX_PATH" {
+                command.env_remove(name);
+            }
+        }
+        command.env("UCX_NET_DEVICES", "lo").env("HARNESS_RANK", rank.to_string());
+        if !self.mpirun {
+            command.envs(rank_variables(server, rank, self.size));
+        }
+        match self.net {
+            Net::Shm => &mut command,
+            Net::Tcp => command.env("ALLHANDS_SHM", "off"),
+            Net::Mixed => command.env("ALLHANDS_NODE_ID", self.net.host(rank).to_string()),
+        };
+        for (_, name, value) in self.variables.iter().filter(|it| it.0.is_none_or(|only| only == rank)) {
+            if value.is_empty() {
+                command.env_remove(name)
+            } else {
+                command.env(name, value)
+            };
+        }
+        command
+    }
+}

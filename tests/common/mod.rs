@@ -1,0 +1,121 @@
+//! Runs a test's body as the ranks of a job, each in a process of its own.
+//!
+//! ```text
+//! #[test]
+//! fn ranks_are_counted() {
+//!     for net in Net::ALL {
+//!         Job::new(3, net).run(|world| {
+//!             let mut ranks = [1];
+//!             world.allreduce(&mut ranks, Sum).unwrap();
+//!             assert_eq!(ranks, [3]);
+//!         });
+//!     }
+//! }
+//! ```
+//!
+//! Each rank is this test binary, running this one test again. It passes over the test's earlier jobs, runs the
+//! body of its own, and exits. So the code around the jobs runs in every rank too: it must reach the same jobs
+//! in the same order, and should leave side effects to [`is_parent`].
+
+#![allow(dead_code, reason = "each binary that includes the harness uses a part of it")]
+
+mod job;
+mod processes;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use allhands::{Team, Transport};
+#[allow(unused_imports, reason = "as above")]
+pub use job::{Job, Outcome};
+
+const JOB: &str = "HARNESS_JOB";
+const FOLDER: &str = "HARNESS_FOLDER";
+
+/// How a job's ranks are connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Net {
+    /// All share memory.
+    Shm,
+    /// All use TCP on loopback.
+    Tcp,
+    /// They play the hosts A, B, B, A, C, A, B, B, A, C and so on: uneven, and out of order.
+    Mixed,
+}
+
+impl Net {
+    pub const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Mixed];
+
+    /// Equal for world ranks that share memory.
+    pub fn host(self, rank: usize) -> usize {
+        match self {
+            Self::Shm => 0,
+            Self::Tcp => rank,
+            Self::Mixed => [0, 1, 1, 0, 2][rank % 5],
+        }
+    }
+
+    /// Asserts that each rank is reached as this net promises.
+    pub fn assert_connects(self, world: &Team) {
+        for peer in 0..world.size() {
+            let (transport, near) =
+                (world.transport(peer).unwrap(), self.host(peer) == self.host(world.rank()));
+            let is_right = match &transport {
+                Transport::Myself => peer == world.rank(),
+                Transport::SharedMemory { .. } => near,
+                Transport::Ucx { lanes, .. } => !near && lanes.as_ref().is_none_or(|it| it.contains("tcp")),
+                _ => false,
+            };
+            assert!(is_right, "under {self:?}, rank {peer} is reached by {transport:?}");
+        }
+    }
+}
+
+/// Whether this process is the test itself, and not one of its ranks.
+pub fn is_parent() -> bool {
+    std::env::var_os(JOB).is_none()
+}
+
+/// A file in a folder that the ranks of the running job share, and that is removed after it.
+pub fn shared_file(name: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os(FOLDER).expect("only ranks have a folder")).join(name)
+}
+
+/// Tells the job's other ranks something, behind the library's back.
+pub fn publish(name: &str, data: impl AsRef<[u8]>) {
+    let draft = shared_file(&format!("{name}.{}", std::process::id()));
+    std::fs::write(&draft, data).unwrap();
+    std::fs::rename(draft, shared_file(name)).unwrap();
+}
+
+/// Sleeps, outside the library, until a rank has published `name`.
+pub fn lookup(name: &str) -> Vec<u8> {
+    loop {
+        match std::fs::read(shared_file(name)) {
+            Ok(data) => return data,
+            Err(_) => std::thread::sleep(Duration::from_millis(2)),
+        }
+    }
+}
+
+/// One of the statistics of a team's context.
+pub fn count(team: &Team, name: &str) -> u64 {
+    team.context().statistics().get(name).unwrap_or_else(|| panic!("there is no count named {name}"))
+}
+
+/// Says that this test cannot run here, in a way that the test runner does not hide.
+pub fn skip(why: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    writeln!(std::io::stderr(), "\nSKIPPED {test}: {why}").unwrap();
+}
+
+/// Asserts that a result is this variant of `Error`, with each of these texts in its message.
+#[macro_export]
+macro_rules! assert_fails {
+    ($result:expr, $variant:ident $(, $text:expr)* $(,)?) => {{
+        let error = allhands::Error::from($result.err().expect("the call must fail"));
+        assert!(matches!(error, allhands::Error::$variant { .. }), "not {}: {error}", stringify!($variant));
+        $(assert!(error.to_string().contains(&*$text), "{:?} is missing from: {error}", $text);)*
+    }};
+}

@@ -1,0 +1,6 @@
+//! The library as its users see it, with real processes for ranks. One binary, since each costs a link.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod launching;
