@@ -33,6 +33,8 @@ impl Call {
     pub const REFUSED: u8 = 16;
     /// The library made it, to set up a team.
     pub const SETUP: u8 = 32;
+    /// It is the first stage of an alltoall on a window.
+    pub const ONESIDED: u8 = 128;
 
     /// # Safety
     /// The operation's reduction is valid.
@@ -97,6 +99,9 @@ impl fmt::Display for Call {
         }
         if self.has(Self::SETUP) {
             return f.write_str("the creation of a team");
+        }
+        if self.has(Self::ONESIDED) {
+            return f.write_str("alltoall(on a window)");
         }
         let builtin =
             Datatype::from_u8(self.datatype).zip(Op::from_u8(self.op)).filter(|_| self.has(Self::BUILTIN));

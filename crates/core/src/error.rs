@@ -52,6 +52,16 @@ pub enum Error {
     #[error("{message}")]
     #[non_exhaustive]
     Revoked { message: String },
+    /// A message was too long for its buffer, or not a whole number of elements. The team is not revoked.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Truncated {
+        /// The message's length in bytes.
+        sent: usize,
+        /// The buffer's length in bytes.
+        room: usize,
+        message: String,
+    },
     /// The context is closed, or belongs to the process that this one was forked from.
     #[error("{message}")]
     #[non_exhaustive]

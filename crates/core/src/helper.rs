@@ -77,7 +77,7 @@ impl Drop for Helper {
 }
 
 /// Runs `spawn` with signals blocked, so that the new thread never takes one meant for the application.
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: both sets are plain data that these calls fill, and only this thread's mask changes.
     unsafe {
         let (mut all, mut before) = (mem::zeroed(), mem::zeroed());

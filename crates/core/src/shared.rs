@@ -28,6 +28,8 @@ thread_local! {
 pub(crate) struct Shared {
     engine: Mutex<Engine>,
     forks: u32,
+    /// Held by the thread that runs handlers.
+    pub turn: Mutex<crate::handlers::Buffers>,
     /// Counts the application's calls, which tells the helper whether it is away.
     pub calls: AtomicU32,
     /// Whether a call that only reports finished operations has anything to do.
@@ -84,6 +86,7 @@ impl Shared {
         Ok(Self {
             engine: Mutex::new(engine),
             forks: FORKS.load(Relaxed),
+            turn: Mutex::default(),
             calls: AtomicU32::new(0),
             reporting: AtomicBool::new(false),
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,

@@ -17,8 +17,9 @@ use crate::{Context, Error, Operation, Path, Request, Result};
 ///
 /// Operations match across ranks by the order in which they start on the team.
 pub struct Team {
-    shared: Arc<Shared>,
-    slot: TeamSlot,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) slot: TeamSlot,
+    pub(crate) id: u64,
     rank: usize,
     roster: Arc<Roster>,
     /// The world belongs to the context, not to its handles.
@@ -41,6 +42,7 @@ impl Team {
         Self {
             shared: Arc::clone(context.shared()),
             slot,
+            id: context.shared().enter().map_or(0, |engine| engine.teams[slot].id),
             rank,
             roster,
             is_world: true,
@@ -64,6 +66,7 @@ impl Team {
         Ok(Self {
             shared: Arc::clone(&self.shared),
             slot,
+            id,
             rank,
             roster,
             is_world: false,

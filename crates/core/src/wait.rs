@@ -16,7 +16,7 @@ const LEAST_YIELDS: u32 = 32;
 
 thread_local! {
     static POLLING: Cell<bool> = const { Cell::new(false) };
-    static WAKER: Waker = Waker::from(Arc::new(Unpark(thread::current())));
+    static WAKER: Waker = waker_of(thread::current());
 }
 
 struct Unpark(Thread);
@@ -25,6 +25,10 @@ impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
         self.0.unpark();
     }
+}
+
+pub(crate) fn waker_of(thread: Thread) -> Waker {
+    Waker::from(Arc::new(Unpark(thread)))
 }
 
 /// Measures how long nothing has happened.
@@ -58,8 +62,7 @@ pub(crate) fn is_polling() -> bool {
 /// Calls `register` with a waker for this thread, and sleeps until it is woken unless that returns a value.
 pub(crate) fn sleep<T>(register: impl FnOnce(&Waker) -> Poll<T>) -> Poll<T> {
     // While the thread's locals are being destroyed, a fresh waker has to do.
-    let waker =
-        WAKER.try_with(Waker::clone).unwrap_or_else(|_| Waker::from(Arc::new(Unpark(thread::current()))));
+    let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| waker_of(thread::current()));
     let outcome = register(&waker);
     if outcome.is_pending() {
         thread::park();

@@ -44,8 +44,25 @@ const STATUS: u8 = 5;
 const REVOKE: u8 = 6;
 const GOODBYE: u8 = 7;
 const FAREWELL: u8 = 8;
+/// The kinds from this one up are the post's.
+pub(crate) const FIRST_LETTER: u8 = 32;
 
 impl Header {
+    #[inline(always)]
+    pub fn letter(kind: u8, key: Key, value: usize, signature: u32) -> RawHeader {
+        bytemuck::cast(Self { key, word: u64::from(kind) << 56 | value as u64 & u64::MAX >> 8, signature })
+    }
+
+    #[inline(always)]
+    pub fn kind(&self) -> u8 {
+        (self.word >> 56) as u8
+    }
+
+    #[inline(always)]
+    pub fn is_letter(&self) -> bool {
+        self.kind() >= FIRST_LETTER
+    }
+
     #[inline(always)]
     pub fn data(key: Key, signature: u32, remaining: usize) -> RawHeader {
         bytemuck::cast(Self { key, word: remaining as u64, signature })
@@ -58,7 +75,7 @@ impl Header {
 
     #[inline(always)]
     pub fn is_data(&self) -> bool {
-        (self.word >> 56) as u8 == DATA
+        self.kind() == DATA
     }
 
     #[inline(always)]

@@ -118,10 +118,10 @@ impl Drop for Open {
     fn drop(&mut self) {
         let Ok(mut engine) = self.shared.enter() else { return std::mem::forget(self.oob.take()) };
         engine.closing = true;
-        if !engine.tasks.active.is_empty() {
+        if !engine.is_idle() {
             engine.abandon_teams("closed its context");
         }
-        while !engine.tasks.active.is_empty() {
+        while !engine.is_idle() {
             engine.sweep();
         }
         drop(engine);
@@ -143,7 +143,7 @@ impl Engine {
         for peer in self.io.peers.ids() {
             self.examine_early_messages(peer);
         }
-        self.tasks.active.is_empty() && !self.teams.has_suspicions()
+        self.is_idle() && !self.teams.has_suspicions()
     }
 
     /// Returns whether the close is forced.

@@ -32,6 +32,21 @@ pub(super) struct Compiled {
 }
 
 impl Compiled {
+    /// For plain messages to and from one peer, which is its rank 0.
+    pub fn bare(peer: PeerId) -> Self {
+        Self {
+            call: Call::default(),
+            signature: 0,
+            schedule: Schedule::default(),
+            kernel: None,
+            members: Rc::new([peer]),
+            grain: 1,
+            remote: false,
+            choice: Choice { algorithm: algorithms::Algorithm::Flat, radix: 0, segment: 0, depth: 1 },
+            extents: Default::default(),
+        }
+    }
+
     pub fn is_setup(&self) -> bool {
         self.call.has(Call::SETUP)
     }
@@ -96,7 +111,7 @@ impl TeamState {
             self.shape(call, operation, settings).map_err(|cause| Error::invalid(refusal(&cause)))?;
         // The user's rules must not be able to switch off what the library itself needs.
         let no_rules = algorithms::Tuning::default();
-        let tuning = if call.has(Call::SETUP) { &no_rules } else { &self.roster.tuning };
+        let tuning = if call.has(Call::SETUP | Call::ONESIDED) { &no_rules } else { &self.roster.tuning };
         let select = |shape, tuning| {
             algorithms::select(shape, &self.topology, tuning)
                 .map_err(|cause| Error::unsupported(refusal(&cause)))

@@ -200,6 +200,7 @@ impl Engine {
             }
         }
         (team.failure, team.suspicion) = (Some(Rc::new(failure)), None);
+        self.post.unsettle();
         self.io.flush();
     }
 }

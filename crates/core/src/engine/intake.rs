@@ -4,12 +4,14 @@ use allhands_tl_ucp::{Offer, Sink};
 
 use super::Engine;
 use super::peers::{Gone, Parcel, PeerId, Peers, Route};
+use super::post::Post;
 use super::tasks::Tasks;
 use crate::wire::{Header, RawHeader};
 
 struct Intake<'a> {
     peers: &'a mut Peers,
     tasks: &'a mut Tasks,
+    post: &'a mut Post,
 }
 
 impl Intake<'_> {
@@ -23,6 +25,9 @@ impl Intake<'_> {
 impl Sink for Intake<'_> {
     fn message(&mut self, source: u64, header: &RawHeader, payload: &[u8]) {
         let (from, header) = (self.sender(source), Header::read(header));
+        if header.is_letter() {
+            return self.post.accept(self.peers, from, &header, payload);
+        }
         if !header.is_data() {
             return self.peers.hear(from, &header, payload);
         }
@@ -30,6 +35,9 @@ impl Sink for Intake<'_> {
             && task.run.deliver(from, self.peers[from].arrivals, &header, payload)
         {
             task.watch.moved = true;
+            return self.peers.consumed(from, payload.len());
+        }
+        if self.post.deliver(from, self.peers[from].arrivals, &header, payload) {
             return self.peers.consumed(from, payload.len());
         }
         self.peers.keep_bytes(from, header, payload);
@@ -57,6 +65,6 @@ impl Sink for Intake<'_> {
 impl Engine {
     pub(super) fn poll_network(&mut self) -> bool {
         let Some(ucp) = &mut self.io.ucp else { return false };
-        ucp.progress(&mut Intake { peers: &mut self.io.peers, tasks: &mut self.tasks })
+        ucp.progress(&mut Intake { peers: &mut self.io.peers, tasks: &mut self.tasks, post: &mut self.post })
     }
 }

@@ -7,6 +7,7 @@
 //! | [`outbound`], [`inbound`] | one message's way out and in; with [`run`], all that touches buffers |
 //! | [`peers`], [`io`], [`intake`] | queues, credit and transports |
 //! | [`teams`], [`control`], [`watch`] | teams, and finding and spreading their failures |
+//! | [`post`] | point-to-point messages and remote memory |
 
 mod cache;
 mod control;
@@ -15,6 +16,7 @@ mod intake;
 mod io;
 mod outbound;
 mod peers;
+mod post;
 mod run;
 mod tasks;
 mod teams;
@@ -27,9 +29,10 @@ use allhands_algorithms::Collective;
 
 pub use self::io::{Path, Statistics};
 pub(crate) use self::peers::{PeerId, Route};
+pub(crate) use self::post::{Event, Trigger};
 pub(crate) use self::tasks::{Deferred, Notify, Ticket};
 pub(crate) use self::teams::{Member, Roster, TeamSlot};
-use self::{io::Io, run::Job, tasks::Tasks, teams::Teams};
+use self::{io::Io, post::Post, run::Job, tasks::Tasks, teams::Teams};
 use crate::call::Call;
 use crate::helper::Descriptors;
 use crate::settings::Values;
@@ -50,6 +53,7 @@ pub(crate) struct Engine {
     pub io: Io,
     pub teams: Teams,
     pub tasks: Tasks,
+    pub post: Post,
     pub deferred: Deferred,
     /// Wakers to wake at a time.
     pub alarms: Vec<(Instant, Waker)>,
@@ -69,6 +73,7 @@ impl Engine {
             closing: false,
             teams: Teams::default(),
             tasks: Tasks::default(),
+            post: Post::default(),
             deferred: Deferred::default(),
             alarms: Vec::new(),
             idle: 0,
@@ -116,7 +121,7 @@ impl Engine {
     }
 
     #[cold]
-    fn refusal(&mut self, slot: TeamSlot, call: Call) -> Error {
+    fn refusal(&mut self, slot: TeamSlot, call: impl std::fmt::Display) -> Error {
         let team = &mut self.teams[slot];
         let subject = team.subject(call, None);
         match team.failure.as_ref().filter(|_| !self.closing) {
@@ -158,10 +163,17 @@ impl Engine {
         self.idle.is_multiple_of(if self.crowded { 4 } else { 256 })
     }
 
+    /// The same for a caller that has found nothing to do by other means.
+    pub fn note_idleness(&mut self) -> bool {
+        self.idle = self.idle.wrapping_add(1);
+        self.is_wasting_the_core()
+    }
+
     /// Gives each task a turn. Only the peers that they wait for are looked at.
     fn pass(&mut self) -> bool {
         let mut moved = self.tasks.remote > 0 && self.poll_network();
         if self.io.peers.has_mail() {
+            self.post.busy |= !self.io.peers.letters.is_empty();
             moved |= self.handle_mail();
         }
         let mut position = 0;
@@ -181,6 +193,9 @@ impl Engine {
                 Err(fault) => self.fail(index, *fault),
             }
         }
+        if self.post.busy {
+            moved |= self.serve();
+        }
         // A message at the head of a queue that no task has taken hides those behind it.
         while let Some(peer) = self.io.obstructed.pop() {
             self.io.peers[peer].obstructed = false;
@@ -194,6 +209,7 @@ impl Engine {
     /// Takes in what all peers have sent, and gives each task a turn. Returns whether anything happened.
     pub fn sweep(&mut self) -> bool {
         let polled = self.tasks.remote == 0 && self.poll_network();
+        self.post.busy |= self.post.in_use;
         let passed = self.pass();
         let drained = self.io.drain_all();
         (drained && self.pass()) | polled | passed | drained
@@ -222,6 +238,9 @@ impl Engine {
 
     /// Spends the ticket, and keeps `buffers` until the operation has ended.
     pub fn detach(&mut self, ticket: Ticket, buffers: Option<Box<dyn Send>>) {
+        if self.tasks[ticket.index()].postal {
+            self.withdraw_receive(ticket);
+        }
         self.tasks.notify(ticket, Notify::Drop(buffers), &mut self.deferred);
     }
 
@@ -240,7 +259,7 @@ impl Engine {
 
     /// Lists what to sleep on. False if an event could be missed, so that the sleep must be short.
     pub fn prepare_to_sleep(&mut self, descriptors: &mut Descriptors) -> bool {
-        let busy = !self.tasks.active.is_empty() || self.io.peers.has_mail();
+        let busy = !self.tasks.active.is_empty() || self.io.peers.has_mail() || self.post.in_use;
         let stopping = self.tasks.active.iter().any(|&index| self.tasks[index].error.is_some());
         self.io.prepare_to_sleep(busy, descriptors) && !stopping
     }

@@ -16,6 +16,8 @@ use crate::wire::{Control, Header, Key};
 pub(super) const OVERHEAD: usize = 256;
 /// How many buffers of early messages are kept for reuse.
 const SPARE_BUFFERS: usize = 256;
+/// Larger ones are not kept. No piece comes near this.
+const LARGEST_SPARE: usize = 1 << 20;
 
 /// An index into the table of peers. In a context with an out-of-band channel it is the rank.
 pub(crate) type PeerId = u32;
@@ -75,6 +77,8 @@ pub(crate) struct Peers {
     by_id: HashMap<u64, PeerId>,
     /// Control messages to act on.
     pub(super) inbox: VecDeque<(PeerId, Control)>,
+    /// The post's messages that code which waited for something else has set aside.
+    pub(super) letters: VecDeque<(PeerId, Header, Vec<u8>)>,
     /// The peers whose outbox is not empty.
     pub(super) writing: Vec<PeerId>,
     /// Messages that belong to another call than ours.
@@ -108,6 +112,7 @@ impl Peers {
             table: Vec::new(),
             by_id: HashMap::new(),
             inbox: VecDeque::new(),
+            letters: VecDeque::new(),
             writing: Vec::new(),
             strays: Vec::new(),
             spare: Vec::with_capacity(SPARE_BUFFERS),
@@ -148,7 +153,10 @@ impl Peers {
 
     #[inline(always)]
     pub fn has_mail(&self) -> bool {
-        !(self.inbox.is_empty() && self.writing.is_empty() && self.strays.is_empty())
+        !(self.inbox.is_empty()
+            && self.writing.is_empty()
+            && self.strays.is_empty()
+            && self.letters.is_empty())
     }
 
     /// Queues a control message. There is always room.
@@ -179,11 +187,21 @@ impl Peers {
 
     /// Keeps a copy of a piece that came early.
     pub(super) fn keep_bytes(&mut self, from: PeerId, header: Header, payload: &[u8]) {
-        let mut bytes = self.spare.pop().unwrap_or_default();
-        bytes.extend_from_slice(payload);
+        let bytes = self.hold(payload);
+        self.keep(from, header, Parcel::Bytes(bytes));
+    }
+
+    /// A copy that counts as early bytes until it is recycled.
+    pub(super) fn hold(&mut self, payload: &[u8]) -> Vec<u8> {
         self.early_bytes += payload.len();
         self.most_early_bytes = self.most_early_bytes.max(self.early_bytes);
-        self.keep(from, header, Parcel::Bytes(bytes));
+        self.copy_of(payload)
+    }
+
+    pub(super) fn copy_of(&mut self, payload: &[u8]) -> Vec<u8> {
+        let mut bytes = self.spare.pop().unwrap_or_default();
+        bytes.extend_from_slice(payload);
+        bytes
     }
 
     pub(super) fn keep(&mut self, from: PeerId, header: Header, parcel: Parcel) {
@@ -192,18 +210,26 @@ impl Peers {
     }
 
     /// Takes back the copy of an early piece.
-    pub(super) fn recycle(&mut self, from: PeerId, mut bytes: Vec<u8>) {
+    pub(super) fn recycle(&mut self, from: PeerId, bytes: Vec<u8>) {
         self.consumed(from, bytes.len());
         self.early_bytes -= bytes.len();
-        if self.spare.len() < SPARE_BUFFERS {
+        self.spare_buffer(bytes);
+    }
+
+    pub(super) fn spare_buffer(&mut self, mut bytes: Vec<u8>) {
+        if self.spare.len() < SPARE_BUFFERS && bytes.capacity() <= LARGEST_SPARE {
             bytes.clear();
             self.spare.push(bytes);
         }
     }
 
-    /// Takes in a control message. Those of flow control act at once.
+    /// Takes in a letter or a control message. Those of flow control act at once.
     #[cold]
     pub(super) fn hear(&mut self, from: PeerId, header: &Header, payload: &[u8]) {
+        if header.is_letter() {
+            let copy = self.copy_of(payload);
+            return self.letters.push_back((from, *header, copy));
+        }
         let peer = &mut self.table[from as usize];
         match Control::decode(header, payload) {
             Some(Control::Credit(bytes)) => peer.credit = peer.credit.saturating_add_unsigned(bytes),

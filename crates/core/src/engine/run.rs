@@ -102,6 +102,9 @@ pub(super) struct Segment {
 }
 
 impl Segment {
+    /// For a message that belongs to no plan.
+    pub const NONE: Self = Self { stage: 0, number: 0, bases: [ptr::null_mut(); 3] };
+
     #[inline(always)]
     pub fn plan<'a>(&self, job: &'a Job) -> &'a Plan {
         &job.plan.schedule.stages[self.stage].plan
@@ -130,9 +133,8 @@ struct Lane {
 
 impl Lane {
     fn new() -> Self {
-        let segment = Segment { stage: 0, number: 0, bases: [ptr::null_mut(); 3] };
         Self {
-            segment,
+            segment: Segment::NONE,
             busy: false,
             next_round: 0,
             sends: Vec::new(),

@@ -18,6 +18,13 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ticket(usize);
 
+impl Ticket {
+    #[inline(always)]
+    pub(super) fn index(self) -> usize {
+        self.0
+    }
+}
+
 /// What happens when a task ends.
 #[derive(Default)]
 pub(crate) enum Notify {
@@ -65,6 +72,8 @@ pub(crate) struct Task {
     pub(super) watch: Watch,
     ended: bool,
     remote: bool,
+    /// Whether it stands for an operation of the post, and so has no job and is never among the active ones.
+    pub(super) postal: bool,
     notify: Notify,
 }
 
@@ -129,11 +138,28 @@ impl Tasks {
     #[inline(always)]
     pub(super) fn activate(&mut self, index: usize, timeout: Option<Duration>) -> Ticket {
         let task = &mut self.table[index];
-        task.ended = false;
+        (task.ended, task.postal) = (false, false);
         task.watch.reset(timeout.and_then(|limit| Some((Instant::now().checked_add(limit)?, limit))));
         self.remote += usize::from(task.remote);
         self.active.push_back(index);
         Ticket(index)
+    }
+
+    /// A ticket for an operation of the post.
+    #[inline(always)]
+    pub(super) fn open(&mut self, remote: bool) -> Ticket {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        let task = &mut self.table[index];
+        (task.ended, task.postal, task.remote) = (false, true, remote);
+        self.remote += usize::from(remote);
+        Ticket(index)
+    }
+
+    /// Ends an operation of the post.
+    #[inline(always)]
+    pub(super) fn close(&mut self, Ticket(index): Ticket, error: Option<Error>, deferred: &mut Deferred) {
+        self.table[index].error = error;
+        self.end(index, deferred);
     }
 
     /// Ends the task at this position among the active ones, and returns its team.
@@ -143,9 +169,16 @@ impl Tasks {
         let index = index.expect("the task is active");
         let task = &mut self.table[index];
         task.run.end(io);
+        let team = task.team;
+        self.end(index, deferred);
+        team
+    }
+
+    #[inline(always)]
+    fn end(&mut self, index: usize, deferred: &mut Deferred) {
+        let task = &mut self.table[index];
         task.ended = true;
         self.remote -= usize::from(task.remote);
-        let team = task.team;
         match task.notify {
             Notify::Nobody => {}
             Notify::Report(token) => {
@@ -154,7 +187,6 @@ impl Tasks {
             }
             _ => self.announce(index, deferred),
         }
-        team
     }
 
     fn announce(&mut self, index: usize, deferred: &mut Deferred) {

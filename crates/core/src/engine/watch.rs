@@ -59,6 +59,7 @@ impl Engine {
             self.examine_early_messages(peer);
         }
         self.settle_suspicions(now);
+        self.tend_post(now);
         // What was taken in last must have had its turn before any task is judged.
         self.pass();
         for position in 0..self.tasks.active.len() {

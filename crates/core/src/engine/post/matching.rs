@@ -1,0 +1,277 @@
+//! Messages meet receives: each takes the oldest of the other kind that fits.
+
+use std::collections::VecDeque;
+use std::ptr;
+use std::time::Instant;
+
+use allhands_algorithms::Rank;
+use hashbrown::{HashMap, HashSet};
+
+use super::access::Target;
+use super::letter::{Kind, Letter, Promise};
+use super::operations::{Cause, Part};
+use super::{Post, is_self};
+use crate::engine::peers::{PeerId, Peers};
+use crate::engine::{Engine, Ticket};
+use crate::transfer::{Incoming, Landing, Status};
+
+/// All about a message but its bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Envelope {
+    pub kind: Kind,
+    pub team: u64,
+    pub from: PeerId,
+    pub status: Status,
+    /// Its place in the order of arrival.
+    serial: u64,
+}
+
+/// A message that came before anybody asked for it.
+pub(super) struct Arrival {
+    pub envelope: Envelope,
+    /// What came in the letter.
+    pub bytes: Vec<u8>,
+    pub body: Option<Promise>,
+    /// How long an active message's header is.
+    pub split: usize,
+    /// Whether its sender has spent credit on it.
+    pub credited: bool,
+}
+
+impl Arrival {
+    /// Gives up the room that it takes.
+    #[inline]
+    pub fn release(self, peers: &mut Peers) {
+        match self.credited {
+            true => peers.recycle(self.envelope.from, self.bytes),
+            false => peers.spare_buffer(self.bytes),
+        }
+    }
+}
+
+/// A receive or a probe that waits.
+#[derive(Clone, Copy)]
+pub(super) struct Posted {
+    pub part: Part,
+    pub kind: Kind,
+    pub incoming: Incoming,
+}
+
+impl Posted {
+    #[inline(always)]
+    fn takes(&self, envelope: &Envelope) -> bool {
+        self.kind == envelope.kind && envelope.fits(self.incoming.from, self.incoming.tag)
+    }
+
+    #[inline(always)]
+    fn is_probe(&self) -> bool {
+        matches!(self.incoming.into, Landing::Probe)
+    }
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub fn fits(&self, from: Option<usize>, tag: Option<u64>) -> bool {
+        from.is_none_or(|rank| rank == self.status.source) && tag.is_none_or(|tag| tag == self.status.tag)
+    }
+}
+
+/// The message that a receive has taken, in case its request is dropped and it must be given back.
+#[derive(Clone, Copy)]
+pub(super) struct Receipt {
+    envelope: Envelope,
+    bytes: *const u8,
+    whole: bool,
+    abandoned: bool,
+}
+
+/// The post's side of a team.
+#[derive(Default)]
+pub(super) struct Mailbox {
+    pub posted: VecDeque<Posted>,
+    /// Active messages stay here only while they have no handler.
+    pub arrived: VecDeque<Arrival>,
+    /// How many messages are on their way to receives that were dropped. Until they are back in their place
+    /// nothing is matched, since it could overtake them.
+    pub returning: usize,
+    /// The ranks that have dropped the team.
+    pub absent: HashSet<Rank>,
+    pub targets: HashMap<Rank, Target>,
+    /// When stuck operations next ask their peers.
+    pub next_query: Option<Instant>,
+    /// Whether the team has ever existed here.
+    pub known: bool,
+}
+
+impl Mailbox {
+    /// Puts a message back in the order of arrival.
+    pub fn insert(&mut self, arrival: Arrival) {
+        let position = self.arrived.partition_point(|it| it.envelope.serial < arrival.envelope.serial);
+        self.arrived.insert(position, arrival);
+    }
+}
+
+impl Post {
+    #[inline(always)]
+    pub(super) fn arrive(&mut self, peers: &mut Peers, from: PeerId, letter: &Letter, payload: &[u8]) {
+        let (mut payload, mut body) = (payload, None);
+        if letter.long {
+            let Some((promise, head)) = payload.split_at_checked(size_of::<Promise>()) else { return };
+            let promise: Promise = bytemuck::pod_read_unaligned(promise);
+            self.line(from).bodies.expect(promise);
+            (payload, body) = (head, Some(promise));
+        }
+        let bytes = body.map_or(payload.len(), |promise| promise.len as usize);
+        let status = Status { source: letter.index as usize, tag: letter.name, bytes };
+        self.arrivals += 1;
+        let envelope = Envelope { kind: letter.kind, team: letter.team, from, status, serial: self.arrivals };
+        let credited = body.is_none() && !is_self(peers, from);
+
+        let mailbox = self.mailboxes.entry(letter.team).or_default();
+        while mailbox.returning == 0
+            && let Some(position) = mailbox.posted.iter().position(|posted| posted.takes(&envelope))
+            && let Some(posted) = mailbox.posted.remove(position)
+        {
+            if posted.is_probe() {
+                // SAFETY: the status is the operation's until its part ends.
+                unsafe { posted.incoming.status.write(status) };
+                self.operations.end(posted.part, Ok(()));
+                continue;
+            }
+            if credited {
+                peers.consumed(from, payload.len());
+            }
+            return self.fill(posted, envelope, payload, body);
+        }
+        let bytes = if credited { peers.hold(payload) } else { peers.copy_of(payload) };
+        let arrival = Arrival { envelope, bytes, body, split: letter.value, credited };
+        mailbox.arrived.extend(self.calls.offer(arrival));
+    }
+
+    /// Has a receive take the oldest message that fits, or else wait.
+    #[inline(always)]
+    pub(super) fn receive(&mut self, peers: &mut Peers, posted: Posted) {
+        let mailbox = self.mailboxes.entry(posted.part.team).or_default();
+        let found = mailbox.arrived.iter().position(|arrival| posted.takes(&arrival.envelope));
+        let Some(position) = found.filter(|_| mailbox.returning == 0) else {
+            return mailbox.posted.push_back(posted);
+        };
+        if posted.is_probe() {
+            // SAFETY: the status is the operation's until its part ends.
+            unsafe { posted.incoming.status.write(mailbox.arrived[position].envelope.status) };
+            self.operations.end(posted.part, Ok(()));
+        } else if let Some(arrival) = mailbox.arrived.remove(position) {
+            self.fill(posted, arrival.envelope, &arrival.bytes, arrival.body);
+            arrival.release(peers);
+        }
+    }
+
+    /// Moves a message into a receive: these bytes, or else the body.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, posted: Posted, envelope: Envelope, bytes: &[u8], body: Option<Promise>) {
+        let Posted { part, incoming: Incoming { into, element, status, .. }, .. } = posted;
+        let (message, len) = (envelope.status, envelope.status.bytes);
+        let unfit = |room| Err(Cause::Unfit { message, room, element });
+        let ragged = !len.is_multiple_of(element);
+        let place = match into {
+            Landing::Buffer(buffer) if len <= buffer.len() && !ragged => Ok(buffer.cast::<u8>()),
+            Landing::Buffer(buffer) => unfit(buffer.len()),
+            // SAFETY: it is the operation's until its part ends.
+            Landing::Growing(memory) if !ragged => unsafe { (*memory).grow(len) }.ok_or(Cause::NoMemory(len)),
+            _ => unfit(len),
+        };
+        let place = match place {
+            Ok(place) => place,
+            Err(cause) => {
+                // Keeping it would leave its sender waiting, perhaps in a sendrecv that has failed likewise.
+                body.into_iter().for_each(|promise| self.refuse_body(envelope.from, promise, Kind::Skip));
+                return self.operations.end(part, Err(cause));
+            }
+        };
+        if envelope.kind == Kind::Tagged {
+            let receipt = Receipt { envelope, bytes: place, whole: body.is_none(), abandoned: false };
+            self.operations[part.ticket].receipt = Some(receipt);
+        }
+        // SAFETY: the status and the place, which holds the message, are the operation's until its part ends.
+        unsafe {
+            if let Some(status) = status.as_mut() {
+                *status = message;
+            }
+            if let Some(promise) = body {
+                let part = Part { rank: Some(message.source as Rank), ..part };
+                return self.receive_body(envelope.from, part, promise, place);
+            }
+            if len > 0 {
+                ptr::copy_nonoverlapping(bytes.as_ptr(), place, len);
+            }
+        }
+        self.operations.end(part, Ok(()));
+    }
+
+    /// Ends a receive whose body has arrived or has failed.
+    pub(super) fn end_receive(&mut self, peers: &mut Peers, part: Part, outcome: Result<(), Cause>) {
+        let record = &mut self.operations[part.ticket];
+        match record.receipt.take() {
+            Some(receipt) if receipt.abandoned => {
+                self.mailboxes.entry(part.team).or_default().returning -= 1;
+                self.give_back(peers, part.team, outcome.is_ok().then_some(receipt));
+            }
+            receipt => {
+                record.receipt = receipt.filter(|_| outcome.is_ok()).map(|it| Receipt { whole: true, ..it })
+            }
+        }
+        self.operations.end(part, outcome);
+    }
+
+    /// Puts a received message back in its place, and lets the waiting receives choose again.
+    fn give_back(&mut self, peers: &mut Peers, team: u64, receipt: Option<Receipt>) {
+        let Some(mailbox) = self.mailboxes.get_mut(&team) else { return };
+        if let Some(Receipt { envelope, bytes, .. }) = receipt {
+            let bytes = match envelope.status.bytes {
+                0 => Vec::new(),
+                // SAFETY: the receive has filled them, and nobody has had its result.
+                len => unsafe { std::slice::from_raw_parts(bytes, len) }.to_vec(),
+            };
+            mailbox.insert(Arrival { envelope, bytes, body: None, split: 0, credited: false });
+        }
+        for posted in std::mem::take(&mut mailbox.posted) {
+            self.receive(peers, posted);
+        }
+    }
+
+    /// Drops a message that nobody will take.
+    pub(super) fn discard(&mut self, peers: &mut Peers, arrival: Arrival) {
+        if let Some(promise) = arrival.body {
+            self.refuse_body(arrival.envelope.from, promise, Kind::Decline);
+        }
+        arrival.release(peers);
+    }
+}
+
+impl Engine {
+    /// Takes back the receive of an operation whose result nobody wants, so that no message is lost.
+    #[cold]
+    pub(in crate::engine) fn withdraw_receive(&mut self, ticket: Ticket) {
+        let Self { post, io, teams, .. } = self;
+        let record = &mut post.operations[ticket];
+        match &mut record.receipt {
+            Some(receipt) if receipt.whole => {
+                let (team, receipt) = (receipt.envelope.team, record.receipt.take());
+                post.give_back(&mut io.peers, team, receipt);
+            }
+            Some(receipt) => {
+                receipt.abandoned = true;
+                post.mailboxes.entry(receipt.envelope.team).or_default().returning += 1;
+            }
+            None if record.parts == 0 || record.collective => {}
+            None => {
+                let posted = &mut post.mailboxes.entry(teams[record.slot].id).or_default().posted;
+                let position = posted.iter().position(|it| it.part.ticket.index() == ticket.index());
+                if let Some(receive) = position.and_then(|position| posted.remove(position)) {
+                    post.operations.end(receive.part, Err(Cause::Withdrawn));
+                }
+            }
+        }
+        self.conclude();
+    }
+}

@@ -1,0 +1,181 @@
+//! The application's handlers. They run one at a time and without the engine's lock, so they may call the library.
+//!
+//! A thread that calls [`Team::progress`] runs what is due. Otherwise a thread of their own does, which exists
+//! while the context has handlers. It is not the helper thread, because a handler may block on that.
+
+use std::cell::{Cell, RefCell};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+
+use parking_lot::ReentrantMutex;
+
+use crate::engine::{Event, Trigger};
+use crate::shared::{Locked, Shared};
+use crate::transfer::Status;
+use crate::{Error, Result, Team, helper, wait};
+
+/// The most handlers that one call of [`Team::progress`] runs.
+const MOST_CALLS: usize = 64;
+/// A buffer for long messages is kept for the next one up to this size.
+const MOST_KEPT: usize = 16 << 20;
+
+thread_local! {
+    /// Set while a handler runs.
+    pub(crate) static IN_HANDLER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// What a handler is called for.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "each variant describes its fields")]
+pub enum Notice<'a> {
+    /// An active message from the rank `source`.
+    Message { source: usize, header: &'a [u8], payload: &'a [u8] },
+    /// A rank has closed its context or, if it `crashed`, has died or been cut off.
+    Departure { rank: usize, crashed: bool },
+}
+
+type Body = Box<dyn FnMut(Notice) + Send>;
+
+pub(crate) struct Closure {
+    team: u64,
+    /// The lock is held while it runs, and it may remove itself.
+    body: ReentrantMutex<RefCell<Option<Body>>>,
+    removed: AtomicBool,
+}
+
+/// Where an active message lies while its handler runs. Whoever holds these has the turn to run handlers.
+#[derive(Default)]
+pub(crate) struct Buffers {
+    pub head: Vec<u8>,
+    pub body: Vec<u8>,
+    pub status: Status,
+}
+
+/// Keeps a handler installed. Dropping it waits for a call that is under way on another thread.
+pub struct Handler {
+    shared: Arc<Shared>,
+    trigger: Trigger,
+    closure: Arc<Closure>,
+}
+
+impl Drop for Handler {
+    fn drop(&mut self) {
+        let Ok(mut engine) = self.shared.enter() else { return };
+        engine.remove_handler(self.closure.team, self.trigger);
+        drop(engine);
+        self.closure.removed.store(true, Relaxed);
+        let body = self.closure.body.lock().try_borrow_mut().ok().and_then(|mut body| body.take());
+        drop(body);
+    }
+}
+
+impl Team {
+    /// Installs the handler of the active messages with this id, or with `None` one for departures.
+    pub fn handle(&self, id: Option<u32>, body: impl FnMut(Notice) + Send + 'static) -> Result<Handler> {
+        static WATCHERS: AtomicU64 = AtomicU64::new(0);
+        let trigger = id.map_or_else(|| Trigger::Departure(WATCHERS.fetch_add(1, Relaxed)), Trigger::Message);
+        let body = ReentrantMutex::new(RefCell::new(Some(Box::new(body) as Body)));
+        let closure = Arc::new(Closure { team: self.id, body, removed: AtomicBool::new(false) });
+        let mut engine = self.shared.enter()?;
+        if engine.post.calls.runner.is_none() {
+            let shared = Arc::clone(&self.shared);
+            let builder = thread::Builder::new().name("allhands-calls".into());
+            let runner =
+                helper::without_signals(|| builder.spawn(move || run(&shared))).map_err(|cause| {
+                    Error::transport(format!("the thread for handlers cannot be started: {cause}"))
+                })?;
+            engine.post.calls.runner = Some(wait::waker_of(runner.thread().clone()));
+        }
+        engine.add_handler(self.slot, trigger, &closure)?;
+        Ok(Handler { shared: Arc::clone(&self.shared), trigger, closure })
+    }
+
+    /// Serves the context's peers for a moment, and runs the handlers that are due. Returns how many ran.
+    pub fn progress(&self) -> Result<usize> {
+        let shared = &*self.shared;
+        let mut engine = shared.enter()?;
+        engine.check_health(self.slot)?;
+        let mut turn = shared.turn.try_lock();
+        engine.post.calls.attended |= turn.is_some();
+        let moved = engine.look();
+        let mut count = 0;
+        if let Some(buffers) = &mut turn {
+            while count < MOST_CALLS && engine.post.calls.len() > 0 {
+                call_next(shared, engine, buffers);
+                (engine, count) = (shared.enter()?, count + 1);
+            }
+            engine.leave_calls();
+        }
+        if !moved && count == 0 && engine.note_idleness() {
+            drop((engine, turn));
+            thread::yield_now();
+        }
+        Ok(count)
+    }
+}
+
+/// The life of the handlers' own thread.
+fn run(shared: &Shared) {
+    loop {
+        let mut buffers = shared.turn.lock();
+        let mut engine = shared.lock();
+        let calls = &mut engine.post.calls;
+        if calls.len() > 0 {
+            calls.attended = true;
+            call_next(shared, engine, &mut buffers);
+            continue;
+        }
+        calls.attended = false;
+        if !calls.has_handlers() {
+            calls.runner = None;
+            return;
+        }
+        drop((engine, buffers));
+        thread::park();
+    }
+}
+
+fn call_next<'a>(shared: &'a Shared, mut engine: Locked<'a>, buffers: &mut Buffers) {
+    // SAFETY: a ticket is waited for before the buffers are touched.
+    let Some((closure, event)) = (unsafe { engine.next_call(buffers) }) else { return };
+    let notice = match event {
+        Event::Departure { rank, crashed } => {
+            drop(engine);
+            Notice::Departure { rank, crashed }
+        }
+        Event::Message { source, split, body: None } => {
+            drop(engine);
+            let Some((header, payload)) = buffers.head.split_at_checked(split) else { return };
+            Notice::Message { source, header, payload }
+        }
+        Event::Message { source, split, body: Some(ticket) } => {
+            match shared.wait(engine, ticket) {
+                // SAFETY: the receive has made room for this many bytes, and has filled it.
+                Ok(()) => unsafe { buffers.body.set_len(buffers.status.bytes) },
+                Err(Error::Transport { .. }) => {
+                    return shared.lock().blame_handler(closure.team, "lost a message");
+                }
+                // The team has failed or the sender has gone, and other calls say so.
+                Err(_) => return,
+            }
+            let whole = if buffers.head.is_empty() { buffers.body.split_at_checked(split) } else { None };
+            let (header, payload) = whole.unwrap_or((&buffers.head, &buffers.body));
+            Notice::Message { source, header, payload }
+        }
+    };
+    let lock = closure.body.lock();
+    let outer = IN_HANDLER.replace(true);
+    let outcome = catch_unwind(AssertUnwindSafe(|| lock.borrow_mut().as_mut().map(|body| body(notice))));
+    IN_HANDLER.set(outer);
+    let removed = closure.removed.load(Relaxed).then(|| lock.borrow_mut().take());
+    drop((lock, removed));
+    if outcome.is_err() {
+        shared.lock().blame_handler(closure.team, "panicked");
+    }
+    if buffers.body.capacity() > MOST_KEPT {
+        buffers.body = Vec::new();
+    }
+}
