@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::Element;
 
-/// Memory that an operation can read: a slice, a `Vec`, a `Box<[T]>`, an `Arc<[T]>`, or a reference to one of
+/// Memory that an operation can read: a slice, a `Vec`, a `Box<[T]>`, an `Arc<[T]>`, a [`Shared`](crate::Shared), or a reference to one of
 /// them or to an array. Those that can be written too are [`BufferMut`].
 ///
 /// An array by value is no buffer, since its elements would move with the request that holds it:

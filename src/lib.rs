@@ -51,6 +51,7 @@ mod inspect;
 mod operation;
 mod operator;
 mod request;
+mod shared;
 mod shorthands;
 mod team;
 
@@ -73,4 +74,5 @@ pub use operator::{
     Operator, Product, Sum,
 };
 pub use request::{Failed, Pending, Persistent, Request, Scope, ScopedRequest, wait_all, wait_any};
+pub use shared::Shared;
 pub use team::Team;

@@ -1,0 +1,38 @@
+# Every target installs what it needs; see the README.
+
+PREFIX ?= /usr/local
+# Open MPI and UCX pick a real network interface unless they are told not to.
+export UCX_NET_DEVICES ?= lo
+
+.PHONY: build demo test lint interop soak race install dist
+
+build:
+	@scripts/need build-essential
+	cargo build --release -p allhands-cli -p allhands-ucc-abi
+
+demo:
+	@scripts/need build-essential libucx0
+	cargo build --release -p allhands-cli -p allhands --bins --example train
+	target/release/allhands run -n 4 target/release/examples/train
+	target/release/allhands bench allreduce -n 2 --max 1M
+
+test:
+	scripts/test
+
+lint:
+	scripts/lint
+
+interop: build
+	scripts/interop
+
+soak:
+	scripts/soak
+
+race: build
+	for case in $(or $(CASES),shm shm4 shm7 tcp tcp6); do benches/yardstick/race $$case --rounds 3 || exit; done
+
+install: build
+	scripts/install "$(DESTDIR)$(PREFIX)"
+
+dist: build
+	scripts/dist
