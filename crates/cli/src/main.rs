@@ -1,5 +1,6 @@
 //! The `allhands` command.
 
+mod explain;
 mod launch;
 mod mpirun;
 mod run;
@@ -26,6 +27,8 @@ enum Command {
     Run(run::Args),
     /// Run Open MPI's mpirun with its collectives served by allhands
     Mpirun(mpirun::Args),
+    /// Show which algorithm a call gets, and simulate the alternatives
+    Explain(explain::Args),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Mpirun(args) => mpirun::main(args),
+        Command::Explain(args) => explain::main(args),
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {

@@ -7,7 +7,7 @@ use std::fmt;
 use crate::tuning::{Bytes, join};
 use crate::{Algorithm, CANONICAL_RADIX, Collective, Machine, Order, Shape, Topology, Tuning, estimate};
 
-/// The most scratch that one call holds at once, unless a single element for each rank is more than that.
+/// The most scratch that one call holds at once, unless even segments of one element need more.
 /// Selection shortens segments until they fit, also those that a rule asks for.
 pub const SCRATCH_LIMIT: usize = 8 << 20;
 

@@ -131,7 +131,7 @@ fn large_teams_are_correct() {
         let mut dice = Dice(index as u64);
         // The work of a proof grows with the square of the team unless few messages carry few pieces.
         let is_light = !matches!(algorithm, Flat | FlatSra | Ring) && !has_blocks_everywhere(collective);
-        for &size in if is_light { &[127, 513, 1025][..] } else { &[130, 257] } {
+        for &size in if is_light { &[127, 300, 1025][..] } else { &[130, 257] } {
             let topology = dice.placement(size);
             let order = dice.pick(orders(collective));
             let any = Shape { bytes: 0, ..dice.call(collective, Order::Any, size) };

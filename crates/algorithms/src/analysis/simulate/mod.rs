@@ -46,7 +46,8 @@ impl Traffic {
             traffic.messages += stage.segments * plan.links.len();
             for step in &plan.steps {
                 if let Step::Send { from, to } = step {
-                    traffic.bytes = traffic.bytes.saturating_add(stage.segments * to.len() * from.len);
+                    traffic.bytes =
+                        traffic.bytes.saturating_add(stage.segments.saturating_mul(to.len() * from.len));
                 }
             }
         }
