@@ -40,9 +40,14 @@ pub fn judge(ends: &[End], keep_going: bool) -> (u8, Option<String>) {
     }
     let first =
         *failed.iter().find(|end| lost(end) && end.at <= earliest.at + OVERTAKING).unwrap_or(&earliest);
-    let mut line = format!("rank {} failed first: it {}", first.rank, describe(first.status));
+    let mut line = if first.stopped {
+        "the job was interrupted".into()
+    } else {
+        format!("rank {} failed first: it {}", first.rank, describe(first.status))
+    };
     for (stopped, what) in [(false, "failed too"), (true, "had to be stopped")] {
-        let mut others = failed.iter().filter(|end| end.rank != first.rank && end.stopped == stopped);
+        let mut others =
+            failed.iter().filter(|end| end.stopped == stopped && (stopped || end.rank != first.rank));
         line.extend(named(&mut others).map(|ranks| format!("; {ranks} {what}")));
     }
     let code = first.status.code().or(first.status.signal().map(|signal| 128 + signal));

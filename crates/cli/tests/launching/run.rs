@@ -102,7 +102,7 @@ fn an_interrupted_job_fails_even_with_keep_going() {
     let mut job = Shell::start(&format!("exec allhands run -n 2 --keep-going sh -c '{rank}'"));
     assert!(job.line().is_some() && job.line().is_some());
     kill_process(job.pid(), Signal::TERM).unwrap();
-    job.finish().exits(128 + libc::SIGTERM);
+    job.finish().exits(128 + libc::SIGTERM).says(1, "the job was interrupted; rank 1 had to be stopped");
 }
 
 #[test]

@@ -22,6 +22,7 @@ use crate::ranks;
 const SUCCESS: c_int = 0;
 const WILDCARD_RANK: u32 = u32::MAX - 1;
 const GLOBAL_SCOPE: u8 = 3;
+const UNDEFINED: u16 = 0;
 const BOOL: u16 = 1;
 const STRING: u16 = 3;
 const INT: u16 = 6;
@@ -56,6 +57,35 @@ struct Info {
     value: Value,
 }
 
+#[repr(C)]
+struct Published {
+    owner: Proc,
+    key: [u8; 512],
+    value: Value,
+}
+
+impl Value {
+    /// Reads a value and frees its string.
+    ///
+    /// # Safety
+    ///
+    /// PMIx has filled it in and handed it over, and it is taken only once.
+    unsafe fn take(&self) -> Option<Entry> {
+        // SAFETY: the kind says which field of the union is set, and a string comes from malloc.
+        unsafe {
+            match self.kind {
+                UINT32 => Some(Entry::Number(self.data.uint32)),
+                STRING if !self.data.string.is_null() => {
+                    let text = CStr::from_ptr(self.data.string).to_string_lossy().into_owned();
+                    libc::free(self.data.string.cast());
+                    Some(Entry::Text(text))
+                }
+                _ => None,
+            }
+        }
+    }
+}
+
 impl Info {
     fn new(name: &str, kind: u16, data: Data) -> Info {
         let mut key = [0; 512];
@@ -71,6 +101,8 @@ struct Api {
     put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
     get: unsafe extern "C" fn(*const Proc, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
+    publish: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    lookup: unsafe extern "C" fn(*mut Published, usize, *const Info, usize) -> c_int,
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
@@ -83,6 +115,9 @@ pub struct Pmix {
     me: Proc,
     size: usize,
     local_size: Option<usize>,
+    /// Under Open MPI 5's launcher the card is published and looked up. Getting a key from another host
+    /// without a fence can stall there, and make the fence of a later `MPI_Init` hang. Slurm cannot publish.
+    is_prrte: bool,
     beside_open_mpi_5: bool,
 }
 
@@ -101,9 +136,9 @@ impl Pmix {
         // Launchers count an exit without PMIx_Finalize as a crash.
         // SAFETY: the handler is a plain function that may run at any time from now on.
         unsafe { libc::atexit(finalize) };
-        let beside_open_mpi_5 =
-            vars.has("PRTE_LAUNCHED") || mapped_library(process::id(), "libopen-pal.so.80").is_some();
-        let mut pmix = Pmix { api, me, size: 0, local_size: None, beside_open_mpi_5 };
+        let is_prrte = vars.has("PRTE_LAUNCHED");
+        let beside_open_mpi_5 = is_prrte || mapped_library(process::id(), "libopen-pal.so.80").is_some();
+        let mut pmix = Pmix { api, me, size: 0, local_size: None, is_prrte, beside_open_mpi_5 };
         let number = |key| match pmix.get(WILDCARD_RANK, key, &[]) {
             Some(Entry::Number(number)) => Some(number as usize),
             _ => None,
@@ -117,64 +152,72 @@ impl Pmix {
     fn get(&self, rank: u32, key: &CStr, directives: &[Info]) -> Option<Entry> {
         let (owner, mut value) = (Proc { rank, ..self.me }, ptr::null_mut());
         let list = if directives.is_empty() { ptr::null() } else { directives.as_ptr() };
-        // SAFETY: the arguments outlive the call. On success `value` is ours, from malloc like its string,
-        // and its kind says which field of the union is set.
+        // SAFETY: the arguments outlive the call. On success `value` is ours, from malloc.
         unsafe {
             if (self.api.get)(&owner, key.as_ptr(), list, directives.len(), &mut value) != SUCCESS {
                 return None;
             }
-            let Value { kind, data } = value.as_ref()?;
-            let entry = match *kind {
-                UINT32 => Some(Entry::Number(data.uint32)),
-                STRING if !data.string.is_null() => {
-                    let text = CStr::from_ptr(data.string).to_string_lossy().into_owned();
-                    libc::free(data.string.cast());
-                    Some(Entry::Text(text))
-                }
-                _ => None,
-            };
+            let entry = value.as_ref()?.take();
             libc::free(value.cast::<c_void>());
             entry
         }
     }
 
-    fn put(&self, key: &CStr, text: &CStr) -> io::Result<()> {
-        let mut value = Value { kind: STRING, data: Data { largest: [0; 3] } };
-        value.data.string = text.as_ptr().cast_mut();
-        // SAFETY: PMIx copies the key and the string, and changes neither.
-        self.api.check("PMIx_Put", unsafe { (self.api.put)(GLOBAL_SCOPE, key.as_ptr(), &mut value) })?;
-        // SAFETY: PMIx is initialised.
-        self.api.check("PMIx_Commit", unsafe { (self.api.commit)() })
+    /// Published names are shared by all jobs of one launcher, so ours has the job's in it.
+    fn public_name(&self) -> String {
+        let namespace = CStr::from_bytes_until_nul(&self.me.namespace).unwrap_or_default();
+        format!("{KEY}.{}", namespace.to_str().unwrap_or_default())
     }
 
-    fn fetch(self, key: CString, timeout: Duration) -> io::Result<String> {
-        // On a thread, because a PMIx server is free to ignore the time-out.
+    fn write_card(&self, card: &CStr) -> io::Result<()> {
+        let mut entry = Info::new(&self.public_name(), STRING, Data { string: card.as_ptr().cast_mut() });
+        let api = &self.api;
+        // SAFETY: PMIx is initialised. It copies the key and the string, and changes neither.
+        unsafe {
+            if self.is_prrte {
+                return api.check("PMIx_Publish", (api.publish)(&entry, 1));
+            }
+            api.check("PMIx_Put", (api.put)(GLOBAL_SCOPE, entry.key.as_ptr().cast(), &mut entry.value))?;
+            api.check("PMIx_Commit", (api.commit)())
+        }
+    }
+
+    fn read_card(&self, refresh: bool) -> Option<Entry> {
+        let Info { key, value, .. } = Info::new(&self.public_name(), UNDEFINED, Data { largest: [0; 3] });
+        if self.is_prrte {
+            let mut found = Published { owner: self.me, key, value };
+            // SAFETY: `found` has a key and room for the answer, which is ours on success.
+            return unsafe {
+                ((self.api.lookup)(&mut found, 1, ptr::null(), 0) == SUCCESS).then(|| found.value.take())?
+            };
+        }
+        let directives = [
+            Info::new("pmix.timeout", INT, Data { integer: 1 }),
+            // After an MPI library's fence, a cached copy of rank 0's keys hides the newer one.
+            Info::new("pmix.get.refresh", BOOL, Data { flag: refresh }),
+        ];
+        self.get(0, CStr::from_bytes_until_nul(&key).ok()?, &directives)
+    }
+
+    fn await_card(self, timeout: Duration) -> io::Result<String> {
+        let ask_until_answered = move || {
+            let began = Instant::now();
+            for attempt in 0u64.. {
+                match self.read_card(attempt % 2 == 1) {
+                    Some(Entry::Text(card)) => return Some(card),
+                    _ if began.elapsed() > timeout => break,
+                    _ => thread::sleep(Duration::from_millis(1 << attempt.min(7))),
+                }
+            }
+            None
+        };
+        // On a thread, because a PMIx server may take any time to answer.
         let (sender, answer) = mpsc::channel();
         thread::Builder::new()
             .name("allhands-pmix".into())
-            .spawn(move || sender.send(self.await_text(&key, timeout)))?;
+            .spawn(move || sender.send(ask_until_answered()))?;
         let late = || io::Error::new(io::ErrorKind::TimedOut, ranks::never_joined("rank 0", timeout));
         answer.recv_timeout(timeout.saturating_add(Duration::from_secs(2))).ok().flatten().ok_or_else(late)
-    }
-
-    /// Asks until rank 0 has committed `key`.
-    fn await_text(&self, key: &CStr, timeout: Duration) -> Option<String> {
-        let began = Instant::now();
-        let mut pause = Duration::from_millis(1);
-        for attempt in 0.. {
-            let directives = [
-                Info::new("pmix.timeout", INT, Data { integer: 1 }),
-                // After an MPI library's fence, a cached copy of rank 0's keys hides the newer one.
-                Info::new("pmix.get.refresh", BOOL, Data { flag: attempt % 2 == 1 }),
-            ];
-            match self.get(0, key, &directives) {
-                Some(Entry::Text(text)) => return Some(text),
-                _ if began.elapsed() > timeout => break,
-                _ => thread::sleep(pause),
-            }
-            pause = Duration::from_millis(100).min(2 * pause);
-        }
-        None
     }
 }
 
@@ -188,10 +231,9 @@ impl Store for Pmix {
     }
 
     fn share(self, card: Option<&str>, timeout: Duration) -> io::Result<String> {
-        let key = CString::new(KEY)?;
         let card = match card {
-            Some(card) => self.put(&key, &CString::new(card)?).map(|()| card.to_owned())?,
-            None => self.fetch(key, timeout)?,
+            Some(card) => self.write_card(&CString::new(card)?).map(|()| card.to_owned())?,
+            None => self.await_card(timeout)?,
         };
         if self.beside_open_mpi_5 {
             finalize();
@@ -242,6 +284,8 @@ fn load(vars: &Vars) -> io::Result<Api> {
             put: *library.get(b"PMIx_Put")?,
             commit: *library.get(b"PMIx_Commit")?,
             get: *library.get(b"PMIx_Get")?,
+            publish: *library.get(b"PMIx_Publish")?,
+            lookup: *library.get(b"PMIx_Lookup")?,
             error_string: *library.get(b"PMIx_Error_string")?,
         })
     };

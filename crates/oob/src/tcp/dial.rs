@@ -27,6 +27,8 @@ pub struct Dialer {
     /// The addresses that are left to try in this round, last first.
     untried: Vec<SocketAddr>,
     rounds: u32,
+    /// How many attempts got no answer.
+    silences: u32,
     /// Why the last attempt failed.
     obstacle: String,
     /// The server, if this rank runs it.
@@ -36,7 +38,7 @@ pub struct Dialer {
 enum State {
     Resting { until: Instant },
     Resolving(mpsc::Receiver<io::Result<Vec<IpAddr>>>),
-    Connecting { link: Link, to: SocketAddr, until: Instant },
+    Connecting { link: Link, to: SocketAddr, since: Instant },
     Greeted { link: Link, handshake: Handshake },
 }
 
@@ -54,6 +56,7 @@ impl Dialer {
             state: State::Resting { until: began },
             untried: Vec::new(),
             rounds: 0,
+            silences: 0,
             obstacle: "no answer".into(),
             server: None,
         }
@@ -70,7 +73,7 @@ impl Dialer {
                 Ok(Err(error)) => self.retry(format!("its name does not resolve ({error})"))?,
                 Err(_) => State::Resolving(answer),
             },
-            State::Connecting { link, to, until } => self.await_challenge(link, to, until)?,
+            State::Connecting { link, to, since } => self.await_challenge(link, to, since)?,
             State::Greeted { mut link, handshake } => {
                 link.flush();
                 match link.receive(MAX_GREETING) {
@@ -142,25 +145,29 @@ impl Dialer {
             return Ok(State::Resting { until: now + Duration::from_millis(1 << self.rounds.min(8)) });
         };
         match connect(to) {
-            // The port may belong to a service that waits for its client to speak.
-            Ok(link) => Ok(State::Connecting {
-                link,
-                to,
-                until: now + Duration::from_millis(500 << self.rounds.min(2)),
-            }),
+            Ok(link) => Ok(State::Connecting { link, to, since: now }),
             Err(error) => self.stumble(to, &error),
         }
     }
 
-    fn await_challenge(&mut self, mut link: Link, to: SocketAddr, until: Instant) -> io::Result<State> {
+    fn await_challenge(&mut self, mut link: Link, to: SocketAddr, since: Instant) -> io::Result<State> {
+        // With nowhere else to try, dialling again would only lose this rank's place in a busy server's queue.
+        let only_choice = self.place.ips.len() == 1 && self.place.ports.len() == 1;
+        let patience = Duration::from_millis(500 << self.silences.min(4));
         match link.receive(MAX_GREETING) {
             Ok(None) if link.stream.local_addr().is_ok_and(|local| local == to) => {
                 // TCP can connect a socket to itself, which would keep rank 0 from its port.
                 sockopt::set_socket_linger(&link.stream, Some(Duration::ZERO))?;
                 self.retry(format!("nothing listens on {to}"))
             }
-            Ok(None) if Instant::now() < until => Ok(State::Connecting { link, to, until }),
-            Ok(None) => self.retry(format!("{to} does not answer")),
+            Ok(None) if only_choice || since.elapsed() < patience => {
+                Ok(State::Connecting { link, to, since })
+            }
+            Ok(None) => {
+                // The port may belong to a service that waits for its client to speak.
+                self.silences += 1;
+                self.retry(format!("{to} does not answer"))
+            }
             Ok(Some(Message::Challenge { version, job, nonce })) if job == self.place.job => {
                 if version != VERSION {
                     return Err(io::Error::other(format!(

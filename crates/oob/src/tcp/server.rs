@@ -21,7 +21,7 @@ const MAX_STRANGERS: usize = 128;
 /// How long a stranger may stay silent, and how long when others wait for its place. A real rank that is
 /// turned out dials again.
 const PATIENCE: Duration = Duration::from_secs(10);
-const CROWDED_PATIENCE: Duration = Duration::from_millis(250);
+const CROWDED_PATIENCE: Duration = Duration::from_secs(1);
 /// A rank reads each result before it starts the next allgather, so more unsent messages mean a fraud.
 const MAX_BACKLOG: usize = 4;
 
