@@ -1,6 +1,8 @@
 //! Teams of contexts that know each other only by address.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use allhands_oob::Oob;
 
@@ -14,14 +16,19 @@ use crate::{Error, Result, Team};
 impl Context {
     /// The team of the contexts with these addresses, in this order. All of them call it alike.
     pub async fn team_from_addresses(&self, addresses: &[impl AsRef<[u8]> + Sync]) -> Result<Team> {
+        self.salted_team(addresses, 0).await
+    }
+
+    /// The n-th calls with the same addresses and `salt` make the same team.
+    async fn salted_team(&self, addresses: &[impl AsRef<[u8]> + Sync], salt: u64) -> Result<Team> {
         let settings = &self.0.settings.values;
         let read =
             addresses.iter().enumerate().map(|(rank, address)| Card::read(address.as_ref(), rank, settings));
         let (cards, reaches): (Vec<Card>, Vec<&[u8]>) = read.collect::<Result<_>>()?;
         if self.0.has_oob {
-            return self.world().subset(&self.world_ranks(&cards)?, 0);
+            return self.world().subset(&self.world_ranks(&cards)?, salt);
         }
-        let team = self.join(&cards, &reaches)?;
+        let team = self.join(&cards, &reaches, salt)?;
         // Until all have attached, a rank that ended would take its messages with it.
         team.exchange(0u8, Some(settings.bootstrap_timeout)).await?;
         Ok(team)
@@ -37,8 +44,13 @@ impl Context {
             )));
         }
         let mut meeting = Meeting::new(&self.0.shared, oob, &self.0.settings.values);
-        let addresses = meeting.allgather_unequal(self.0.address.clone()).await?;
-        self.team_from_addresses(&addresses).await
+        // Creations over several channels may end in any order, so rank 0's ticket names this one.
+        static TICKETS: AtomicU64 = AtomicU64::new(1);
+        let ticket = TICKETS.fetch_add(1, Relaxed).to_le_bytes();
+        let parts = meeting.allgather_unequal([&ticket[..], &self.0.address].concat()).await?;
+        let (tickets, addresses): (Vec<_>, Vec<_>) =
+            parts.iter().map(|part| part.split_at(ticket.len())).unzip();
+        self.salted_team(&addresses, digest(&tickets[0])).await
     }
 
     fn world_ranks(&self, cards: &[Card]) -> Result<Vec<usize>> {
@@ -51,7 +63,7 @@ impl Context {
         cards.iter().enumerate().map(find).collect()
     }
 
-    fn join(&self, cards: &[Card], reaches: &[&[u8]]) -> Result<Team> {
+    fn join(&self, cards: &[Card], reaches: &[&[u8]], salt: u64) -> Result<Team> {
         let settings = &self.0.settings.values;
         let (own, _) = Card::read(&self.0.address, 0, settings)?;
         let ids: Vec<u64> = cards.iter().map(|card| card.id).collect();
@@ -86,7 +98,8 @@ impl Context {
             engine.io.peers[peer].credit += card.window as isize;
         }
         // Each member has a world of its own here, so the id comes from the list alone.
-        let id = digest(&(&ids, engine.teams[self.0.world.0].count_child(digest(&ids))));
+        let recipe = digest(&(&ids, salt));
+        let id = digest(&(recipe, engine.teams[self.0.world.0].count_child(recipe)));
         drop(engine);
         self.world().adopt(id, rank, Arc::new(Roster::new(settings, cards, &peers, true)))
     }
