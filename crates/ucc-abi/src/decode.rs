@@ -191,7 +191,7 @@ impl Call {
         if Kernel::new(datatype, op, false).is_none() {
             unsupported!("{op} has no meaning for {datatype}");
         }
-        if matches!(datatype, Datatype::F80 | Datatype::ComplexF80) && seat.client == Client::Mpi {
+        if datatype == Datatype::F80 && seat.client == Client::Mpi {
             unsupported!("Open MPI means binary128 by FLOAT128, and allhands reduces only long double");
         }
         self.operation.reduction = Reduction::Builtin(datatype, op);

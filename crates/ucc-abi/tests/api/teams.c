@@ -69,6 +69,28 @@ static void check_teams_over_their_own_oob(bool context_has_oob) {
 CASE(teams_over_their_own_oob) { check_teams_over_their_own_oob(true); }
 CASE(teams_of_a_context_without_an_oob) { check_teams_over_their_own_oob(false); }
 
+CASE(teams_of_the_same_ranks_may_become_ready_in_any_order) {
+    ucc_team_h teams[2];
+    open_context(UCC_THREAD_SINGLE, true);
+    for (int i = 0; i < 2; i++) {
+        ucc_team_params_t params = {.mask = UCC_TEAM_PARAM_FIELD_OOB, .oob = oob(1 + i, size, rank)};
+        OK(ucc_team_create_post(&context, 1, &params, &teams[i]));
+    }
+    for (int round = 0; round < 10; round++) {
+        meet();
+        for (int i = 0; i < 2; i++) EXPECT(ucc_team_create_test(teams[(i + rank) % 2]) >= 0);
+    }
+    for (int i = 0; i < 2; i++) {
+        int value = i;
+        ucc_coll_args_t args = sum_in_place(&value, 1);
+        add_flags(&args, UCC_COLL_ARGS_FLAG_TIMEOUT), args.timeout = 20;
+        OK(await_team(teams[i]));
+        OK(run(args, teams[i]));
+        EXPECT(value == i * size);
+        OK(ucc_team_destroy(teams[i]));
+    }
+}
+
 CASE(teams_from_a_parent) {
     open_world();
     for (int parity = 0; parity < 2; parity++) {
