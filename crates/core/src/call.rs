@@ -66,6 +66,13 @@ impl Call {
         Self { collective: collective as u8, flags: Self::REFUSED, ..Self::default() }
     }
 
+    /// The call as three words, which compare faster than its fields.
+    #[inline(always)]
+    pub fn words(self) -> (u64, u64, u64) {
+        let [bytes, first, second] = bytemuck::cast(self);
+        (bytes, first, second)
+    }
+
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }

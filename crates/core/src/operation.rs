@@ -76,6 +76,16 @@ impl Operation<'_> {
         }
     }
 
+    /// About how many bytes the call writes, in a team of `size`.
+    pub(crate) fn output_bytes(&self, size: usize) -> usize {
+        match self.collective {
+            Collective::Allgather | Collective::Alltoall | Collective::Gather => {
+                self.bytes.saturating_mul(size)
+            }
+            _ => self.extents.output.iter().map(|block| block.len).fold(self.bytes, usize::saturating_add),
+        }
+    }
+
     /// Says what is wrong with the arguments of `rank` among `size`, whose elements have `element` bytes.
     pub(crate) fn validate(&self, rank: usize, size: usize, element: usize) -> Result<(), String> {
         use Collective::*;

@@ -161,7 +161,12 @@ impl Team {
         let engine = &mut *guard;
         let team = &mut engine.teams[self.slot];
         // SAFETY: the caller vouches for the reduction.
-        team.choice(unsafe { Call::new(operation, team.tuning_digest, 0) }, operation, &engine.settings)
+        team.choice(
+            unsafe { Call::new(operation, team.tuning_digest, 0) },
+            operation,
+            &engine.settings,
+            &engine.io.peers,
+        )
     }
 
     /// Whether tuning rules apply, without which no valid call is [`Error::Unsupported`].

@@ -73,6 +73,13 @@ impl Header {
         bytemuck::cast(*raw)
     }
 
+    /// Compares field by field, so that a header that was just put together need not pass through memory.
+    #[inline(always)]
+    pub fn same(a: &RawHeader, b: &RawHeader) -> bool {
+        let (a, b) = (Self::read(a), Self::read(b));
+        ({ a.key }, { a.word }, a.signature) == ({ b.key }, { b.word }, b.signature)
+    }
+
     #[inline(always)]
     pub fn is_data(&self) -> bool {
         self.kind() == DATA

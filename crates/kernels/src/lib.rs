@@ -65,15 +65,26 @@ impl Kernel {
     unsafe fn combine_large(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
         // SAFETY: as for `combine`; every part is a whole number of elements within the buffers.
         unsafe {
-            let part = |place, at, length| (self.0.combine)(place, left.add(at), right.add(at), length);
             if bytes >= stream::FROM {
-                let inputs = [(left, CACHE_LINE), (right, CACHE_LINE)];
-                return stream::fill(into, bytes, self.0.element_size, inputs, part);
+                return self.combine_past_cache(into, left, right, bytes);
             }
+            let part = |place, at, length| (self.0.combine)(place, left.add(at), right.add(at), length);
             // A vector store that straddles two cache lines costs as much as two.
             let head = (into.addr().wrapping_neg() % CACHE_LINE) & !(self.0.element_size - 1);
             part(into, 0, head);
             part(into.add(head), head, bytes - head);
+        }
+    }
+
+    /// [`combine`](Self::combine) for a piece of an output that no cache will hold.
+    ///
+    /// # Safety
+    /// As for `combine`.
+    pub unsafe fn combine_past_cache(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
+        // SAFETY: as for `combine`; every part is a whole number of elements within the buffers.
+        unsafe {
+            let part = |place, at, length| (self.0.combine)(place, left.add(at), right.add(at), length);
+            stream::fill(into, bytes, self.0.element_size, [(left, CACHE_LINE), (right, CACHE_LINE)], part);
         }
     }
 
@@ -117,6 +128,18 @@ impl Kernel {
             let part = |place, at: usize, length| (self.0.narrow)(place, from.add(2 * at), length);
             stream::fill(into, narrow_bytes, size_of::<u16>(), [(from, 2 * CACHE_LINE)], part);
         }
+    }
+}
+
+/// Copies to a piece of an output that no cache will hold.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+pub unsafe fn copy_past_cache(into: *mut u8, from: *const u8, bytes: usize) {
+    // SAFETY: every part lies within the buffers.
+    unsafe {
+        let part = |place, at, length| std::ptr::copy_nonoverlapping(from.add(at), place, length);
+        stream::fill(into, bytes, 1, [(from, CACHE_LINE)], part);
     }
 }
 

@@ -9,7 +9,7 @@ use crate::queue::Queue;
 /// The most local peers that a context can have.
 pub(crate) const PEERS: usize = 2048;
 /// The most bytes in one message of the small tier.
-pub const CHUNK: usize = 16 << 10;
+pub const CHUNK: usize = 32 << 10;
 /// The most chunks that a rank can have in flight.
 pub(crate) const CHUNKS: usize = 1024;
 

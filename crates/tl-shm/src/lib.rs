@@ -12,6 +12,7 @@
 //! Every queue has one writer and nothing here blocks, so a peer that dies or stops holds up nobody else.
 
 mod buffer;
+mod cpu;
 mod cross;
 mod doorbell;
 mod layout;
@@ -24,6 +25,7 @@ mod sync;
 mod transport;
 
 pub use buffer::SharedBuffer;
+pub use cpu::copy;
 pub use cross::{Loan, Offer, ReadError};
 pub use layout::CHUNK;
 pub use offer::{Help, Outcome};

@@ -1,11 +1,10 @@
 //! Keeps count of who still reads which of a rank's chunks.
 
-use std::collections::VecDeque;
-
 use crate::layout::CHUNKS;
 
-/// Chunks in rotation from the start. Finding free ones costs a cache miss, which this many share.
-const FIRST_CHUNKS: usize = 16;
+/// How many chunks are used between looks for free ones. A look costs a cache miss, which these share; but
+/// the fewer chunks take turns, the better they stay in the cache.
+const ROTATION: usize = 8;
 
 /// Remembers where a payload was staged, so that sending it to further ranks does not copy it again.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,12 +19,14 @@ struct Use {
 
 pub(crate) struct Pool {
     uses: Vec<Use>,
-    free: VecDeque<u32>,
+    free: Vec<u32>,
+    /// How many chunks were taken since the last look.
+    taken: usize,
 }
 
 impl Pool {
     pub fn new() -> Self {
-        Self { uses: vec![Use::default(); FIRST_CHUNKS], free: (0..FIRST_CHUNKS as u32).collect() }
+        Self { uses: vec![Use::default(); ROTATION], free: (0..ROTATION as u32).collect(), taken: 0 }
     }
 
     /// Adds a reader to the chunk that holds the payload, if one still does.
@@ -39,14 +40,23 @@ impl Pool {
         })
     }
 
-    pub fn is_dry(&self) -> bool {
-        self.free.is_empty()
+    /// Whether it is time to look for chunks that their readers are done with.
+    #[inline]
+    pub fn wants_returns(&mut self) -> bool {
+        let due = self.taken >= ROTATION || self.free.is_empty();
+        self.taken = if due { 1 } else { self.taken + 1 };
+        due
+    }
+
+    /// The chunk that will probably be taken next.
+    pub fn next(&self) -> Option<u32> {
+        self.free.last().copied()
     }
 
     /// Takes a chunk for one reader.
     #[inline]
     pub fn take(&mut self, staged: &mut Staged) -> Option<u32> {
-        let chunk = self.free.pop_front().or_else(|| self.grow())?;
+        let chunk = self.free.pop().or_else(|| self.grow())?;
         let used = &mut self.uses[chunk as usize];
         used.readers = 1;
         *staged = Staged(Some((chunk, used.turn)));
@@ -68,7 +78,7 @@ impl Pool {
         used.readers -= 1;
         if used.readers == 0 {
             used.turn += 1;
-            self.free.push_back(chunk);
+            self.free.push(chunk);
         }
     }
 }

@@ -9,6 +9,7 @@ use std::{io, ptr, slice};
 use bytemuck::{Pod, Zeroable};
 
 use crate::buffer::{Attached, Own, SharedBuffer};
+use crate::cpu;
 use crate::cross::{self, Crossing, Offer};
 use crate::doorbell::Doorbell;
 use crate::layout::{CHUNK, Inbox, Layout, PEERS};
@@ -22,7 +23,10 @@ const IN_CHUNK: u8 = 0xfe;
 pub(crate) const OFFERED: u8 = 0xff;
 
 /// The most chunks that one peer may hold, so that a stopped peer cannot drain the pool.
-const CHUNKS_PER_PEER: usize = 24;
+const CHUNKS_PER_PEER: usize = 16;
+
+/// About as many bytes as a core can have on their way without waiting.
+const PRIMED: usize = 1024;
 
 /// All that a peer needs to attach a transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -71,6 +75,8 @@ pub struct Transport {
     doorbell: Doorbell,
     single_copy: bool,
     pub(crate) buffers: Own,
+    /// The length of the payload that was last staged, until it has been used for priming.
+    last_staged: usize,
 }
 
 #[inline]
@@ -143,6 +149,7 @@ impl Transport {
                 pool: Pool::new(),
                 doorbell,
                 single_copy,
+                last_staged: 0,
                 buffers: Own::default(),
             },
             presence,
@@ -211,10 +218,10 @@ impl Transport {
         }
         let (id, link) = self.link_mut(to);
         let Some((outbox, writer)) = link.room(id) else { return false };
-        // SAFETY: the seat is ours alone, and there is room.
+        // SAFETY: the seat is ours alone, there is room, and the payload fits in a cell.
         unsafe {
             writer.push(&outbox.queue, payload.len() as u8, |cell| {
-                cell.payload.as_flattened_mut()[..payload.len()].copy_from_slice(payload);
+                cpu::copy(payload.as_ptr(), cell.payload.as_mut_ptr().cast(), payload.len());
                 cell.header = *header;
             });
         }
@@ -250,10 +257,11 @@ impl Transport {
 
     #[inline]
     fn stage(&mut self, payload: &[u8], staged: &mut Staged) -> Option<u32> {
-        if self.pool.is_dry() {
+        if self.pool.wants_returns() {
             self.links.iter_mut().for_each(|link| link.reclaim(&mut self.pool));
         }
         let chunk = self.pool.take(staged)?;
+        self.last_staged = payload.len();
         let place = layout(&self.segment).chunks[chunk as usize].bytes();
         // SAFETY: the payload fits, and no peer reads a free chunk.
         unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), place, payload.len()) };
@@ -263,6 +271,30 @@ impl Transport {
     /// Whether the peer has ever sent. Peeking at one that has not would allocate its inbox.
     pub fn has_sent(&self, from: LinkId) -> bool {
         layout(&self.segment).front.directory[from.0 as usize].used.load(Acquire) != 0
+    }
+
+    /// Whether a peer has a message for us, or sends one within so many looks, which are counted down.
+    #[inline(always)]
+    pub fn look(&self, from: LinkId, looks: &mut u32) -> bool {
+        let (reader, queue) = (&self.link(from).reader, &self.inbox(from).queue);
+        // SAFETY: each inbox has one link, and so one reader.
+        while unsafe { reader.peek(queue) }.is_none() {
+            if *looks <= 1 {
+                return false;
+            }
+            *looks -= 1;
+        }
+        true
+    }
+
+    /// Fetches the lines that the next message will be staged in, if it is like the last one. Peers
+    /// have read those lines, so writing them would otherwise first wait for the peers' caches.
+    #[inline(always)]
+    pub fn prime(&mut self) {
+        let len = std::mem::take(&mut self.last_staged);
+        if let Some(chunk) = self.pool.next().filter(|_| len > 0) {
+            cpu::claim(layout(&self.segment).chunks[chunk as usize].bytes(), len.min(PRIMED));
+        }
     }
 
     /// The oldest message from a peer, which stays in place until [`pop`](Self::pop).

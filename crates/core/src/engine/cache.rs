@@ -1,11 +1,13 @@
 //! Turns a call into a plan, and remembers the last few.
 
+use std::mem::take;
 use std::rc::Rc;
 
 use allhands_algorithms::{self as algorithms, Choice, Collective, Extent, Extents, Order, Schedule, Shape};
 use allhands_kernels::{Kernel, Op};
 
-use super::peers::PeerId;
+use super::peers::{PeerId, Peers};
+use super::sprint::Sprint;
 use super::teams::TeamState;
 use crate::call::Call;
 use crate::settings::Values;
@@ -13,6 +15,8 @@ use crate::{Error, Operation, Reduction, Result};
 
 /// How many plans a team keeps.
 const PLANS: usize = 64;
+/// The output size from which a rank's share of the cache is taken to be too small.
+const STREAM_FROM: usize = 8 << 20;
 /// The segment number of the barrier that checking mode puts first.
 const CHECK_SEGMENT: usize = 0xffff;
 
@@ -21,12 +25,15 @@ pub(super) struct Compiled {
     pub call: Call,
     pub signature: u32,
     pub schedule: Schedule,
+    pub sprint: Sprint,
     pub kernel: Option<Kernel>,
     pub members: Rc<[PeerId]>,
     /// Pieces of messages are multiples of this.
     pub grain: usize,
     /// Whether it talks to another host.
     pub remote: bool,
+    /// Whether its output is too large for the cache, so that final results are best written past it.
+    pub streams: bool,
     choice: Choice,
     extents: [Vec<Extent>; 2],
 }
@@ -35,6 +42,8 @@ impl Compiled {
     /// For plain messages to and from one peer, which is its rank 0.
     pub fn bare(peer: PeerId) -> Self {
         Self {
+            sprint: Sprint::default(),
+            streams: false,
             call: Call::default(),
             signature: 0,
             schedule: Schedule::default(),
@@ -54,7 +63,7 @@ impl Compiled {
     #[inline(always)]
     fn serves(&self, call: Call, operation: &Operation) -> bool {
         let Extents { input, output } = operation.extents;
-        self.call == call
+        self.call.words() == call.words()
             && (!operation.collective.is_vector() || self.extents[0] == input && self.extents[1] == output)
     }
 }
@@ -67,24 +76,41 @@ pub(super) struct Cache {
     next_victim: usize,
 }
 
+impl std::ops::Index<usize> for Cache {
+    type Output = Rc<Compiled>;
+
+    #[inline(always)]
+    fn index(&self, index: usize) -> &Rc<Compiled> {
+        &self.plans[index]
+    }
+}
+
 impl TeamState {
-    /// The plan for a call, or why it is refused.
+    /// Where in the cache the plan for a call is, or why the call is refused.
     #[inline(always)]
     pub(super) fn plan(
         &mut self,
         call: Call,
         operation: &Operation,
         settings: &Values,
-    ) -> Result<Rc<Compiled>> {
-        match self.cache.plans.get(self.cache.recent[operation.collective as usize] as usize) {
-            Some(plan) if plan.serves(call, operation) => Ok(Rc::clone(plan)),
-            _ => self.find_plan(call, operation, settings),
+        peers: &Peers,
+    ) -> Result<usize> {
+        let recent = self.cache.recent[operation.collective as usize] as usize;
+        match self.cache.plans.get(recent) {
+            Some(plan) if plan.serves(call, operation) => Ok(recent),
+            _ => self.find_plan(call, operation, settings, peers),
         }
     }
 
     /// The algorithm that a call would use, or why it would be refused.
-    pub fn choice(&mut self, call: Call, operation: &Operation, settings: &Values) -> Result<Choice> {
-        self.plan(call, operation, settings).map(|plan| plan.choice)
+    pub fn choice(
+        &mut self,
+        call: Call,
+        operation: &Operation,
+        settings: &Values,
+        peers: &Peers,
+    ) -> Result<Choice> {
+        self.plan(call, operation, settings, peers).map(|plan| self.cache[plan].choice)
     }
 
     /// The algorithm of the latest call, while its plan is kept.
@@ -94,16 +120,28 @@ impl TeamState {
     }
 
     #[inline(never)]
-    fn find_plan(&mut self, call: Call, operation: &Operation, settings: &Values) -> Result<Rc<Compiled>> {
+    fn find_plan(
+        &mut self,
+        call: Call,
+        operation: &Operation,
+        settings: &Values,
+        peers: &Peers,
+    ) -> Result<usize> {
         let index = match self.cache.plans.iter().position(|plan| plan.serves(call, operation)) {
             Some(index) => index,
-            None => self.compile(call, operation, settings)?,
+            None => self.compile(call, operation, settings, peers)?,
         };
         self.cache.recent[operation.collective as usize] = index as u8;
-        Ok(Rc::clone(&self.cache.plans[index]))
+        Ok(index)
     }
 
-    fn compile(&mut self, call: Call, operation: &Operation, settings: &Values) -> Result<usize> {
+    fn compile(
+        &mut self,
+        call: Call,
+        operation: &Operation,
+        settings: &Values,
+        peers: &Peers,
+    ) -> Result<usize> {
         let refusal = |cause: &dyn std::fmt::Display| {
             format!("{} was refused: {cause}", self.subject(operation.collective.name(), None))
         };
@@ -143,9 +181,9 @@ impl TeamState {
             len => len,
         });
         let old = cache.plans.get_mut(index).and_then(Rc::get_mut);
-        let (mut schedule, mut extents) = old
-            .map(|old| (std::mem::take(&mut old.schedule), std::mem::take(&mut old.extents)))
-            .unwrap_or_default();
+        let reuse =
+            |old: &mut Compiled| (take(&mut old.schedule), take(&mut old.sprint), take(&mut old.extents));
+        let (mut schedule, mut sprint, mut extents) = old.map(reuse).unwrap_or_default();
 
         algorithms::build(&shape, operation.extents, &self.topology, self.rank, choice, &mut schedule);
         if let Some(choice) = check {
@@ -159,16 +197,19 @@ impl TeamState {
             schedule.depth = 1;
         }
         schedule.depth = schedule.depth.max(1);
+        sprint.compile(&schedule, kernel.is_some(), &self.members, peers);
         operation.extents.input.clone_into(&mut extents[0]);
         operation.extents.output.clone_into(&mut extents[1]);
         let compiled = Compiled {
             call,
             signature: call.signature(),
             schedule,
+            sprint,
             kernel,
             members: Rc::clone(&self.members),
             grain: shape.element as usize * if shape.widen { 2 } else { 1 },
             remote: self.topology.hosts() > 1,
+            streams: operation.output_bytes(self.members.len()) >= STREAM_FROM,
             choice,
             extents,
         };

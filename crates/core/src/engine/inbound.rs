@@ -59,13 +59,40 @@ pub(super) struct Inbound {
     searched: u64,
     /// The operands after the current one.
     rest: Range<u32>,
+    /// Whether the result is written past the cache.
+    pub streams: bool,
+}
+
+/// Does what [`Inbound::put`] does, past the cache.
+///
+/// # Safety
+/// `into`, and the other operand from `done` on, are as long as the piece.
+#[inline(never)]
+unsafe fn stream(job: &Job, mode: Mode, done: usize, piece: &[u8], into: *mut u8) -> Step<()> {
+    let (left, right) = match mode {
+        Mode::Copy => {
+            // SAFETY: the caller vouches for the length, and the piece is not in the caller's buffers.
+            unsafe { allhands_kernels::copy_past_cache(into, piece.as_ptr(), piece.len()) };
+            return Ok(());
+        }
+        Mode::After(left) => (left.wrapping_add(done), piece.as_ptr()),
+        Mode::Before(right) => (piece.as_ptr(), right.wrapping_add(done)),
+    };
+    // SAFETY: the caller vouches for the lengths.
+    unsafe {
+        match job.plan.kernel {
+            Some(kernel) => kernel.combine_past_cache(into, left, right, piece.len()),
+            None => job.combine(into, left, right, piece.len())?,
+        }
+    }
+    Ok(())
 }
 
 impl Inbound {
     #[inline(always)]
     fn new(into: *mut u8, len: usize, rest: Range<u32>) -> Self {
         let (key, mode, state) = (Key::default(), Mode::Copy, State::Arrived);
-        Self { rank: 0, peer: 0, key, into, len, done: 0, mode, state, searched: 0, rest }
+        Self { rank: 0, peer: 0, key, into, len, done: 0, mode, state, searched: 0, rest, streams: false }
     }
 
     /// # Safety
@@ -265,6 +292,7 @@ impl Inbound {
         unsafe {
             match self.mode {
                 _ if len == 0 => {}
+                mode if self.streams && self.rest.is_empty() => stream(job, mode, done, piece, into)?,
                 Mode::Copy => ptr::copy_nonoverlapping(piece.as_ptr(), into, len),
                 Mode::After(left) => job.combine(into, left.add(done), piece.as_ptr(), len)?,
                 Mode::Before(right) => job.combine(into, piece.as_ptr(), right.add(done), len)?,

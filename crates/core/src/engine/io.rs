@@ -66,6 +66,7 @@ impl Scratch {
         self.0.as_mut_ptr().cast()
     }
 
+    #[inline(always)]
     pub fn grow_to(&mut self, len: usize) {
         if self.len() < len {
             self.0 = vec![Line([0; 64]); len.div_ceil(size_of::<Line>())];
@@ -87,6 +88,7 @@ pub(crate) struct Io {
     pub(super) obstructed: Vec<PeerId>,
     /// Where offered bytes are read to, to be reduced from there.
     pub(super) bounce: Scratch,
+    pub(super) sprint_scratch: Scratch,
     spare: Vec<Scratch>,
 }
 
@@ -106,6 +108,7 @@ impl Io {
             moved: false,
             obstructed: Vec::new(),
             bounce: Scratch::default(),
+            sprint_scratch: Scratch::default(),
             spare: Vec::with_capacity(SPARE_SCRATCH),
         }
     }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`cache`] | turns a call into a plan, once |
 //! | [`tasks`], [`run`] | a task's life, and its way through segments and rounds |
+//! | [`sprint`] | small plans within a host, without a task |
 //! | [`outbound`], [`inbound`] | one message's way out and in; with [`run`], all that touches buffers |
 //! | [`peers`], [`io`], [`intake`] | queues, credit and transports |
 //! | [`teams`], [`control`], [`watch`] | teams, and finding and spreading their failures |
@@ -18,6 +19,7 @@ mod outbound;
 mod peers;
 mod post;
 mod run;
+mod sprint;
 mod tasks;
 mod teams;
 mod watch;
@@ -32,7 +34,7 @@ pub(crate) use self::peers::{PeerId, Route};
 pub(crate) use self::post::{Event, Trigger};
 pub(crate) use self::tasks::{Deferred, Notify, Ticket};
 pub(crate) use self::teams::{Member, Roster, TeamSlot};
-use self::{io::Io, post::Post, run::Job, tasks::Tasks, teams::Teams};
+use self::{io::Io, post::Post, run::Job, sprint::Position, tasks::Tasks, teams::Teams};
 use crate::call::Call;
 use crate::helper::Descriptors;
 use crate::settings::Values;
@@ -97,16 +99,34 @@ impl Engine {
         if team.failure.is_some() || self.closing {
             return Err(self.refusal(slot, call));
         }
-        let plan = match team.plan(call, operation, &self.settings) {
+        let plan = match team.plan(call, operation, &self.settings, &self.io.peers) {
             Ok(plan) => plan,
             Err(error) => {
                 team.record(Call::refused(operation.collective));
                 return Err(error);
             }
         };
-        let key = Key { team: team.id, seq: team.record(call), tag: 0 };
+        let key = Key { team: team.id, seq: team.next_seq(), tag: 0 };
+        let patient = !self.crowded && self.tasks.active.is_empty();
+        // SAFETY: the caller vouches for the buffers.
+        let rest = unsafe { sprint::run(&mut self.io, &team.cache[plan], key, operation, patient) };
+        team.record(call);
+        let Some(position) = rest else { return Ok(None) };
+        let job = Job::new(key, team.cache[plan].clone(), operation);
         let timeout = operation.timeout.or(team.timeout);
-        let index = self.tasks.begin(slot, Job::new(key, plan, operation));
+        self.start_task(slot, job, position, timeout)
+    }
+
+    #[inline(never)]
+    fn start_task(
+        &mut self,
+        slot: TeamSlot,
+        job: Job,
+        from: Position,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Ticket>> {
+        let index = self.tasks.begin(slot, job);
+        self.tasks[index].run.skip_to(&mut self.io, from);
         let outcome = self.tasks[index].run.pump(&mut self.io);
         if matches!(outcome, Ok(true)) {
             self.tasks.release(index, &mut self.io);

@@ -25,6 +25,19 @@ enum State {
     Transferring(Transfer),
 }
 
+/// How a large message best reaches a local peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Manner {
+    /// In pieces, since the receiver reduces them or writes them past the cache, which the kernel cannot.
+    Staged,
+    /// The same, while both ranks send, so that neither waits for the first piece.
+    Exchanged,
+    /// By one copy.
+    Lent,
+    /// By one copy, of which this rank, having nothing else to do, takes half.
+    Shared,
+}
+
 pub(super) struct Outbound {
     pub rank: Rank,
     pub peer: PeerId,
@@ -34,8 +47,7 @@ pub(super) struct Outbound {
     done: usize,
     state: State,
     asked: bool,
-    /// Whether this rank has time to help the receiver copy.
-    idle: bool,
+    manner: Manner,
 }
 
 /// The piece that was last written to shared memory, which further receivers can share.
@@ -52,7 +64,7 @@ impl Outbound {
     /// # Safety
     /// The bytes stay valid and unchanged until `advance` or `stop` returns true.
     #[inline(always)]
-    pub unsafe fn new(job: &Job, key: Key, link: Link, data: *const u8, len: usize, idle: bool) -> Self {
+    pub unsafe fn new(job: &Job, key: Key, link: Link, data: *const u8, len: usize, manner: Manner) -> Self {
         let state = if len > LEAST_PIECE { State::Undecided } else { State::Copying };
         Self {
             rank: link.rank,
@@ -63,7 +75,7 @@ impl Outbound {
             done: 0,
             state,
             asked: false,
-            idle,
+            manner,
         }
     }
 
@@ -100,6 +112,7 @@ impl Outbound {
         if len > LEAST_PIECE {
             let most = match route {
                 Route::Ucp(_) => io.ucp().max_payload(),
+                _ if self.manner == Manner::Exchanged => CHUNK,
                 _ => (self.len / PIECES).next_power_of_two().clamp(LEAST_PIECE, CHUNK),
             };
             len = if len > most { most - most % job.plan.grain } else { len };
@@ -162,7 +175,12 @@ impl Outbound {
     fn lend(&mut self, io: &mut Io, job: &Job, last: &mut LastPiece) -> Step<bool> {
         let gone = io.peers[self.peer].gone.is_some();
         let route = io.peers[self.peer].route;
-        let (bytes, single_copy_from) = (ptr::slice_from_raw_parts(self.data, self.len), io.single_copy_from);
+        let bytes = ptr::slice_from_raw_parts(self.data, self.len);
+        let single_copy_from = if matches!(self.manner, Manner::Staged | Manner::Exchanged) {
+            usize::MAX
+        } else {
+            io.single_copy_from
+        };
         self.state = match (self.state, route) {
             (State::Lent(link, loan), _) => match io.shm().tend(link, loan) {
                 Outcome::Open => return if gone { Err(Fault::gone(self.rank)) } else { Ok(false) },
@@ -179,7 +197,9 @@ impl Outbound {
                 return result.map(|()| true).map_err(|cause| Fault::broken(self.rank, cause));
             }
             (_, Route::Shm(link)) if !gone && io.shm().can_offer(link, bytes, single_copy_from) => {
-                let Some(loan) = io.shm().offer(link, &self.header(job), bytes, self.idle) else {
+                let Some(loan) =
+                    io.shm().offer(link, &self.header(job), bytes, self.manner == Manner::Shared)
+                else {
                     return Ok(false);
                 };
                 State::Lent(link, loan)

@@ -4,14 +4,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::rc::Rc;
 
-use allhands_algorithms::{self as algorithms, Link, Plan, Rank, Span};
+use allhands_algorithms::{self as algorithms, Buffer, Link, Plan, Rank, Span};
 use allhands_kernels::Kernel;
 
 use super::cache::Compiled;
 use super::inbound::Inbound;
 use super::io::{Io, Scratch};
-use super::outbound::{LastPiece, Outbound};
+use super::outbound::{LastPiece, Manner, Outbound};
 use super::peers::PeerId;
+use super::sprint::Position;
 use crate::shared::IN_CLOSURE;
 use crate::wire::{Header, Key};
 use crate::{Combine, Operation, Reduction};
@@ -20,8 +21,10 @@ use crate::{Combine, Operation, Reduction};
 const SEGMENTS_PER_TURN: usize = 4;
 /// The same for pieces of one message.
 const PIECES_PER_TURN: usize = 8;
+/// Messages up to this size are always staged.
+const LARGE: usize = 4096;
 /// Scratch up to this size stays with its task. Larger buffers are shared among tasks.
-const OWN_SCRATCH: usize = 16 << 10;
+pub(super) const OWN_SCRATCH: usize = 16 << 10;
 
 /// Why a task cannot go on.
 pub(super) enum Fault {
@@ -65,6 +68,19 @@ impl Job {
     #[inline(always)]
     pub fn peer(&self, rank: Rank) -> PeerId {
         self.plan.members[rank as usize]
+    }
+
+    /// How a send of this round to so many receivers travels. Its peers are taken to do as this rank does.
+    fn manner(&self, round: &[algorithms::Step], receivers: usize) -> Manner {
+        let receives = round.iter().any(|step| matches!(step, algorithms::Step::Recv { .. }));
+        let reduces = (self.plan.kernel.is_some() || self.user.is_some()) && !receives;
+        if reduces || self.plan.streams && receives {
+            if round.len() > 1 { Manner::Exchanged } else { Manner::Staged }
+        } else if round.len() == 1 && receivers == 1 {
+            Manner::Shared
+        } else {
+            Manner::Lent
+        }
     }
 
     fn kernel(&self) -> &Kernel {
@@ -125,7 +141,8 @@ impl Segment {
 struct Lane {
     segment: Segment,
     busy: bool,
-    next_round: usize,
+    /// What has not begun yet.
+    next: Position,
     sends: Vec<Outbound>,
     receives: Vec<Inbound>,
     scratch: Scratch,
@@ -136,7 +153,7 @@ impl Lane {
         Self {
             segment: Segment::NONE,
             busy: false,
-            next_round: 0,
+            next: Position::default(),
             sends: Vec::new(),
             receives: Vec::new(),
             scratch: Scratch::default(),
@@ -156,7 +173,7 @@ impl Lane {
             self.scratch.as_mut_ptr(),
         ];
         self.segment = Segment { stage, number: (of.first + index) as u32, bases };
-        (self.busy, self.next_round) = (true, 0);
+        (self.busy, self.next) = (true, Position::default());
     }
 
     fn enlarge(&mut self, io: &mut Io, len: usize) {
@@ -181,10 +198,11 @@ impl Lane {
         }
         let plan = self.segment.plan(job);
         while self.sends.is_empty() && self.receives.is_empty() {
-            let Some(&end) = plan.rounds.get(self.next_round) else { return Ok(true) };
-            let start = self.next_round.checked_sub(1).map_or(0, |round| plan.rounds[round]);
-            self.next_round += 1;
-            self.begin_round(io, job, plan, &plan.steps[start as usize..end as usize])?;
+            let (from, round) = (self.next, self.next.round as usize);
+            let Some(&end) = plan.rounds.get(round) else { return Ok(true) };
+            let start = round.checked_sub(1).map_or(0, |round| plan.rounds[round]);
+            self.next = Position { round: from.round + 1, ..Position::default() };
+            self.begin_round(io, job, plan, &plan.steps[start as usize..end as usize], from)?;
         }
         Ok(false)
     }
@@ -213,25 +231,36 @@ impl Lane {
     // that its shape describes, and that concurrent steps do not conflict. Those buffers are lent to the
     // engine until the task has ended, and it ends only when its sends and receives have.
     #[inline(always)]
-    fn begin_round(&mut self, io: &mut Io, job: &Job, plan: &Plan, steps: &[algorithms::Step]) -> Step<()> {
+    fn begin_round(
+        &mut self,
+        io: &mut Io,
+        job: &Job,
+        plan: &Plan,
+        steps: &[algorithms::Step],
+        begun: Position,
+    ) -> Step<()> {
         use algorithms::Step::*;
-        for step in steps {
+        let is_last = self.next.round as usize == plan.rounds.len();
+        let streams = |into: Span| job.plan.streams && is_last && into.buffer == Buffer::Output;
+        for (index, step) in steps.iter().enumerate().skip(begun.step as usize) {
             let segment = &self.segment;
             match *step {
                 Send { from, ref to } => {
                     let mut last = LastPiece::default();
-                    for &link in &plan.links[to.start as usize..to.end as usize] {
-                        let (key, idle) = (segment.key(job, link), steps.len() == 1 && to.len() == 1);
+                    let manner = if from.len > LARGE { job.manner(steps, to.len()) } else { Manner::Staged };
+                    let sent = if index == begun.step as usize { begun.sent } else { 0 };
+                    for &link in &plan.links[(to.start + sent) as usize..to.end as usize] {
+                        let key = segment.key(job, link);
                         // SAFETY: see above.
                         let mut send =
-                            unsafe { Outbound::new(job, key, link, segment.at(from), from.len, idle) };
+                            unsafe { Outbound::new(job, key, link, segment.at(from), from.len, manner) };
                         let ended = send.advance(io, job, &mut last);
                         if !matches!(ended, Ok(true)) {
                             self.sends.push(send);
                         }
                         ended?;
                     }
-                    if !self.sends.is_empty() && to.end as usize == plan.links.len() {
+                    if !self.sends.is_empty() && !matches!(steps.get(index + 1), Some(Send { .. })) {
                         self.resume_sends(io, job)?;
                     }
                 }
@@ -239,14 +268,22 @@ impl Lane {
                     // SAFETY: see above.
                     self.receives
                         .push(unsafe { Inbound::receive(job, segment, segment.at(into), into.len, from) });
-                    self.try_last_receive(io, job)?;
+                    self.try_last_receive(io, job, streams(into))?;
                 }
                 Reduce { into, ref operands } => {
                     // SAFETY: see above.
                     self.receives.push(unsafe {
                         Inbound::reduce(job, segment, segment.at(into), into.len, operands.clone())
                     }?);
-                    self.try_last_receive(io, job)?;
+                    self.try_last_receive(io, job, streams(into))?;
+                }
+                Copy { from, into, repeat: 1, .. }
+                    if streams(into) && segment.at(from) != segment.at(into) =>
+                {
+                    // SAFETY: see above.
+                    unsafe {
+                        allhands_kernels::copy_past_cache(segment.at(into), segment.at(from), from.len)
+                    };
                 }
                 Copy { from, into, repeat, from_stride, into_stride } => {
                     for run in (0..repeat).filter(|_| from.len > 0) {
@@ -277,10 +314,10 @@ impl Lane {
     }
 
     #[inline(never)]
-    fn try_last_receive(&mut self, io: &mut Io, job: &Job) -> Step<()> {
-        if let Some(receive) = self.receives.last_mut()
-            && receive.advance(io, job, &self.segment)?
-        {
+    fn try_last_receive(&mut self, io: &mut Io, job: &Job, streams: bool) -> Step<()> {
+        let Some(receive) = self.receives.last_mut() else { return Ok(()) };
+        receive.streams = streams;
+        if receive.advance(io, job, &self.segment)? {
             self.receives.pop();
         }
         Ok(())
@@ -311,6 +348,17 @@ impl Run {
             self.lanes.push(Lane::new());
         }
         (self.job, self.next) = (Some(job), (0, 0));
+    }
+
+    /// Takes over from a sprint, which has left its scratch in `io`.
+    pub fn skip_to(&mut self, io: &mut Io, position: Position) {
+        let Some(job) = self.job.as_ref().filter(|_| position != Position::default()) else { return };
+        let lane = &mut self.lanes[0];
+        if job.plan.schedule.stages[0].plan.scratch > 0 {
+            std::mem::swap(&mut lane.scratch, &mut io.sprint_scratch);
+        }
+        lane.begin(io, job, 0, 0);
+        (lane.next, self.next) = (position, (1, 0));
     }
 
     /// Does what can be done now. True once all is done.

@@ -12,7 +12,7 @@ use super::operations::{Cause, Part};
 use crate::engine::cache::Compiled;
 use crate::engine::inbound::Inbound;
 use crate::engine::io::Io;
-use crate::engine::outbound::{LastPiece, Outbound};
+use crate::engine::outbound::{LastPiece, Manner, Outbound};
 use crate::engine::peers::PeerId;
 use crate::engine::run::{Fault, Job, Segment};
 use crate::wire::{Header, Key};
@@ -79,7 +79,7 @@ impl Bodies {
     fn send(&mut self, to: PeerId, part: Part, number: u32, data: *const [u8], pulled: bool) {
         let job = self.job(to, number);
         // SAFETY: the bytes stay valid until the part ends, which it does only after the body has let go.
-        let way = unsafe { Outbound::new(&job, job.key, PEER, data.cast(), data.len(), true) };
+        let way = unsafe { Outbound::new(&job, job.key, PEER, data.cast(), data.len(), Manner::Shared) };
         self.sending.push(Moving { part, job, way, pulled, outcome: None });
     }
 

@@ -1,0 +1,47 @@
+//! Moving few bytes fast.
+
+use std::ptr;
+
+/// [`ptr::copy_nonoverlapping`], without a call for the shortest lengths. An empty copy may have any address.
+///
+/// # Safety
+/// As for that function.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, into: *mut u8, len: usize) {
+    /// Copies the first and the last `N` bytes, which is all of `N` to `2 N`.
+    #[inline(always)]
+    unsafe fn ends<const N: usize>(from: *const u8, into: *mut u8, len: usize) {
+        // SAFETY: both ranges lie within `len` bytes.
+        unsafe {
+            ptr::copy_nonoverlapping(from, into, N);
+            ptr::copy_nonoverlapping(from.add(len - N), into.add(len - N), N);
+        }
+    }
+    // SAFETY: the caller vouches for `len` bytes.
+    unsafe {
+        match len {
+            0 => {}
+            4..8 => ends::<4>(from, into, len),
+            8..16 => ends::<8>(from, into, len),
+            16..=32 => ends::<16>(from, into, len),
+            _ => ptr::copy_nonoverlapping(from, into, len),
+        }
+    }
+}
+
+/// Asks for these bytes' cache lines, to be written soon. It does not wait for them.
+#[inline(always)]
+pub(crate) fn claim(start: *const u8, len: usize) {
+    for line in (0..len).step_by(64).map(|offset| start.wrapping_add(offset)) {
+        // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        // SAFETY: as above.
+        #[cfg(target_arch = "aarch64")]
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
