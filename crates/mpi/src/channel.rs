@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::thread::{self, ThreadId};
 use std::{fmt, io, mem, process};
 
-use allhands_oob::Oob;
+use allhands::Oob;
 use mpi::traits::{AsRaw, Communicator};
 use mpi::{Threading, ffi};
 
@@ -17,6 +17,10 @@ use mpi::{Threading, ffi};
 /// ```no_run
 /// let universe = mpi::initialize().unwrap();
 /// let channel = allhands_mpi::MpiOob::new(&universe.world());
+/// let context = allhands::Context::builder().oob(channel).build()?;
+/// context.world().barrier()?;
+/// context.close()?;
+/// # Ok::<(), allhands::Error>(())
 /// ```
 pub struct MpiOob {
     /// `None` for an intercommunicator.

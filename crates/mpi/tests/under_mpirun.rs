@@ -4,8 +4,8 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
+use allhands::{Context, Oob, Sum};
 use allhands_mpi::MpiOob;
-use allhands_oob::Oob;
 use mpi::topology::Color;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
@@ -49,6 +49,12 @@ fn rank() {
         let expected: Vec<u8> = (0..RANKS as u8).flat_map(|rank| vec![rank; length]).collect();
         assert_eq!(allgather(&mut channel, &vec![me; length]), expected);
     }
+
+    let context = Context::builder().oob(MpiOob::new(&world)).build().unwrap();
+    let mut sum = [me];
+    context.world().allreduce(&mut sum, Sum).unwrap();
+    assert_eq!(sum, [3]);
+    context.close().unwrap();
 
     // The channel outlives the communicator that it was made from.
     let mut half = MpiOob::new(&world.split_by_color(Color::with_value(world.rank() % 2)).unwrap());

@@ -44,6 +44,7 @@ const TWO_HOSTS: &str = r#"
     far sh -c 'ip address add 10.9.0.2/24 dev wire; ip link set wire up; ip link set lo up'
     until ip link show wire | grep -q 'state UP' && far ip link show wire | grep -q 'state UP'; do sleep 0.01; done
     HOSTS=10.9.0.1,10.9.0.2
+    export UCX_NET_DEVICES=wire
     cat > $SCRATCH/rsh <<END
 #!/bin/sh
 [ \$1 = 10.9.0.2 ] && there="nsenter -t $FAR --net --uts"; shift; exec \$there sh -c "\$*"
@@ -84,10 +85,12 @@ fn under_mpi_launchers_on_one_host() {
 #[test]
 fn under_mpi_launchers_on_two_hosts() {
     for Mpi { launcher, remotely, library } in mpis() {
-        let job = format!("{launcher} {remotely} -n 2 {OWN_SYSFS} $RANK_PROGRAM");
+        // Open MPI 5 adds its own libraries to the search path of remote ranks only, and UCX must match.
+        let ucx = format!("ALLHANDS_UCX_PATH={}/ompi/lib", *PEERS);
+        let job = format!("{ucx} {launcher} {remotely} -n 2 {OWN_SYSFS} $RANK_PROGRAM");
         sh(&format!("{TWO_HOSTS} {job}")).met(2).says(1, OPEN);
 
-        let transports = "OMPI_MCA_pml=ob1 OMPI_MCA_btl=tcp,self UCX_TLS=tcp,self UCX_NET_DEVICES=wire";
+        let transports = "OMPI_MCA_pml=ob1 OMPI_MCA_btl=tcp,self UCX_TLS=tcp,self";
         // Whichever comes first leaves a copy of rank 0's keys on the other host.
         for order in ["init,meet,finalize", "meet,init,finalize"] {
             sh(&format!("{TWO_HOSTS} {transports} TEST_MPI={library} TEST_ORDER={order} {job}")).met(2);
@@ -164,8 +167,8 @@ fn off_loopback_a_token_is_needed_unless_waived() {
     let job = |security: &str| {
         let variables = format!("WORLD_SIZE=2 MASTER_ADDR=10.9.0.1 {security}");
         sh(&format!(
-            "{TWO_HOSTS} RANK=0 {variables} $RANK_PROGRAM & near=$!; status=0
-            far env RANK=1 {variables} $RANK_PROGRAM || status=$?; wait $near; exit $status"
+            "{TWO_HOSTS} RANK=0 {variables} {OWN_SYSFS} $RANK_PROGRAM & near=$!; status=0
+            far env RANK=1 {variables} {OWN_SYSFS} $RANK_PROGRAM || status=$?; wait $near; exit $status"
         ))
     };
     job("").exits(9).says(2, "is not on loopback, so it needs a token");

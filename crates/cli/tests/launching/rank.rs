@@ -73,7 +73,16 @@ fn meet() -> io::Result<(usize, usize)> {
         }
         allgather(&mut two_at_once, 16)?;
     }
+    sum_ranks(rank, size).map_err(io::Error::other)?;
     Ok((rank, size))
+}
+
+fn sum_ranks(rank: usize, size: usize) -> allhands::Result<()> {
+    let context = allhands::Context::from_env()?;
+    let mut sum = [rank as u64];
+    context.world().allreduce(&mut sum, allhands::Sum)?;
+    assert_eq!(sum, [(0..size as u64).sum()]);
+    context.close()
 }
 
 /// Runs an allgather on each channel. Odd ranks hold the channels in reverse.
