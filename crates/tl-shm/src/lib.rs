@@ -1,7 +1,7 @@
 //! Internal to allhands: the transport between ranks of one host.
 //!
 //! Each rank owns one segment, which its local peers attach. It holds an inbox for each peer, and a pool
-//! of chunks that only the owner writes. A message travels in one of three tiers:
+//! of chunks, each with one writer at a time. A message travels in one of three tiers:
 //!
 //! | Tier | Path |
 //! |---|---|
@@ -21,6 +21,7 @@ mod pool;
 mod presence;
 mod queue;
 mod segment;
+mod shuttle;
 mod sync;
 mod transport;
 

@@ -17,8 +17,11 @@ use crate::pool::{Pool, Staged};
 use crate::presence::{Presence, Standing};
 use crate::queue::{Header, INLINE, Reader, Writer};
 use crate::segment::Segment;
+use crate::shuttle::{self, Shuttle, Shuttles};
 
 /// The kinds of cell, beyond those whose kind is the length of their inline payload.
+const IN_SENDERS_SHUTTLE: u8 = 0xfc;
+const IN_RECEIVERS_SHUTTLE: u8 = 0xfd;
 const IN_CHUNK: u8 = 0xfe;
 pub(crate) const OFFERED: u8 = 0xff;
 
@@ -62,6 +65,7 @@ pub(crate) struct Link {
     reader: Reader,
     /// The messages in flight that lie in chunks: their number and the chunk.
     lent: VecDeque<(u32, u32)>,
+    shuttles: Shuttles,
     pub crossing: Crossing,
     pub buffers: Attached,
 }
@@ -75,8 +79,11 @@ pub struct Transport {
     doorbell: Doorbell,
     single_copy: bool,
     pub(crate) buffers: Own,
-    /// The length of the payload that was last staged, until it has been used for priming.
-    last_staged: usize,
+    /// How many more chunks may become shuttles.
+    shuttle_budget: usize,
+    /// The length of the payload that was last staged, until it has been used for priming; and its link,
+    /// if it left in a shuttle.
+    last_staged: (usize, Option<LinkId>),
 }
 
 #[inline]
@@ -149,7 +156,8 @@ impl Transport {
                 pool: Pool::new(),
                 doorbell,
                 single_copy,
-                last_staged: 0,
+                shuttle_budget: shuttle::BUDGET,
+                last_staged: (0, None),
                 buffers: Own::default(),
             },
             presence,
@@ -185,6 +193,7 @@ impl Transport {
             writer: Writer::default(),
             reader: Reader::default(),
             lent: VecDeque::with_capacity(CHUNKS_PER_PEER),
+            shuttles: Shuttles::new(),
             crossing: Crossing::new(readable),
             buffers: Attached::default(),
         });
@@ -210,9 +219,9 @@ impl Transport {
 
     /// Sends at most [`CHUNK`] bytes, or returns false if the peer has no room now.
     ///
-    /// Pass the same `staged` only with the same payload.
+    /// For a payload that goes to several peers, pass the same `staged` each time, and with no other.
     #[inline(always)]
-    pub fn send(&mut self, to: LinkId, header: &Header, payload: &[u8], staged: &mut Staged) -> bool {
+    pub fn send(&mut self, to: LinkId, header: &Header, payload: &[u8], staged: Option<&mut Staged>) -> bool {
         if payload.len() > INLINE {
             return self.send_in_chunk(to, header, payload, staged);
         }
@@ -229,24 +238,29 @@ impl Transport {
         true
     }
 
-    fn send_in_chunk(&mut self, to: LinkId, header: &Header, payload: &[u8], staged: &mut Staged) -> bool {
+    fn send_in_chunk(
+        &mut self,
+        to: LinkId,
+        header: &Header,
+        payload: &[u8],
+        staged: Option<&mut Staged>,
+    ) -> bool {
         assert!(payload.len() <= CHUNK);
-        let link = &mut self.links[to.0 as usize];
-        if link.lent.len() == CHUNKS_PER_PEER {
-            link.reclaim(&mut self.pool);
-        }
-        if link.lent.len() == CHUNKS_PER_PEER || link.room(*self.id).is_none() {
-            return false;
-        }
-        let Some(chunk) = self.pool.share(*staged).or_else(|| self.stage(payload, staged)) else {
-            return false;
-        };
         let (id, link) = self.link_mut(to);
-        link.lent.push_back((link.writer.count(), chunk));
-        let (outbox, writer) = link.room(id).expect("room does not shrink by itself");
+        if link.room(id).is_none() {
+            return false;
+        }
+        let placed = match staged {
+            Some(staged) => self.stage(to, payload, staged),
+            None => {
+                self.load_shuttle(to, payload).or_else(|| self.stage(to, payload, &mut Staged::default()))
+            }
+        };
+        let Some((kind, chunk)) = placed else { return false };
+        let (outbox, writer) = self.link_mut(to).1.room(id).expect("room does not shrink by itself");
         // SAFETY: the seat is ours alone, and there is room.
         unsafe {
-            writer.push(&outbox.queue, IN_CHUNK, |cell| {
+            writer.push(&outbox.queue, kind, |cell| {
                 cell.payload[0][..8].copy_from_slice(bytemuck::bytes_of(&[chunk, payload.len() as u32]));
                 cell.header = *header;
             });
@@ -255,17 +269,53 @@ impl Transport {
         true
     }
 
-    #[inline]
-    fn stage(&mut self, payload: &[u8], staged: &mut Staged) -> Option<u32> {
-        if self.pool.wants_returns() {
-            self.links.iter_mut().for_each(|link| link.reclaim(&mut self.pool));
+    #[inline(always)]
+    fn place(&self, link: LinkId, shuttle: Shuttle) -> *mut u8 {
+        let home = if shuttle.own { layout(&self.segment) } else { self.link(link).layout() };
+        home.chunks[shuttle.chunk as usize].bytes()
+    }
+
+    /// Puts the payload in a shuttle, if there is one. Returns the kind of cell and the chunk.
+    #[inline(always)]
+    fn load_shuttle(&mut self, to: LinkId, payload: &[u8]) -> Option<(u8, u32)> {
+        let shuttle = self.links[to.0 as usize].shuttles.take(|| {
+            self.shuttle_budget = self.shuttle_budget.checked_sub(1)?;
+            self.pool.take(&mut Staged::default())
+        })?;
+        self.last_staged = (payload.len(), Some(to));
+        // SAFETY: the payload fits, and only a shuttle's holder touches it.
+        unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), self.place(to, shuttle), payload.len()) };
+        Some((if shuttle.own { IN_SENDERS_SHUTTLE } else { IN_RECEIVERS_SHUTTLE }, shuttle.chunk))
+    }
+
+    /// Lends the peer a chunk of the pool that holds the payload. Returns the kind of cell and the chunk.
+    fn stage(&mut self, to: LinkId, payload: &[u8], staged: &mut Staged) -> Option<(u8, u32)> {
+        let link = &mut self.links[to.0 as usize];
+        if link.lent.len() == CHUNKS_PER_PEER {
+            link.reclaim(&mut self.pool);
         }
-        let chunk = self.pool.take(staged)?;
-        self.last_staged = payload.len();
-        let place = layout(&self.segment).chunks[chunk as usize].bytes();
-        // SAFETY: the payload fits, and no peer reads a free chunk.
-        unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), place, payload.len()) };
-        Some(chunk)
+        if link.lent.len() == CHUNKS_PER_PEER {
+            return None;
+        }
+        let chunk = self.pool.share(*staged).or_else(|| {
+            if self.pool.wants_returns() {
+                self.links.iter_mut().for_each(|link| link.reclaim(&mut self.pool));
+            }
+            let chunk = self.pool.take(staged)?;
+            self.last_staged = (payload.len(), None);
+            let place = layout(&self.segment).chunks[chunk as usize].bytes();
+            // SAFETY: the payload fits, and no peer reads a free chunk.
+            unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), place, payload.len()) };
+            Some(chunk)
+        })?;
+        let link = &mut self.links[to.0 as usize];
+        link.lent.push_back((link.writer.count(), chunk));
+        Some((IN_CHUNK, chunk))
+    }
+
+    /// How many messages to this peer alone could now be written to memory that this core has at hand.
+    pub fn shuttles(&self, to: LinkId) -> usize {
+        self.link(to).shuttles.available(self.shuttle_budget)
     }
 
     /// Whether the peer has ever sent. Peeking at one that has not would allocate its inbox.
@@ -291,9 +341,11 @@ impl Transport {
     /// have read those lines, so writing them would otherwise first wait for the peers' caches.
     #[inline(always)]
     pub fn prime(&mut self) {
-        let len = std::mem::take(&mut self.last_staged);
-        if let Some(chunk) = self.pool.next().filter(|_| len > 0) {
-            cpu::claim(layout(&self.segment).chunks[chunk as usize].bytes(), len.min(PRIMED));
+        let (len, link) = std::mem::take(&mut self.last_staged);
+        if len > 0 {
+            let shuttle = link.and_then(|link| Some(self.place(link, self.link(link).shuttles.next()?)));
+            let chunk = || Some(layout(&self.segment).chunks[self.pool.next()? as usize].bytes());
+            shuttle.or_else(chunk).inspect(|&place| cpu::claim(place, len.min(PRIMED)));
         }
     }
 
@@ -304,10 +356,10 @@ impl Transport {
         // SAFETY: each inbox has one link, and so one reader.
         let (kind, cell) = unsafe { link.reader.peek(&self.inbox(from).queue) }?;
         let body = match kind {
-            IN_CHUNK => {
+            IN_CHUNK | IN_SENDERS_SHUTTLE | IN_RECEIVERS_SHUTTLE => {
                 let [chunk, len]: [u32; 2] = bytemuck::pod_read_unaligned(&cell.payload[0][..8]);
-                let bytes = link.layout().chunks[chunk as usize].bytes();
-                // SAFETY: the range lies in the chunk, which its owner leaves alone until we pop.
+                let bytes = self.place(from, Shuttle { chunk, own: kind == IN_RECEIVERS_SHUTTLE });
+                // SAFETY: the range lies in the chunk, which nobody writes to until we pop.
                 Body::Bytes(unsafe { slice::from_raw_parts(bytes, CHUNK.min(len as usize)) })
             }
             OFFERED => Body::Offer(bytemuck::pod_read_unaligned(&cell.payload[0])),
@@ -320,7 +372,17 @@ impl Transport {
     #[inline(always)]
     pub fn pop(&mut self, from: LinkId) {
         let inbox = &layout(&self.segment).inboxes[from.0 as usize];
-        self.links[from.0 as usize].reader.pop(&inbox.queue);
+        let link = &mut self.links[from.0 as usize];
+        // SAFETY: each inbox has one link, and so one reader.
+        match unsafe { link.reader.peek(&inbox.queue) } {
+            Some((kind @ (IN_SENDERS_SHUTTLE | IN_RECEIVERS_SHUTTLE), cell)) => {
+                let chunk = bytemuck::pod_read_unaligned(&cell.payload[0][..4]);
+                link.shuttles.keep(Shuttle { chunk, own: kind == IN_RECEIVERS_SHUTTLE });
+            }
+            Some(_) => {}
+            None => return,
+        }
+        link.reader.pop(&inbox.queue);
         self.alert(from);
     }
 

@@ -85,6 +85,7 @@ pub(super) fn pipeline(algorithm: Algorithm, shape: &Shape, topology: &Topology)
     let n = topology.size() as usize;
     match (shape.collective, algorithm) {
         // Pieces that stay in the cache from the reduction to the allgather.
+        (Allreduce, FlatSra) if n == 2 && topology.hosts() == 1 => (128 * KIB, 1),
         (Allreduce | Reduce, FlatSra) => (256 * KIB * n, 2),
         // These cut each segment up further, so they want long ones.
         (Allreduce | Reduce, SraKnomial | Srg | Ring | Circulant | HierMulti) => (1024 * KIB, 2),

@@ -3,7 +3,9 @@
 use std::mem::take;
 use std::rc::Rc;
 
-use allhands_algorithms::{self as algorithms, Choice, Collective, Extent, Extents, Order, Schedule, Shape};
+use allhands_algorithms::{
+    self as algorithms, Algorithm, Choice, Collective, Extent, Extents, Order, Schedule, Shape,
+};
 use allhands_kernels::{Kernel, Op};
 
 use super::peers::{PeerId, Peers};
@@ -17,6 +19,7 @@ use crate::{Error, Operation, Reduction, Result};
 const PLANS: usize = 64;
 /// The output size from which a rank's share of the cache is taken to be too small.
 const STREAM_FROM: usize = 8 << 20;
+const LEAD: usize = 2 * allhands_tl_shm::CHUNK;
 /// The segment number of the barrier that checking mode puts first.
 const CHECK_SEGMENT: usize = 0xffff;
 
@@ -34,6 +37,9 @@ pub(super) struct Compiled {
     pub remote: bool,
     /// Whether its output is too large for the cache, so that final results are best written past it.
     pub streams: bool,
+    /// How many bytes a send may be ahead of its round's receive. Two ranks that mirror each other then
+    /// pass the same few chunks back and forth, which stay in their caches.
+    pub lead: usize,
     choice: Choice,
     extents: [Vec<Extent>; 2],
 }
@@ -44,6 +50,7 @@ impl Compiled {
         Self {
             sprint: Sprint::default(),
             streams: false,
+            lead: usize::MAX,
             call: Call::default(),
             signature: 0,
             schedule: Schedule::default(),
@@ -200,6 +207,10 @@ impl TeamState {
         sprint.compile(&schedule, kernel.is_some(), &self.members, peers);
         operation.extents.input.clone_into(&mut extents[0]);
         operation.extents.output.clone_into(&mut extents[1]);
+        let mirrored = self.members.len() == 2
+            && self.topology.hosts() == 1
+            && matches!(choice.algorithm, Algorithm::Flat | Algorithm::FlatSra)
+            && !(self.topology.is_crowded() || shape.collective.is_vector());
         let compiled = Compiled {
             call,
             signature: call.signature(),
@@ -210,6 +221,7 @@ impl TeamState {
             grain: shape.element as usize * if shape.widen { 2 } else { 1 },
             remote: self.topology.hosts() > 1,
             streams: operation.output_bytes(self.members.len()) >= STREAM_FROM,
+            lead: if mirrored { LEAD } else { usize::MAX },
             choice,
             extents,
         };

@@ -52,7 +52,7 @@ pub(super) struct Inbound {
     key: Key,
     into: *mut u8,
     len: usize,
-    done: usize,
+    pub done: usize,
     mode: Mode,
     state: State,
     /// The peer's count of early messages when we last searched them.

@@ -1,6 +1,6 @@
 //! The transports, and what all tasks share in using them.
 
-use allhands_tl_shm::{self as shm, Body, LinkId, Staged, Standing};
+use allhands_tl_shm::{self as shm, Body, LinkId, Standing};
 use allhands_tl_ucp::{self as ucp, Lane, Sent};
 
 use super::peers::{Gone, Parcel, PeerId, Peers, Route};
@@ -186,7 +186,7 @@ impl Io {
                 let taken = match (peer.route, &mut self.shm, &mut self.ucp) {
                     _ if peer.gone.as_ref().is_some_and(|gone| gone.silent) => true,
                     (Route::Shm(link), Some(shm), _) => {
-                        let taken = shm.send(link, &header, payload, &mut Staged::default());
+                        let taken = shm.send(link, &header, payload, None);
                         if taken && !control.follows_data() {
                             shm.ring(link);
                         }

@@ -15,6 +15,8 @@ use crate::wire::{Control, Header, Key, RawHeader};
 const LEAST_PIECE: usize = crate::operation::MAX_ELEMENT;
 /// A message is cut into about this many pieces, so that the receiver reads one while we write the next.
 const PIECES: usize = 4;
+/// Beyond this, the buffers of an exchange crowd the shuttles out of a core's cache.
+const EXCHANGE_LIMIT: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
 enum State {
@@ -25,17 +27,19 @@ enum State {
     Transferring(Transfer),
 }
 
-/// How a large message best reaches a local peer.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Manner {
-    /// In pieces, since the receiver reduces them or writes them past the cache, which the kernel cannot.
-    Staged,
-    /// The same, while both ranks send, so that neither waits for the first piece.
-    Exchanged,
-    /// By one copy.
-    Lent,
-    /// By one copy, of which this rank, having nothing else to do, takes half.
-    Shared,
+/// The circumstances of a send, which decide how it best reaches a local peer.
+#[derive(Clone, Copy)]
+pub(super) struct Manner {
+    /// The payload has no other receiver.
+    pub alone: bool,
+    /// This rank has other work meanwhile, and so presumably has the receiver.
+    pub busy: bool,
+    /// The receiver reduces it or writes it past the cache, which the kernel's copy cannot do.
+    pub staged: bool,
+}
+
+impl Manner {
+    pub const ONE_WAY: Self = Self { alone: true, busy: false, staged: false };
 }
 
 pub(super) struct Outbound {
@@ -79,6 +83,11 @@ impl Outbound {
         }
     }
 
+    /// Whether so many bytes have gone in pieces, while this rank has other work in the round.
+    pub fn has_copied(&self, bytes: usize) -> bool {
+        self.manner.busy && self.done >= bytes
+    }
+
     /// Whether UCX has the message, and will end it in one way or the other.
     pub fn is_transferring(&self) -> bool {
         matches!(self.state, State::Transferring(_))
@@ -112,8 +121,7 @@ impl Outbound {
         if len > LEAST_PIECE {
             let most = match route {
                 Route::Ucp(_) => io.ucp().max_payload(),
-                _ if self.manner == Manner::Exchanged => CHUNK,
-                _ => (self.len / PIECES).next_power_of_two().clamp(LEAST_PIECE, CHUNK),
+                _ => self.local_piece(),
             };
             len = if len > most { most - most % job.plan.grain } else { len };
         }
@@ -127,7 +135,12 @@ impl Outbound {
                 if !ptr::eq(last.0, piece) {
                     *last = LastPiece(piece, Staged::default());
                 }
-                let sent = io.shm().send(link, &self.header(job), piece, &mut last.1);
+                let sent = io.shm().send(
+                    link,
+                    &self.header(job),
+                    piece,
+                    (!self.manner.alone).then_some(&mut last.1),
+                );
                 io.counts.shm_messages += u64::from(sent);
                 sent
             }
@@ -141,6 +154,22 @@ impl Outbound {
         io.peers[self.peer].credit -= (len + OVERHEAD) as isize;
         self.done += len;
         Ok(self.done == self.len && self.stop_asking(io))
+    }
+
+    /// A receiver with nothing else to do should read one piece while we write the next.
+    fn local_piece(&self) -> usize {
+        if self.manner.busy {
+            CHUNK
+        } else {
+            (self.len / PIECES).next_power_of_two().clamp(LEAST_PIECE, CHUNK)
+        }
+    }
+
+    /// Two copies through shuttles are faster than the kernel's one.
+    fn is_better_staged(&self, io: &mut Io, link: LinkId) -> bool {
+        let Manner { alone, busy, staged } = self.manner;
+        let fits = alone && (!busy || self.len <= EXCHANGE_LIMIT);
+        staged || fits && self.len.div_ceil(self.local_piece()) <= io.shm().shuttles(link)
     }
 
     fn send_over_ucp(&self, io: &mut Io, job: &Job, key: u64, piece: &[u8]) -> bool {
@@ -176,10 +205,9 @@ impl Outbound {
         let gone = io.peers[self.peer].gone.is_some();
         let route = io.peers[self.peer].route;
         let bytes = ptr::slice_from_raw_parts(self.data, self.len);
-        let single_copy_from = if matches!(self.manner, Manner::Staged | Manner::Exchanged) {
-            usize::MAX
-        } else {
-            io.single_copy_from
+        let single_copy_from = match (self.state, route) {
+            (State::Undecided, Route::Shm(link)) if !self.is_better_staged(io, link) => io.single_copy_from,
+            _ => usize::MAX,
         };
         self.state = match (self.state, route) {
             (State::Lent(link, loan), _) => match io.shm().tend(link, loan) {
@@ -198,7 +226,7 @@ impl Outbound {
             }
             (_, Route::Shm(link)) if !gone && io.shm().can_offer(link, bytes, single_copy_from) => {
                 let Some(loan) =
-                    io.shm().offer(link, &self.header(job), bytes, self.manner == Manner::Shared)
+                    io.shm().offer(link, &self.header(job), bytes, self.manner.alone && !self.manner.busy)
                 else {
                     return Ok(false);
                 };

@@ -21,7 +21,7 @@ use crate::{Combine, Operation, Reduction};
 const SEGMENTS_PER_TURN: usize = 4;
 /// The same for pieces of one message.
 const PIECES_PER_TURN: usize = 8;
-/// Messages up to this size are always staged.
+/// Messages up to this size are always staged, whatever the round holds.
 const LARGE: usize = 4096;
 /// Scratch up to this size stays with its task. Larger buffers are shared among tasks.
 pub(super) const OWN_SCRATCH: usize = 16 << 10;
@@ -71,15 +71,14 @@ impl Job {
     }
 
     /// How a send of this round to so many receivers travels. Its peers are taken to do as this rank does.
-    fn manner(&self, round: &[algorithms::Step], receivers: usize) -> Manner {
-        let receives = round.iter().any(|step| matches!(step, algorithms::Step::Recv { .. }));
+    fn manner(&self, round: &[algorithms::Step], len: usize, receivers: usize) -> Manner {
+        let receives =
+            len > LARGE && round.iter().rev().any(|step| matches!(step, algorithms::Step::Recv { .. }));
         let reduces = (self.plan.kernel.is_some() || self.user.is_some()) && !receives;
-        if reduces || self.plan.streams && receives {
-            if round.len() > 1 { Manner::Exchanged } else { Manner::Staged }
-        } else if round.len() == 1 && receivers == 1 {
-            Manner::Shared
-        } else {
-            Manner::Lent
+        Manner {
+            alone: receivers == 1,
+            busy: round.len() > 1,
+            staged: reduces || self.plan.streams && receives,
         }
     }
 
@@ -187,7 +186,7 @@ impl Lane {
     #[inline(always)]
     fn advance(&mut self, io: &mut Io, job: &Job) -> Step<bool> {
         if !self.sends.is_empty() {
-            self.resume_sends(io, job)?;
+            self.resume_sends(io, job, self.receives.first().map_or(usize::MAX, |receive| receive.done))?;
         }
         let mut position = 0;
         while let Some(receive) = self.receives.get_mut(position) {
@@ -208,12 +207,13 @@ impl Lane {
     }
 
     /// Gives each send a piece in turn, so that the receivers of one payload can share it.
-    fn resume_sends(&mut self, io: &mut Io, job: &Job) -> Step<()> {
+    fn resume_sends(&mut self, io: &mut Io, job: &Job, received: usize) -> Step<()> {
+        let limit = received.saturating_add(job.plan.lead);
         let mut moved = std::mem::replace(&mut io.moved, false);
         for _ in 0..PIECES_PER_TURN {
             let (mut position, mut last) = (0, LastPiece::default());
             while let Some(send) = self.sends.get_mut(position) {
-                match send.advance(io, job, &mut last)? {
+                match !send.has_copied(limit) && send.advance(io, job, &mut last)? {
                     true => drop(self.sends.remove(position)),
                     false => position += 1,
                 }
@@ -247,7 +247,7 @@ impl Lane {
             match *step {
                 Send { from, ref to } => {
                     let mut last = LastPiece::default();
-                    let manner = if from.len > LARGE { job.manner(steps, to.len()) } else { Manner::Staged };
+                    let manner = job.manner(steps, from.len, to.len());
                     let sent = if index == begun.step as usize { begun.sent } else { 0 };
                     for &link in &plan.links[(to.start + sent) as usize..to.end as usize] {
                         let key = segment.key(job, link);
@@ -261,7 +261,7 @@ impl Lane {
                         ended?;
                     }
                     if !self.sends.is_empty() && !matches!(steps.get(index + 1), Some(Send { .. })) {
-                        self.resume_sends(io, job)?;
+                        self.resume_sends(io, job, 0)?;
                     }
                 }
                 Recv { into, from } => {

@@ -50,7 +50,7 @@ enum Source {
 
 #[derive(Clone, Copy)]
 enum Stride {
-    Send { from: Span, to: End },
+    Send { from: Span, to: End, alone: bool },
     Recv { into: Span, from: End },
     Reduce { into: Span, first: u32, end: u32 },
     Copy { from: Span, into: Span },
@@ -110,7 +110,11 @@ impl Sprint {
                         for (sent, link) in to.clone().enumerate() {
                             let at = Position { sent: sent as u32, ..at };
                             self.strides.push((
-                                Stride::Send { from, to: end(plan.links[link as usize]).ok_or(at)? },
+                                Stride::Send {
+                                    from,
+                                    to: end(plan.links[link as usize]).ok_or(at)?,
+                                    alone: to.len() == 1,
+                                },
                                 at,
                             ));
                         }
@@ -167,7 +171,7 @@ pub(super) unsafe fn run(
     // do not conflict, and a payload is used only if it has its span's length. No empty span is touched.
     for &(ref stride, position) in &sprint.strides {
         match *stride {
-            Stride::Send { from, to } => {
+            Stride::Send { from, to, alone } => {
                 let peer = &mut peers[to.peer];
                 // SAFETY: see above.
                 let payload =
@@ -177,7 +181,7 @@ pub(super) unsafe fn run(
                 }
                 if peer.credit <= 0
                     || peer.gone.is_some()
-                    || !shm.send(to.link, &header(to, from.len), payload, &mut staged)
+                    || !shm.send(to.link, &header(to, from.len), payload, (!alone).then_some(&mut staged))
                 {
                     return Some(position);
                 }

@@ -79,7 +79,7 @@ impl Bodies {
     fn send(&mut self, to: PeerId, part: Part, number: u32, data: *const [u8], pulled: bool) {
         let job = self.job(to, number);
         // SAFETY: the bytes stay valid until the part ends, which it does only after the body has let go.
-        let way = unsafe { Outbound::new(&job, job.key, PEER, data.cast(), data.len(), Manner::Shared) };
+        let way = unsafe { Outbound::new(&job, job.key, PEER, data.cast(), data.len(), Manner::ONE_WAY) };
         self.sending.push(Moving { part, job, way, pulled, outcome: None });
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::slice;
 
-use allhands_tl_shm::{CHUNK, Staged};
+use allhands_tl_shm::CHUNK;
 use allhands_tl_ucp::{Lane, Sent};
 use smallvec::SmallVec;
 
@@ -79,7 +79,7 @@ impl Io {
         let header = letter.encode();
         match self.peers[to].route {
             Route::Shm(link) => {
-                let sent = self.shm().send(link, &header, payload, &mut Staged::default());
+                let sent = self.shm().send(link, &header, payload, None);
                 self.counts.shm_messages += u64::from(sent);
                 sent
             }
