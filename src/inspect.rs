@@ -86,6 +86,7 @@ impl Statistics {
         [
             ("shm_messages", own.shm_messages),
             ("single_copies", own.single_copies),
+            ("split_reductions", own.split_reductions),
             ("most_early_bytes", own.most_early_bytes as u64),
             ("oob_bytes", own.oob_bytes as u64),
             ("ucx_started", own.ucp.is_some().into()),

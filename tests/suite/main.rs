@@ -4,3 +4,4 @@
 mod common;
 
 mod launching;
+mod tiers;

@@ -22,6 +22,7 @@ mod team;
 mod transfer;
 pub mod wait;
 mod wire;
+mod workers;
 
 pub use allhands_algorithms::{self as algorithms, Collective, Extent, Extents};
 pub use allhands_kernels::{self as kernels, Datatype, Op};

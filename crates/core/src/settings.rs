@@ -31,6 +31,9 @@ pub(crate) struct Values {
     pub tune: Tuning,
     pub reproducible: bool,
     pub wide_halves: bool,
+    pub threads: usize,
+    /// Those threads, once a context has started them.
+    pub workers: Option<std::sync::Arc<crate::workers::Workers>>,
     pub check: bool,
     pub bootstrap_timeout: Duration,
     pub peer_timeout: Duration,
@@ -75,6 +78,7 @@ settings! {
     "TUNE" = "", tune: tuning, "Rules that choose algorithms, such as allreduce:0-4k:@knomial";
     "REPRODUCIBLE" = "off", reproducible: switch, "Reduce in one order, whatever the length and placement";
     "WIDE_HALVES" = "on", wide_halves: switch, "Accumulate f16 and bf16 in f32";
+    "THREADS" = "1", threads: number, "Threads that share a large reduction, if the rank has as many cores";
     "CHECK" = "off", check: switch, "Compare all ranks' calls before each collective";
     "BOOTSTRAP_TIMEOUT" = "120 s", bootstrap_timeout: duration, "How long ranks wait for each other to join";
     "PEER_TIMEOUT" = "30 s", peer_timeout: duration, "How long a host may be unreachable before it has failed";
@@ -85,7 +89,7 @@ settings! {
 }
 
 /// How many settings all ranks must agree on.
-pub(crate) const AGREED: usize = 5;
+pub(crate) const AGREED: usize = 6;
 
 impl Values {
     /// The settings that all ranks must agree on: each one's name, and a digest of its value.
@@ -94,6 +98,7 @@ impl Values {
             ("TUNE", crate::call::digest(&self.tune) as u32),
             ("REPRODUCIBLE", self.reproducible.into()),
             ("WIDE_HALVES", self.wide_halves.into()),
+            ("THREADS", (self.threads > 1).into()),
             ("CHECK", self.check.into()),
             ("FIRST_SEQUENCE", self.first_sequence),
         ]

@@ -21,6 +21,7 @@ use crate::helper::Helper;
 use crate::host::Cores;
 use crate::settings::Values;
 use crate::shared::Shared;
+use crate::workers::Workers;
 use crate::{Error, Result, Settings};
 
 /// Bits of a rank's proof.
@@ -122,7 +123,12 @@ impl Open {
             .flatten()
             .unzip();
         let address = shm.as_ref().map(shm::Transport::address);
-        let shared = Arc::new(Shared::new(Engine::new(settings.clone(), shm)).map_err(lack)?);
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = if settings.threads > 1 { settings.threads.min(cores()) } else { 1 };
+        let workers =
+            Workers::start(threads).map_err(|cause| lack(std::io::Error::other(cause.to_string())))?;
+        let shared =
+            Arc::new(Shared::new(Engine::new(Values { workers, ..settings.clone() }, shm)).map_err(lack)?);
         let (helper, shown) = Helper::start(&shared, presence).map_err(lack)?;
         let address = address.filter(|_| shown.inspect_err(without).is_ok());
         Ok((Self { shared, oob: None, helper: Some(helper) }, Card::new(id, settings, address)))

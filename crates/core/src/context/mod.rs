@@ -80,7 +80,10 @@ impl Context {
 
     /// What it has done so far. This still works after closing.
     pub fn statistics(&self) -> Statistics {
-        self.0.shared.enter().map(|engine| engine.io.statistics()).unwrap_or_default()
+        let Ok(engine) = self.0.shared.enter() else { return Statistics::default() };
+        let split_reductions =
+            engine.settings.workers.as_ref().map_or(0, |workers| workers.splits.load(Relaxed));
+        Statistics { split_reductions, ..engine.io.statistics() }
     }
 
     /// Advances the operations that were started by [`Team::post`], and reports one that has ended.

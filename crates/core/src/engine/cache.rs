@@ -2,6 +2,7 @@
 
 use std::mem::take;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use allhands_algorithms::{
     self as algorithms, Algorithm, Choice, Collective, Extent, Extents, Order, Schedule, Shape,
@@ -13,12 +14,16 @@ use super::sprint::Sprint;
 use super::teams::TeamState;
 use crate::call::Call;
 use crate::settings::Values;
+use crate::workers::Workers;
 use crate::{Error, Operation, Reduction, Result};
 
 /// How many plans a team keeps.
 const PLANS: usize = 64;
 /// The output size from which a rank's share of the cache is taken to be too small.
 const STREAM_FROM: usize = 8 << 20;
+/// Segments that suit one core's cache leave too little to share among threads.
+const THREADED_SEGMENT: usize = 2 << 20;
+/// See [`Compiled::lead`].
 const LEAD: usize = 2 * allhands_tl_shm::CHUNK;
 /// The segment number of the barrier that checking mode puts first.
 const CHECK_SEGMENT: usize = 0xffff;
@@ -30,6 +35,7 @@ pub(super) struct Compiled {
     pub schedule: Schedule,
     pub sprint: Sprint,
     pub kernel: Option<Kernel>,
+    pub workers: Option<Arc<Workers>>,
     pub members: Rc<[PeerId]>,
     /// Pieces of messages are multiples of this.
     pub grain: usize,
@@ -50,6 +56,7 @@ impl Compiled {
         Self {
             sprint: Sprint::default(),
             streams: false,
+            workers: None,
             lead: usize::MAX,
             call: Call::default(),
             signature: 0,
@@ -161,7 +168,11 @@ impl TeamState {
             algorithms::select(shape, &self.topology, tuning)
                 .map_err(|cause| Error::unsupported(refusal(&cause)))
         };
-        let choice = select(&shape, tuning)?;
+        let mut choice = select(&shape, tuning)?;
+        let threaded = settings.threads > 1 && kernel.is_some() && !self.topology.is_crowded();
+        if threaded && choice.algorithm == Algorithm::FlatSra && choice.segment > 0 && !shape.widen {
+            choice.segment = choice.segment.max(THREADED_SEGMENT);
+        }
         let barrier = Shape {
             collective: Collective::Barrier,
             root: 0,
@@ -217,6 +228,7 @@ impl TeamState {
             schedule,
             sprint,
             kernel,
+            workers: settings.workers.clone().filter(|_| threaded),
             members: Rc::clone(&self.members),
             grain: shape.element as usize * if shape.widen { 2 } else { 1 },
             remote: self.topology.hosts() > 1,

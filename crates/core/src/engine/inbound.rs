@@ -80,7 +80,7 @@ unsafe fn stream(job: &Job, mode: Mode, done: usize, piece: &[u8], into: *mut u8
     };
     // SAFETY: the caller vouches for the lengths.
     unsafe {
-        match job.plan.kernel {
+        match job.plan.kernel.filter(|_| job.plan.workers.is_none()) {
             Some(kernel) => kernel.combine_past_cache(into, left, right, piece.len()),
             None => job.combine(into, left, right, piece.len())?,
         }
@@ -357,10 +357,11 @@ impl Inbound {
             io.moved = true;
         } else if self.done < until {
             let copying = matches!(self.mode, Mode::Copy);
-            let most = if copying { COPY_PIECE } else { REDUCE_PIECE - REDUCE_PIECE % job.plan.grain };
+            let piece = REDUCE_PIECE * if job.plan.workers.is_some() { 8 } else { 1 };
+            let most = if copying { COPY_PIECE } else { piece - piece % job.plan.grain };
             let len = most.min(until - self.done);
             if !copying {
-                io.bounce.grow_to(REDUCE_PIECE);
+                io.bounce.grow_to(piece);
             }
             let place = if copying { self.into.wrapping_add(self.done) } else { io.bounce.as_mut_ptr() };
             let place = ptr::slice_from_raw_parts_mut(place, len);

@@ -39,6 +39,8 @@ pub struct Statistics {
     pub single_copies: u64,
     /// Pieces of data and whole zero-copy messages sent over UCX.
     pub ucp_messages: u64,
+    /// Reductions that were shared among threads.
+    pub split_reductions: u64,
     /// The most bytes that have waited here for their operation.
     pub most_early_bytes: usize,
     /// Bytes received from out-of-band channels.

@@ -15,6 +15,7 @@ use super::peers::PeerId;
 use super::sprint::Position;
 use crate::shared::IN_CLOSURE;
 use crate::wire::{Header, Key};
+use crate::workers::SPLIT_FROM;
 use crate::{Combine, Operation, Reduction};
 
 /// The most segments that one lane finishes in one turn, so that other tasks and threads get theirs.
@@ -78,7 +79,8 @@ impl Job {
         Manner {
             alone: receivers == 1,
             busy: round.len() > 1,
-            staged: reduces || self.plan.streams && receives,
+            // Threads need longer pieces than chunks are.
+            staged: reduces && self.plan.workers.is_none() || self.plan.streams && receives,
         }
     }
 
@@ -93,7 +95,12 @@ impl Job {
         match self.user {
             _ if len == 0 => {}
             // SAFETY: the caller vouches for the buffers.
-            None => unsafe { self.kernel().combine(into, left, right, len) },
+            None => unsafe {
+                match self.plan.workers.as_ref().filter(|_| len >= SPLIT_FROM) {
+                    Some(workers) => workers.combine(*self.kernel(), into, left, right, len),
+                    None => self.kernel().combine(into, left, right, len),
+                }
+            },
             // SAFETY: as above, and the closure lives as long as they do.
             Some(user) => return run_closure(|| unsafe { (*user).combine(into, left, right, len) }),
         }

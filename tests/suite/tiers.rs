@@ -1,0 +1,110 @@
+//! The ways that data takes within a host: shuttles, single copies, shared buffers, past the cache, and threads.
+
+use allhands::{Allgather, Allreduce, Alltoall, ReduceScatter, Sum, Team};
+
+use crate::common::{Job, Net, count, skip};
+
+fn value(rank: usize, index: usize) -> u32 {
+    (index as u32).wrapping_mul(2_654_435_761) ^ rank as u32
+}
+
+fn fill(world: &Team, values: &mut [u32]) {
+    values.iter_mut().enumerate().for_each(|(index, it)| *it = value(world.rank(), index));
+}
+
+fn assert_sums(world: &Team, first: usize, sums: &[u32]) {
+    let sum = |index| (0..world.size()).map(|rank| value(rank, index)).fold(0, u32::wrapping_add);
+    assert!(sums.iter().copied().eq((first..first + sums.len()).map(sum)), "{} sums", sums.len());
+}
+
+/// Runs the collectives whose large messages take different ways, on blocks of `len` elements.
+fn exercise(world: &Team, input: &mut [u32], output: &mut [u32], len: usize) {
+    let (rank, size) = (world.rank(), world.size());
+    let (input, output) = (&mut input[..len * size], &mut output[..len * size]);
+    fill(world, input);
+    world.run(Allreduce::new((&*input, &mut *output), Sum)).unwrap();
+    assert_sums(world, 0, output);
+    world.run(ReduceScatter::new((&*input, &mut output[..len]), Sum)).unwrap();
+    assert_sums(world, rank * len, &output[..len]);
+    world.run(Alltoall::new((&*input, &mut *output))).unwrap();
+    assert!(output.iter().copied().eq((0..len * size).map(|at| value(at / len, rank * len + at % len))));
+    world.run(Allgather::new((&input[..len], &mut *output))).unwrap();
+    assert!(output.iter().copied().eq((0..len * size).map(|at| value(at / len, at % len))));
+    world.bcast(&mut *input, size - 1).unwrap();
+    assert!(input.iter().copied().eq((0..len * size).map(|at| value(size - 1, at))));
+}
+
+#[test]
+fn unaligned_buffers_are_right_at_the_edges_of_every_tier() {
+    for size in [2, 3] {
+        Job::new(size, Net::Shm).run(|world| {
+            let edges = [24, 1024, 8192, 16_384, 32_768, 65_536, 1 << 20];
+            let room = ((1 << 20) + 1) * world.size() + 3;
+            let (mut input, mut output) = (vec![0; room], vec![0; room]);
+            for len in edges.into_iter().flat_map(|edge| [edge - 1, edge, edge + 1]) {
+                exercise(world, &mut input[1..], &mut output[3..], len);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_root_that_runs_out_of_shuttles_goes_on_and_gets_them_back() {
+    Job::new(2, Net::Shm).run(|world| {
+        let mut values = vec![0; 32 << 10];
+        let mut bcast = |root: usize, round: u32| {
+            values.fill(if world.rank() == root { round } else { 0 });
+            world.bcast(&mut values, root).unwrap();
+            assert!(values.iter().all(|&it| it == round));
+        };
+        (1..=20).for_each(|round| bcast(0, round));
+        let lent = count(world, "single_copies");
+        (1..=20).for_each(|round| bcast(round as usize % 2, round));
+        assert_eq!(count(world, "single_copies"), lent, "alternating roots need no single copy");
+        assert_eq!(lent > 0, world.rank() == 0);
+    });
+}
+
+#[test]
+fn shared_buffers_are_read_in_place_and_freed_everywhere() {
+    Job::new(3, Net::Shm).env("ALLHANDS_SINGLE_COPY", "off").run(|world| {
+        let segments = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("/SYSV").count();
+        let before = segments();
+        for len in [0, 1, 10_001, 300_001] {
+            let (mut input, mut output) = (world.alloc(3 * len).unwrap(), world.alloc(3 * len).unwrap());
+            assert!(output.iter().all(|&it| it == 0));
+            let staged = count(world, "shm_messages");
+            exercise(world, &mut input, &mut output, len);
+            assert_eq!(count(world, "shm_messages") == staged, len > 10_000, "{len}");
+        }
+        assert!(count(world, "single_copies") > 0);
+        while segments() > before {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        crate::assert_fails!(world.alloc::<u64>(usize::MAX / 4), InvalidArgument, "ask for fewer");
+        crate::assert_fails!(world.alloc::<u8>(usize::MAX / 4), InvalidArgument, "ask for less");
+    });
+}
+
+#[test]
+fn shared_buffers_are_ordinary_memory_between_hosts() {
+    for net in [Net::Tcp, Net::Mixed] {
+        Job::new(3, net).run(|world| {
+            exercise(world, &mut world.alloc(90_000).unwrap(), &mut world.alloc(90_000).unwrap(), 30_000);
+        });
+    }
+}
+
+#[test]
+fn threads_share_large_reductions_only_when_asked_to() {
+    if std::thread::available_parallelism().unwrap().get() < 2 {
+        return skip("this machine has one core");
+    }
+    for threads in ["1", "2"] {
+        Job::new(2, Net::Shm).env("ALLHANDS_THREADS", threads).run(|world| {
+            let len = 700_001;
+            exercise(world, &mut vec![0; 2 * len], &mut vec![0; 2 * len], len);
+            assert_eq!(count(world, "split_reductions") > 0, threads == "2");
+        });
+    }
+}
