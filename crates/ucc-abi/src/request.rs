@@ -15,6 +15,9 @@ use crate::{members, report};
 /// The status of a request that is in its pool.
 const FINALIZED: Status = ERR_NOT_FOUND;
 
+/// The fields that take a call out of its team's order.
+const APART: u64 = COLL_ARGS_FIELD_TAG | COLL_ARGS_FIELD_ACTIVE_SET;
+
 #[repr(C)]
 pub struct Request {
     /// Clients read this word directly.
@@ -25,6 +28,7 @@ pub struct Request {
     /// The team that runs the call: the core of `team`, or else `derived`.
     core: *const CoreTeam,
     derived: Option<Arc<CoreTeam>>,
+    pub next_spare: *mut Request,
     call: Call,
 }
 
@@ -37,8 +41,27 @@ impl Request {
             team: std::ptr::null(),
             core: std::ptr::null(),
             derived: None,
+            next_spare: std::ptr::null_mut(),
             call: Call::new(),
         }))
+    }
+
+    /// Puts it at the head of a pool's list.
+    #[inline(always)]
+    pub fn retire(&mut self, next_spare: *mut Self) {
+        (self.status, self.next_spare) = (FINALIZED.into(), next_spare);
+    }
+
+    /// Notes the team that runs it, and the callback.
+    #[inline(always)]
+    unsafe fn begin(&mut self, args: *const CollArgs, team: *const Team, member: &Member) {
+        (self.team, self.core, self.callback.cb) = (team, Arc::as_ptr(&member.core), None);
+        // SAFETY: the caller passes valid arguments, which are read by their mask.
+        unsafe {
+            if (*args).mask & COLL_ARGS_FIELD_CB != 0 {
+                self.callback = (*args).cb;
+            }
+        }
     }
 
     /// Fills in the call. All that can be refused is refused here, before any buffer is touched.
@@ -47,14 +70,8 @@ impl Request {
         // SAFETY: the caller passes valid arguments, which are read by their mask and collective.
         // `core` points to the member's team or to `derived`.
         unsafe {
-            let mask = (*args).mask;
-            self.core = Arc::as_ptr(&member.core);
-            self.callback.cb = None;
-            if mask & COLL_ARGS_FIELD_CB != 0 {
-                self.callback = (*args).cb;
-            }
             let root = if collective.is_rooted() { (*args).root as usize } else { 0 };
-            if mask & (COLL_ARGS_FIELD_TAG | COLL_ARGS_FIELD_ACTIVE_SET) != 0 || member.matches_at_init {
+            if (*args).mask & APART != 0 || member.matches_at_init {
                 return self.prepare_apart(args, collective, root, member);
             }
             if root >= member.seat.size {
@@ -123,7 +140,7 @@ fn stray_root(root: usize, seat: &Seat) -> Result {
 #[cold]
 #[inline(never)]
 unsafe fn refuse(request: *mut Request, collective: Collective, failure: Failure) -> Result<Status> {
-    // SAFETY: `init` has set the team, and `prepare` the core or null.
+    // SAFETY: `begin` has set the team, and the core is a live one or null.
     let context = unsafe {
         // This uses up the call's number. So if other ranks run the call, they get an error, and
         // do not pair it with this rank's next one.
@@ -152,9 +169,8 @@ unsafe fn release(request: *mut Request) {
     // SAFETY: the request is out and not running, so its team lives and nobody else uses it.
     unsafe {
         let team = (*request).team;
-        (*request).status.store(FINALIZED, Relaxed);
         (*request).derived = None;
-        if (*team).pool.give_back(request) {
+        if (*team).pool.give_back(&mut *request) {
             free(team);
         }
     }
@@ -196,6 +212,31 @@ unsafe extern "C" fn ucc_collective_init(
     out: *mut *mut Request,
     handle: *const Team,
 ) -> Status {
+    // SAFETY: the arguments are the caller's.
+    unsafe { init_quickly(args, out, handle).unwrap_or_else(|| init(args, out, handle)) }
+}
+
+/// Cannot panic. If it gives up, it has changed nothing but a spare request.
+#[inline(always)]
+unsafe fn init_quickly(args: *const CollArgs, out: *mut *mut Request, handle: *const Team) -> Option<Status> {
+    // SAFETY: as in `init`.
+    unsafe {
+        let team =
+            handle.as_ref().filter(|_| !args.is_null() && !out.is_null() && (*args).mask & APART == 0)?;
+        let member = team.member.get()?;
+        let reducible = member.quick.as_ref()?;
+        out.write(team.pool.take_quickly(|request| {
+            request.call.decode_quickly(args, &member.seat, reducible)?;
+            request.begin(args, handle, member);
+            request.status = OPERATION_INITIALIZED.into();
+            Some(())
+        })?);
+    }
+    Some(OK)
+}
+
+#[inline(never)]
+unsafe extern "C" fn init(args: *const CollArgs, out: *mut *mut Request, handle: *const Team) -> Status {
     entry("ucc_collective_init", |client| {
         required(args, "argument structure")?;
         required(out, "place for the request")?;
@@ -206,7 +247,7 @@ unsafe extern "C" fn ucc_collective_init(
             *client = member.seat.client;
             let collective = decode::collective(args)?;
             let request = team.pool.take();
-            (*request).team = handle;
+            (*request).begin(args, handle, member);
             if let Err(failure) = (*request).prepare(args, collective, member) {
                 return refuse(request, collective, failure);
             }
@@ -269,6 +310,21 @@ unsafe extern "C" fn ucc_collective_init_and_post(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucc_collective_finalize(request: *mut Request) -> Status {
+    // SAFETY: the caller gives up a live request. One that is not running is ours alone.
+    unsafe {
+        if !request.is_null()
+            && matches!((*request).status.load(Acquire), OK | OPERATION_INITIALIZED)
+            && (*request).derived.is_none()
+            && (*(*request).team).pool.give_back_quickly(&mut *request).is_some()
+        {
+            return OK;
+        }
+        finalize(request)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn finalize(request: *mut Request) -> Status {
     entry("ucc_collective_finalize", |_| {
         // SAFETY: the caller gives up a live request.
         unsafe {

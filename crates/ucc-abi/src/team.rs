@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::abi::*;
 use crate::context::Context;
-use crate::decode::Seat;
+use crate::decode::{Reducible, Seat};
 use crate::failure::{Result, borrow, entry, invalid, required, unsupported};
 use crate::members;
 use crate::oob::Channel;
@@ -25,13 +25,16 @@ use crate::private::TEAM_SIZE_OFFSET;
 /// Yields the team, or `None` on a rank that `ucc_team_create_from_parent` leaves out.
 type Creation = Pin<Box<dyn Future<Output = allhands_core::Result<Option<CoreTeam>>>>>;
 
+/// The start, stride and size of an active set, and a tag.
+type SetAndTag = (u64, i64, u64, Option<u16>);
+
 #[repr(C)]
 pub struct Team {
     before_size: [u8; TEAM_SIZE_OFFSET],
     size: AtomicU32,
     pub context: Arc<Context>,
     pub pool: Pool,
-    member: OnceLock<Member>,
+    pub member: OnceLock<Member>,
     stage: Mutex<Stage>,
     has_devices: Arc<AtomicBool>,
     options: Options,
@@ -57,10 +60,12 @@ struct Options {
 pub struct Member {
     pub core: Arc<CoreTeam>,
     pub seat: Seat,
+    /// Present if nothing about the team rules out the quick decoder.
+    pub quick: Option<Reducible>,
     pub is_tuned: bool,
     /// Whether calls match in the order of their init, not of their post.
     pub matches_at_init: bool,
-    derived: Mutex<HashMap<(u64, i64, u64, Option<u16>), Arc<CoreTeam>>>,
+    derived: Mutex<HashMap<SetAndTag, Arc<CoreTeam>>>,
     eps: OnceLock<Vec<u64>>,
 }
 
@@ -143,13 +148,15 @@ impl Team {
         let Context { client, one_sided, .. } = *self.context;
         let has_devices = self.has_devices.load(Relaxed);
         self.size.store(core.size() as u32, Relaxed);
+        let seat = Seat { rank: core.rank(), size: core.size(), client, has_devices, one_sided };
+        let is_tuned = core.is_tuned();
+        let matches_at_init =
+            matches!(self.options.ordering, COLLECTIVE_POST_UNORDERED | COLLECTIVE_INIT_ORDERED);
         self.member.get_or_init(|| Member {
-            seat: Seat { rank: core.rank(), size: core.size(), client, has_devices, one_sided },
-            is_tuned: core.is_tuned(),
-            matches_at_init: matches!(
-                self.options.ordering,
-                COLLECTIVE_POST_UNORDERED | COLLECTIVE_INIT_ORDERED
-            ),
+            seat,
+            quick: (!is_tuned && !matches_at_init && !has_devices).then(|| Reducible::new(&seat)),
+            is_tuned,
+            matches_at_init,
             core: Arc::new(core),
             derived: Mutex::default(),
             eps: OnceLock::new(),

@@ -115,6 +115,16 @@ CASE(a_team_outlives_its_context_only_to_give_errors) {
     EXPECT(run(args_for(UCC_COLL_TYPE_BARRIER), world) < 0);
 }
 
+CASE(a_request_outlives_its_team) {
+    int value = 1;
+    open_world();
+    ucc_coll_req_h request = start(sum_in_place(&value, 1), world);
+    OK(ucc_team_destroy(world));
+    world = NULL;
+    OK(finish(request));
+    EXPECT(value == size);
+}
+
 CASE(attributes) {
     ucc_lib_attr_t lib_attr = {.mask = ~0ul};
     ucc_context_attr_t context_attr = {.mask = ~0ul};

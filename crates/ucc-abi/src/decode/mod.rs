@@ -3,13 +3,16 @@
 //! Which fields mean something depends on the collective, the rank and the flags. The others hold
 //! garbage, so each is read only in the branch that needs it.
 
+mod quick;
+
 use std::ffi::{c_uint, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
 use allhands_core::kernels::Kernel;
-use allhands_core::{Collective, Datatype, Extent, Extents, Operation, Reduction};
+use allhands_core::{Collective, Datatype, Extent, Extents, Op, Operation, Reduction};
 
+pub use self::quick::Reducible;
 use crate::abi::*;
 use crate::datatype::{self, Generic};
 use crate::failure::{Client, Result, invalid, required, unsupported};
@@ -187,14 +190,7 @@ impl Call {
             // SAFETY: the caller passes a live datatype.
             return unsafe { self.generic_reduction(handle) };
         };
-        let op = datatype::op(op)?;
-        if Kernel::new(datatype, op, false).is_none() {
-            unsupported!("{op} has no meaning for {datatype}");
-        }
-        if datatype == Datatype::F80 && seat.client == Client::Mpi {
-            unsupported!("Open MPI means binary128 by FLOAT128, and allhands reduces only long double");
-        }
-        self.operation.reduction = Reduction::Builtin(datatype, op);
+        self.operation.reduction = builtin(datatype, datatype::op(op)?, seat)?;
         Ok(())
     }
 
@@ -295,6 +291,17 @@ impl Call {
             }
         };
     }
+}
+
+#[inline(always)]
+fn builtin(datatype: Datatype, op: Op, seat: &Seat) -> Result<Reduction> {
+    if Kernel::new(datatype, op, false).is_none() {
+        unsupported!("{op} has no meaning for {datatype}");
+    }
+    if datatype == Datatype::F80 && seat.client == Client::Mpi {
+        unsupported!("Open MPI means binary128 by FLOAT128, and allhands reduces only long double");
+    }
+    Ok(Reduction::Builtin(datatype, op))
 }
 
 #[cold]
