@@ -32,7 +32,7 @@ race: build
 	for case in $(or $(CASES),shm shm4 shm7 tcp tcp6); do benches/yardstick/race $$case --rounds 3 || exit; done
 
 install: build
-	scripts/install "$(DESTDIR)$(PREFIX)"
+	scripts/install "$(PREFIX)"
 
 dist: build
 	scripts/dist

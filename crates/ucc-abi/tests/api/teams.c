@@ -27,6 +27,8 @@ CASE(every_kind_of_ep_map) {
     uint64_t wide[MAX_RANKS];
     for (int i = 0; i < size; i++) narrow[i] = wide[i] = last - i;
     open_context(UCC_THREAD_FUNNELED, true);
+    uint64_t by_list = UCC_TEAM_PARAM_FIELD_EP_LIST | UCC_TEAM_PARAM_FIELD_TEAM_SIZE;
+    expect_members(open_team((ucc_team_params_t){.mask = by_list, .ep_list = wide, .team_size = size}), size, last, -1);
     for (int again = 0; again < 3; again++) {
         expect_members(open_team(mapped((ucc_ep_map_t){.type = UCC_EP_MAP_FULL, .ep_num = size})), size, 0, 1);
         expect_members(open_team(mapped((ucc_ep_map_t){UCC_EP_MAP_STRIDED, half, .strided = {rank % 2, 2}})), half, rank % 2, 2);
@@ -182,5 +184,13 @@ CASE(execution_engines) {
     OK(ucc_ee_ack_event(engine, posted));
     OK(finish(trigger.req));
     EXPECT(value == 2 * size);
+
+    ucc_ev_t event;
+    OK(ucc_collective_init(&args, &trigger.req, world));
+    OK(ucc_ee_set_event(engine, &trigger));
+    OK(ucc_collective_triggered_post(engine, &trigger));
+    OK(ucc_ee_wait(engine, &event));
+    OK(finish(event.req));
+    EXPECT(value == 2 * size * size);
     OK(ucc_ee_destroy(engine));
 }
