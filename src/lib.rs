@@ -48,12 +48,15 @@ mod collectives;
 mod context;
 mod element;
 mod inspect;
+mod messages;
 mod operation;
 mod operator;
+mod remote;
 mod request;
 mod shared;
 mod shorthands;
 mod team;
+mod transfer;
 
 pub use allhands_core::oob::{Oob, Rendezvous, Threads};
 pub use allhands_core::{Error, Result};
@@ -68,10 +71,18 @@ pub use collectives::{
 pub use context::Context;
 pub use element::{Complex, Element, Located};
 pub use inspect::{Algorithm, Statistics, Transport};
+pub use messages::{
+    ANY_RANK, ANY_TAG, ActiveMessage, Departure, Handler, Probe, RecvFrom, RecvVec, SendActive, SendRecv,
+    SendTo, Status,
+};
 pub use operation::Operation;
 pub use operator::{
     Avg, BitAnd, BitOr, BitXor, Custom, LogicalAnd, LogicalOr, LogicalXor, Max, MaxLoc, Min, MinLoc,
     Operator, Product, Sum,
+};
+pub use remote::{
+    Atomic, Flush, Get, Put, Region, Remote, RemoteFile, Update, Window, WindowAlltoall, WindowAlltoallv,
+    Word,
 };
 pub use request::{Failed, Pending, Persistent, Request, Scope, ScopedRequest, wait_all, wait_any};
 pub use shared::Shared;

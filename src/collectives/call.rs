@@ -226,32 +226,9 @@ impl Call<'_> {
             Side::Send => ("send", &mut *self.sent),
             Side::Receive => ("receive", &mut *self.received),
         };
-        let ranges = layout.ranges();
-        if ranges.len() != self.size {
-            let (entries, size) = (ranges.len(), self.size);
-            return Err(format!(
-                "the {name} layout has {entries} entries; give one for each of the {size} ranks"
-            ));
-        }
-        let (element, mut own) = (size_of::<B::Element>(), 0);
-        for (entry, range) in ranges.enumerate() {
-            if range.end < range.start {
-                return Err(format!(
-                    "{name} entry {entry} is {range:?}, which ends before it starts; look for a negative or \
-                     overflowing count or displacement"
-                ));
-            }
-            if range.end > length && !range.is_empty() {
-                return Err(format!(
-                    "{name} entry {entry} is {range:?}, but the buffer has {length} elements; enlarge it, or \
-                     correct the entry"
-                ));
-            }
-            own = if entry == self.rank { range.len() } else { own };
-            let start = if range.is_empty() { range.start.min(length) } else { range.start };
-            extents.push(Extent { offset: start * element, len: range.len() * element });
-        }
-        Ok(own)
+        let element = size_of::<B::Element>();
+        super::place_blocks(name, layout, self.size, (length, element), extents)?;
+        Ok(layout.ranges().nth(self.rank).map_or(0, |own| own.len()))
     }
 }
 

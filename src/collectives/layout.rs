@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use allhands_core::Extent;
+
 /// Each rank's block in a buffer, in elements: a slice, array or `Vec` with one entry for each rank.
 ///
 /// - Entries of `usize` are **counts**, of blocks that follow each other from the buffer's start.
@@ -66,4 +68,39 @@ impl<L: Layout + ?Sized> Layout for &L {
     fn ranges(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
         L::ranges(self)
     }
+}
+
+/// Checks a layout for `size` ranks against a buffer of `length` elements, and sets `extents` to its blocks.
+pub(crate) fn place_blocks(
+    name: &str,
+    layout: &impl Layout,
+    size: usize,
+    (length, element): (usize, usize),
+    extents: &mut Vec<Extent>,
+) -> Result<(), String> {
+    let ranges = layout.ranges();
+    if ranges.len() != size {
+        let entries = ranges.len();
+        return Err(format!(
+            "the {name} layout has {entries} entries; give one for each of the {size} ranks"
+        ));
+    }
+    extents.clear();
+    for (entry, range) in ranges.enumerate() {
+        if range.end < range.start {
+            return Err(format!(
+                "{name} entry {entry} is {range:?}, which ends before it starts; look for a negative or \
+                 overflowing count or displacement"
+            ));
+        }
+        if range.end > length && !range.is_empty() {
+            return Err(format!(
+                "{name} entry {entry} is {range:?}, but the buffer has {length} elements; enlarge it, or \
+                 correct the entry"
+            ));
+        }
+        let start = if range.is_empty() { range.start.min(length) } else { range.start };
+        extents.push(Extent { offset: start * element, len: range.len() * element });
+    }
+    Ok(())
 }

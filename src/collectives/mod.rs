@@ -8,6 +8,7 @@ mod signals;
 mod vectors;
 
 pub use layout::Layout;
+pub(crate) use layout::place_blocks;
 pub use moves::{Allgather, Alltoall, Bcast, Gather, Scatter};
 pub use reductions::{Allreduce, Exscan, Reduce, ReduceScatter, ReduceScatterv, Scan};
 pub use signals::{Barrier, Fanin, Fanout};

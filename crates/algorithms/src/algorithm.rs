@@ -46,6 +46,8 @@ pub enum Algorithm {
     Hier,
     /// Within hosts and between them, through several leaders on each.
     HierMulti,
+    /// An alltoall that puts its blocks into windows. It has no plan, so calls on other buffers pass it over.
+    Onesided,
 }
 
 impl Collective {
@@ -93,6 +95,7 @@ impl Algorithm {
             Self::Dissemination => "dissemination",
             Self::Hier => "hier",
             Self::HierMulti => "hier_multi",
+            Self::Onesided => "onesided",
         }
     }
 
@@ -104,7 +107,7 @@ impl Algorithm {
             Linear => collective.is_rooted(),
             Hier => !matches!(collective, ReduceScatter),
             HierMulti => matches!(collective, Bcast | Reduce),
-            Flat | FlatSra | Dbt | Ring | Neighbor | Sparbit | Circulant => false,
+            Flat | FlatSra | Dbt | Ring | Neighbor | Sparbit | Circulant | Onesided => false,
         }
     }
 
@@ -114,9 +117,10 @@ impl Algorithm {
             && matches!(self, Self::Knomial | Self::Neighbor | Self::Circulant)
     }
 
-    /// Whether its messages between one pair of ranks can all be numbered, in a team of this size.
+    /// Whether it has a plan whose messages between one pair of ranks can all be numbered, in a team of this size.
     pub(crate) fn fits(self, size: u32) -> bool {
-        !matches!(self, Self::Ring | Self::Neighbor | Self::Sparbit) || size <= 1 << 15
+        self != Self::Onesided
+            && (!matches!(self, Self::Ring | Self::Neighbor | Self::Sparbit) || size <= 1 << 15)
     }
 
     /// Whether, at this radix, it combines values as the call demands.

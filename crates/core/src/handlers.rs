@@ -14,7 +14,6 @@ use parking_lot::ReentrantMutex;
 
 use crate::engine::{Event, Trigger};
 use crate::shared::{Locked, Shared};
-use crate::transfer::Status;
 use crate::{Error, Result, Team, helper, wait};
 
 /// The most handlers that one call of [`Team::progress`] runs.
@@ -51,7 +50,6 @@ pub(crate) struct Closure {
 pub(crate) struct Buffers {
     pub head: Vec<u8>,
     pub body: Vec<u8>,
-    pub status: Status,
 }
 
 /// Keeps a handler installed. Dropping it waits for a call that is under way on another thread.
@@ -153,8 +151,7 @@ fn call_next<'a>(shared: &'a Shared, mut engine: Locked<'a>, buffers: &mut Buffe
         }
         Event::Message { source, split, body: Some(ticket) } => {
             match shared.wait(engine, ticket) {
-                // SAFETY: the receive has made room for this many bytes, and has filled it.
-                Ok(()) => unsafe { buffers.body.set_len(buffers.status.bytes) },
+                Ok(()) => {}
                 Err(Error::Transport { .. }) => {
                     return shared.lock().blame_handler(closure.team, "lost a message");
                 }

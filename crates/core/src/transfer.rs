@@ -23,14 +23,17 @@ pub struct Status {
 
 /// Memory that is sized once a message's length is known.
 pub trait Grow {
-    /// Returns room for this many bytes, if there is that much memory. It must not call the library.
+    /// Returns room for this many bytes of whole elements, if there is that much memory. It must not call the library.
     fn grow(&mut self, bytes: usize) -> Option<*mut u8>;
 }
 
-impl<T> Grow for Vec<T> {
+impl<T: bytemuck::Zeroable + Copy> Grow for Vec<T> {
     fn grow(&mut self, bytes: usize) -> Option<*mut u8> {
-        self.clear();
-        self.try_reserve_exact(bytes.div_ceil(size_of::<T>().max(1))).ok()?;
+        match bytes.checked_div(size_of::<T>()) {
+            None => return (bytes == 0).then(|| self.as_mut_ptr().cast()),
+            Some(len) if len <= self.capacity() => self.resize(len, T::zeroed()),
+            Some(len) => *self = bytemuck::allocation::try_zeroed_vec(len).ok()?,
+        }
         Some(self.as_mut_ptr().cast())
     }
 }
@@ -68,7 +71,7 @@ pub struct Incoming {
     pub into: Landing,
     /// Its length must be a multiple of this.
     pub element: usize,
-    /// Filled in on success.
+    /// Filled in on success. It may be null, unless this is a probe.
     pub status: *mut Status,
 }
 
@@ -191,6 +194,11 @@ impl Team {
     unsafe fn access_directly(&self, transfer: &Transfer) -> bool {
         // SAFETY: the caller vouches for the buffers.
         !self.shared.is_inherited() && unsafe { crate::onesided::access_directly(self.id, transfer) }
+    }
+
+    /// Finds what would make a start fail, without counting as a call.
+    pub fn check_transfer(&self, transfer: &Transfer) -> Result<()> {
+        self.shared.enter()?.check_transfer(self.slot, transfer)
     }
 
     /// The oldest message that a receive would take now, if there is one.

@@ -34,6 +34,9 @@ pub struct Choice {
 }
 
 impl Choice {
+    /// What an alltoall on a window runs.
+    pub const ONESIDED: Self = Self { algorithm: Algorithm::Onesided, radix: 0, segment: 0, depth: 1 };
+
     /// The algorithm's name.
     pub const fn name(&self) -> &'static str {
         self.algorithm.name()

@@ -132,6 +132,11 @@ fn by_index(rule: &Rule, index: usize) -> Result<Vec<Rule>, String> {
 
 /// An algorithm that each of the collectives has or, if none is listed, that any has.
 fn named(name: &str, collectives: &[Collective]) -> Result<Algorithm, String> {
+    let is_alltoall =
+        |collective: &Collective| matches!(collective, Collective::Alltoall | Collective::Alltoallv);
+    if name == Algorithm::Onesided.name() && collectives.iter().all(is_alltoall) {
+        return Ok(Algorithm::Onesided);
+    }
     let find = |owner: &str, known: &[Algorithm]| {
         known.iter().copied().find(|known| known.name() == name).ok_or_else(|| {
             format!(

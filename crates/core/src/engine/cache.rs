@@ -234,7 +234,7 @@ impl TeamState {
             remote: self.topology.hosts() > 1,
             streams: operation.output_bytes(self.members.len()) >= STREAM_FROM,
             lead: if mirrored { LEAD } else { usize::MAX },
-            choice,
+            choice: if call.has(Call::ONESIDED) { Choice::ONESIDED } else { choice },
             extents,
         };
         match cache.plans.get_mut(index) {

@@ -155,6 +155,9 @@ impl Translated {
 
     fn add_rule(&mut self, name: &str, rule: &str) {
         match Tuning::parse(rule) {
+            Ok(rules) if rules.to_string().contains("@onesided") => self.warnings.push(format!(
+                "part of UCC_{name} is ignored, and the default applies: `onesided` needs the Rust API's windows"
+            )),
             Ok(rules) => self.settings.tune_further(rules),
             Err(error) => {
                 self.warnings.push(format!("part of UCC_{name} is ignored, and the default applies: {error}"))

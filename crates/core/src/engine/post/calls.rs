@@ -203,7 +203,7 @@ impl Engine {
             arrival.release(&mut self.io.peers);
             let body = body.map(|promise| {
                 let part = self.open(slot, Summary::named("active message"), None);
-                let (into, status) = (Landing::Growing(&raw mut buffers.body), &raw mut buffers.status);
+                let (into, status) = (Landing::Growing(&raw mut buffers.body), std::ptr::null_mut());
                 let incoming = Incoming { from: None, tag: None, into, element: 1, status };
                 self.post.fill(Posted { part, kind: Kind::Active, incoming }, envelope, &[], Some(promise));
                 self.serve();

@@ -74,7 +74,12 @@ impl Engine {
         Ok(whole.ticket)
     }
 
-    fn check_exchange(&self, slot: TeamSlot, window: &[Remote], extents: Extents) -> Result<(), String> {
+    pub(super) fn check_exchange(
+        &self,
+        slot: TeamSlot,
+        window: &[Remote],
+        extents: Extents,
+    ) -> Result<(), String> {
         let team = &self.teams[slot];
         let (rank, size) = (team.rank as usize, team.members.len());
         if window.len() != size || window.iter().any(|remote| remote.key().team != team.id) {

@@ -78,6 +78,14 @@ impl Engine {
         }
     }
 
+    pub fn check_transfer(&self, slot: TeamSlot, transfer: &Transfer) -> Result<()> {
+        let checked = match *transfer {
+            Transfer::Exchange { window, extents, .. } => self.check_exchange(slot, window, extents),
+            _ => self.check(slot, transfer),
+        };
+        checked.map_err(|cause| self.bad_argument(slot, transfer.summary(), cause))
+    }
+
     /// Starts a transfer. Without a ticket, it has finished already.
     ///
     /// # Safety

@@ -1,0 +1,7 @@
+//! Messages between two ranks.
+
+mod active;
+mod tagged;
+
+pub use active::{ActiveMessage, Departure, Handler, SendActive};
+pub use tagged::{ANY_RANK, ANY_TAG, Probe, RecvFrom, RecvVec, SendRecv, SendTo, Status};

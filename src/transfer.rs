@@ -1,0 +1,143 @@
+//! What point-to-point operations have in common. Each only says how it becomes an untyped transfer.
+
+use std::ptr;
+
+use allhands_core::{self as core, Transfer};
+
+use crate::{Buffer, BufferMut, Result, Team};
+
+pub(crate) trait Describe {
+    /// What the engine writes besides the buffers.
+    type Slot: Default;
+
+    /// Passes the transfer to `then`. Apart from `slot`, it points only to what stays put when `self` moves.
+    ///
+    /// The slot is null if the transfer is only checked.
+    fn describe<T>(
+        &mut self,
+        team: &Team,
+        slot: *mut Self::Slot,
+        then: impl FnOnce(&Transfer) -> Result<T>,
+    ) -> Result<T>;
+}
+
+/// Where a started operation's slot is. A blocking call has it on the stack, and allocates nothing.
+pub(crate) type Boxed<T> = Option<Box<T>>;
+
+#[inline(always)]
+pub(crate) fn run<D: Describe>(operation: &mut D, team: &Team) -> Result<D::Slot> {
+    let mut slot = D::Slot::default();
+    // SAFETY: the buffers and the slot outlast this call, and the borrows keep them apart.
+    operation.describe(team, &raw mut slot, |transfer| unsafe { team.inner.transfer(transfer, None) })?;
+    Ok(slot)
+}
+
+/// # Safety
+/// As for [`crate::Operation::start`], and the slot lives as long.
+#[inline(always)]
+pub(crate) unsafe fn start<D: Describe>(
+    operation: &mut D,
+    team: &Team,
+    slot: *mut D::Slot,
+) -> Result<core::Request> {
+    // SAFETY: the caller keeps the buffers and the slot, and the borrows keep them apart.
+    operation.describe(team, slot, |transfer| unsafe { team.inner.start_transfer(transfer, None) })
+}
+
+#[inline(always)]
+pub(crate) fn bytes(buffer: &impl Buffer) -> *const [u8] {
+    let elements = buffer.elements();
+    ptr::slice_from_raw_parts(elements.as_ptr().cast(), size_of_val(elements))
+}
+
+#[inline(always)]
+pub(crate) fn bytes_mut(buffer: &mut impl BufferMut) -> *mut [u8] {
+    let elements = buffer.elements_mut();
+    let len = size_of_val(elements);
+    ptr::slice_from_raw_parts_mut(elements.as_mut_ptr().cast(), len)
+}
+
+/// Implements [`Operation`](crate::Operation) for a type with [`Describe`] and the fields `buffers` and `slot`.
+macro_rules! operation {
+    ($name:ident<$($parameter:ident: $bound:path),*> holds $buffers:ty) => {
+        $crate::transfer::operation!(
+            $name<$($parameter: $bound),*> holds $buffers,
+            reports |_slot| -> () { },
+            gives |buffers, _report| -> $buffers { buffers }
+        );
+    };
+    (
+        $name:ident<$($parameter:ident: $bound:path),*> holds $buffers:ty,
+        reports |$slot:ident| -> $report:ty $reporting:block,
+        gives |$held:ident, $reported:ident| -> $output:ty $giving:block
+    ) => {
+        impl<$($parameter: $bound),*> $crate::operation::Sealed for $name<$($parameter),*> {}
+
+        impl<$($parameter: $bound),*> $crate::Operation for $name<$($parameter),*> {
+            type Buffers = $buffers;
+            type Report = $report;
+            type Output = $output;
+
+            #[inline]
+            unsafe fn start(&mut self, team: &$crate::Team) -> $crate::Result<allhands_core::Request> {
+                let slot = &raw mut **self.slot.get_or_insert_default();
+                // SAFETY: the caller's promise is the same, and covers the box.
+                unsafe { $crate::transfer::start(self, team, slot) }
+            }
+
+            fn report(&mut self, _: &allhands_core::Request) -> $report {
+                let $slot = **self.slot.get_or_insert_default();
+                $reporting
+            }
+
+            #[inline]
+            fn run(&mut self, team: &$crate::Team) -> $crate::Result<$report> {
+                $crate::transfer::run(self, team).map(|$slot| $reporting)
+            }
+
+            fn check(&mut self, team: &$crate::Team) -> $crate::Result<()> {
+                let check = |transfer: &allhands_core::Transfer| team.inner.check_transfer(transfer);
+                $crate::transfer::Describe::describe(self, team, std::ptr::null_mut(), check)
+            }
+
+            fn buffers(&mut self) -> &mut $buffers {
+                std::borrow::BorrowMut::borrow_mut(&mut self.buffers)
+            }
+
+            fn into_buffers(self) -> $buffers {
+                $crate::transfer::Unbox::unbox(self.buffers)
+            }
+
+            #[inline]
+            fn into_output(self, $reported: $report) -> $output {
+                let $held = self.into_buffers();
+                $giving
+            }
+        }
+
+        impl<$($parameter: $bound),*> std::fmt::Debug for $name<$($parameter),*> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    };
+}
+pub(crate) use operation;
+
+/// Lets an operation keep its buffers in a box, if the engine must point at them and not only into them.
+pub(crate) trait Unbox<T> {
+    fn unbox(self) -> T;
+}
+
+impl<T> Unbox<T> for T {
+    #[inline(always)]
+    fn unbox(self) -> T {
+        self
+    }
+}
+
+impl<T> Unbox<T> for Box<T> {
+    fn unbox(self) -> T {
+        *self
+    }
+}
