@@ -3,5 +3,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod active_messages;
 mod launching;
+mod messages;
+mod remote_memory;
 mod tiers;

@@ -9,6 +9,9 @@ use allhands_mpi::MpiOob;
 use mpi::topology::Color;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
+#[path = "../examples/hello.rs"]
+mod hello;
+
 const RANKS: usize = 3;
 
 #[test]
@@ -16,16 +19,30 @@ fn ranks_meet_over_mpi() {
     if env::var_os("OMPI_COMM_WORLD_RANK").is_some() {
         return rank();
     }
+    assert_eq!(mpirun("ranks_meet_over_mpi").matches("rank is done").count(), RANKS);
+}
+
+#[test]
+fn the_example_greets_over_addresses_that_mpi_carried() {
+    if env::var_os("OMPI_COMM_WORLD_RANK").is_some() {
+        return hello::main().unwrap();
+    }
+    let text = mpirun("the_example_greets_over_addresses_that_mpi_carried");
+    assert_eq!(text.matches("heard: hello from rank").count(), RANKS, "{text}");
+}
+
+/// Runs one of these tests as each rank, and returns what they printed.
+fn mpirun(test: &str) -> String {
     let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../benches/yardstick/loopback"))
         .args(["timeout", "--kill-after=5", "90", "mpirun", "--oversubscribe", "-n", &RANKS.to_string()])
         .arg(env::current_exe().unwrap())
-        .arg("--nocapture")
+        .args([test, "--exact", "--nocapture"])
         .output()
         .unwrap();
     let text =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).concat();
     assert!(output.status.success(), "{text}");
-    assert_eq!(text.matches("rank is done").count(), RANKS, "{text}");
+    text
 }
 
 fn allgather(channel: &mut MpiOob, data: &[u8]) -> Vec<u8> {
