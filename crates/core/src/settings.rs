@@ -68,7 +68,7 @@ settings! {
     "NODE_ID" = "", node_id: optional, "Ranks with different values count as different hosts";
     "TRANSPORTS" = "", transports: optional, "UCX transports, as in UCX_TLS";
     "DEVICES" = "", devices: optional, "Network devices, as in UCX_NET_DEVICES";
-    "RENDEZVOUS" = "auto", rendezvous: automatic, "Send large messages over UCX without copying; auto: on RDMA";
+    "ZERO_COPY" = "auto", rendezvous: automatic, "Send large messages over UCX without copying; auto: on RDMA";
     "PRECONNECT" = "0", preconnect: number, "Teams smaller than this connect all endpoints at creation";
     "SERVICE_WORKER" = "off", service_worker: switch, "Carry team set-up and control traffic on a second worker";
     "SERVICE_TRANSPORTS" = "", service_transports: optional, "That worker's UCX transports";

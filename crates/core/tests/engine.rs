@@ -12,7 +12,7 @@ const WAYS: &[&[(&str, &str)]] = &[
     &[("SINGLE_COPY", "off"), ("WINDOW", "4k")],
     &[("SHM", "off")],
     &[("SHM", "off"), ("WINDOW", "4k"), ("SERVICE_WORKER", "on")],
-    &[("SHM", "off"), ("RENDEZVOUS", "on")],
+    &[("SHM", "off"), ("ZERO_COPY", "on")],
 ];
 
 fn each_way(size: usize, body: fn(&Team)) {
