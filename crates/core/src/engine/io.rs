@@ -83,6 +83,8 @@ pub(crate) struct Io {
     /// The peers that are reached through shared memory.
     pub local: Vec<(PeerId, LinkId)>,
     pub counts: Statistics,
+    /// Whether the transports have been released, though routes still name them.
+    pub(super) is_shut: bool,
     pub(super) single_copy_from: usize,
     /// Set when a task gets anything done.
     pub(super) moved: bool,
@@ -102,6 +104,7 @@ impl Io {
             peers: Peers::new(settings.window),
             local: Vec::new(),
             counts: Statistics::default(),
+            is_shut: false,
             single_copy_from: if settings.single_copy {
                 settings.single_copy_from.max(1)
             } else {
@@ -277,7 +280,7 @@ impl Io {
         }
         self.counts = self.statistics();
         self.local.clear();
-        (self.shm, self.ucp) = (None, None);
+        (self.shm, self.ucp, self.is_shut) = (None, None, true);
     }
 }
 

@@ -174,6 +174,9 @@ impl Post {
     /// Gives each line that has work a turn. Returns whether anything happened.
     pub(super) fn work(&mut self, io: &mut Io) -> bool {
         let (mut moved, mut position) = (false, 0);
+        if io.is_shut {
+            self.working.clear();
+        }
         while let Some(&peer) = self.working.get(position) {
             moved |= self.write(io, peer);
             if !self.lines[peer as usize].bodies.is_still() {

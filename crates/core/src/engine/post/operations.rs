@@ -176,8 +176,9 @@ impl Engine {
             Cause::Left(Some(rank)) | Cause::Broken(rank, _) if gone(rank).is_some_and(|it| it.crashed) => {
                 FailureKind::Peer.of(rank, format!("rank {rank} {}", gone(rank).map_or("", |it| &it.cause)))
             }
-            Cause::Broken(rank, ref why) => FailureKind::Transport
-                .of(own, format!("a message between ranks {own} and {rank} broke off ({why})")),
+            Cause::Broken(rank, ref why) => {
+                FailureKind::Peer.of(rank, format!("rank {rank} broke off a transfer ({why})"))
+            }
             _ if !collective => return,
             Cause::Left(Some(rank)) => {
                 FailureKind::Peer.of(rank, format!("rank {rank} left during {summary}"))
