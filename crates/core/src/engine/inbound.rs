@@ -195,7 +195,7 @@ impl Inbound {
                     io.peers.consumed(self.peer, payload.len());
                     shm.pop(link);
                 }
-                Body::Bytes(payload) if !header.is_data() => {
+                Body::Bytes(payload) if !header.is_data() && !header.is_letter() => {
                     io.peers.hear(self.peer, &header, payload);
                     shm.pop(link);
                     continue;

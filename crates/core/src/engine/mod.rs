@@ -213,17 +213,16 @@ impl Engine {
                 Err(fault) => self.fail(index, *fault),
             }
         }
-        if self.post.busy {
-            moved |= self.serve();
-        }
+        // What is in a task's way may be a letter.
+        let served = (self.post.busy || self.post.in_use && !self.io.obstructed.is_empty()) && self.serve();
         // A message at the head of a queue that no task has taken hides those behind it.
         while let Some(peer) = self.io.obstructed.pop() {
             self.io.peers[peer].obstructed = false;
-            if !moved || self.tasks.active.len() == 1 {
+            if !served && (!moved || self.tasks.active.len() == 1) {
                 self.io.drain(peer);
             }
         }
-        moved
+        moved | served
     }
 
     /// Takes in what all peers have sent, and gives each task a turn. Returns whether anything happened.
