@@ -1,17 +1,23 @@
 //! The `allhands` command.
 
+mod bench;
 mod explain;
 mod launch;
 mod mpirun;
+mod ranks;
 mod run;
+mod show;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+/// A value, or an error for the user to read.
+type Fallible<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
 /// What a subcommand returns: its exit status, or an error that is printed and gives status 1.
-type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+type Outcome = Fallible<ExitCode>;
 
 /// Run, measure and inspect collective programs.
 #[derive(Parser)]
@@ -29,6 +35,8 @@ enum Command {
     Mpirun(mpirun::Args),
     /// Show which algorithm a call gets, and simulate the alternatives
     Explain(explain::Args),
+    /// Measure latency and bandwidth over a range of sizes
+    Bench(bench::Args),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script
@@ -41,6 +49,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Mpirun(args) => mpirun::main(args),
         Command::Explain(args) => explain::main(args),
+        Command::Bench(args) => bench::main(args),
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {

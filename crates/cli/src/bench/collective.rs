@@ -1,0 +1,75 @@
+//! Sweeps a collective over sizes.
+
+use allhands::Team;
+use allhands_core::Collective;
+use allhands_core::algorithms::Tuning;
+
+use super::Args;
+use super::report::{Report, Row};
+use super::turns::{self, Variant};
+use super::workload::{Call, Workload, carries_data};
+use crate::{Fallible, show};
+
+/// What every rank runs to get the report.
+pub type Sweep<'a> = Box<dyn FnOnce(&Team) -> Fallible<Report> + 'a>;
+
+/// Checks the arguments, before any rank is started.
+pub fn sweep(collective: Collective, args: &Args) -> Fallible<Sweep<'_>> {
+    let sizes = if carries_data(collective) { args.sizes(args.datatype.size())? } else { vec![0] };
+    let default = ["default".to_owned()];
+    let names = if args.algorithm.is_empty() { &default[..] } else { &args.algorithm };
+    let names = names.to_vec();
+    let rules: Vec<_> = names.iter().map(|name| rule(collective, name)).collect();
+    for rule in &rules {
+        Tuning::parse(rule)?;
+    }
+    Ok(Box::new(move |world| {
+        let teams = rules.iter().map(|rule| world.tuned(rule)).collect::<Result<Vec<_>, _>>()?;
+        let kinds = if args.shared { &[false, true][..] } else { &[false] };
+        let (mut variants, mut labels) = (Vec::new(), Vec::new());
+        for (team, name) in teams.iter().zip(&names) {
+            for (workload, &shared) in kinds.iter().enumerate() {
+                variants.push(Variant { team, workload });
+                labels.push(if shared { format!("{name}, shared") } else { name.clone() });
+            }
+        }
+        let mut rows = Vec::new();
+        for bytes in sizes {
+            let call = Call { in_place: args.in_place, ..Call::new(collective, args.datatype, bytes) };
+            let workloads = kinds.iter().map(|&shared| Workload::new(world, Call { shared, ..call }));
+            let mut workloads = workloads.collect::<Fallible<Vec<_>>>()?;
+            let timings =
+                turns::measure(world, &mut workloads, &variants, args.time * variants.len() as u32)?;
+            let volume = workloads[0].volume();
+            rows.extend(timings.iter().zip(&labels).map(|(timing, label)| Row {
+                bytes,
+                variant: label.clone(),
+                latency_us: timing.median_ns() / 1e3,
+                bandwidth_gb_s: volume as f64 / timing.median_ns(),
+                algorithm: timing.algorithm.clone(),
+                samples: timing.samples(),
+            }));
+        }
+        Ok(Report {
+            subject: collective.name(),
+            ranks: world.size(),
+            datatype: carries_data(collective).then_some(args.datatype),
+            in_place: args.in_place,
+            transports: show::transports(world)?,
+            method: "Latency is the median of the slowest rank's times. Bandwidth counts the vector, or all blocks.",
+            rows,
+        })
+    }))
+}
+
+/// The tuning rule that a value of `--algorithm` stands for.
+fn rule(collective: Collective, text: &str) -> String {
+    let first = text.split([':', ',']).next().unwrap_or_default();
+    if text.eq_ignore_ascii_case("default") {
+        String::new()
+    } else if text.contains('@') || first.contains('=') || first.parse::<Collective>().is_ok() {
+        text.to_owned()
+    } else {
+        format!("{}:@{text}", collective.name())
+    }
+}
