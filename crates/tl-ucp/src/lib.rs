@@ -1,7 +1,7 @@
 //! Internal to allhands: the transport over UCX.
 //!
 //! A [`Transport`] carries small, ordered *messages* and large, zero-copy *offers* between contexts. Nothing
-//! blocks, and every endpoint is in peer-error mode. It owns up to four UCX workers:
+//! blocks, and every endpoint is in peer-error mode. It owns these UCX workers:
 //!
 //! | Worker | Made | Job |
 //! |---|---|---|
@@ -10,8 +10,10 @@
 //! | bulk | at the first offer | Sends offers, each on an endpoint that can be forced shut by itself. |
 //! | watch | at the first TCP peer on another host | Holds idle connections that reveal a partition. |
 //!
-//! The last two only make outgoing connections, to a peer's data worker. UCX therefore never pairs their
+//! The last two only make outgoing connections, so UCX never pairs their
 //! endpoints with the peer's own, and closing one disturbs nothing else.
+//!
+//! No RDMA device was at hand: the same code runs there, but it has been tested over TCP only.
 
 mod address;
 mod bulk;
@@ -21,6 +23,7 @@ mod error;
 mod inbox;
 mod log;
 mod peers;
+mod selection;
 mod settings;
 mod transport;
 mod watch;

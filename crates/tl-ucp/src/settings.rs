@@ -8,11 +8,14 @@ use std::{env, fs};
 use allhands_ucx_sys::{UCS_OK, Ucx};
 
 use crate::Config;
+use crate::inbox::Envelope;
+use crate::selection::Selection;
 
 /// The largest payload of a message.
 const PAYLOAD: usize = 256 << 10;
-/// Room in a TCP segment for UCX's header and ours.
-const FRAMING: usize = 64;
+/// Room in a TCP segment for UCX's header and ours. With not a byte to spare, each read of a stream of full
+/// messages ends where a message does, and so uses only the first half of UCX's receive buffer.
+const FRAMING: usize = 8 + Envelope::SIZE;
 const SMALLEST_PAYLOAD: usize = 8 << 10;
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -27,26 +30,6 @@ const PROMISES: [(&str, &[&str], &str); 7] = [
     ("KEEPALIVE_INTERVAL", &[KEEPALIVE], "dead peers on RDMA lanes are noticed only at that interval"),
 ];
 const KEEPALIVE: &str = "250ms";
-
-/// A worker's transports and devices, where the configuration names them.
-#[derive(Clone, Debug)]
-pub(crate) struct Selection {
-    pub(crate) transports: Option<String>,
-    pub(crate) devices: Option<String>,
-}
-
-impl Selection {
-    /// Both lists and where each comes from, for messages.
-    pub(crate) fn describe(&self) -> String {
-        let one = |kind: &str, ours: &Option<String>, name: &str| match (ours, user(name)) {
-            (Some(list), _) => format!("{kind} `{list}`"),
-            (None, Some(list)) => format!("UCX_{name}=`{list}`"),
-            (None, None) => format!("all {kind}"),
-        };
-        let transports = one("transports", &self.transports, "TLS");
-        format!("{transports} and {}", one("devices", &self.devices, "NET_DEVICES"))
-    }
-}
 
 /// The settings of one transport.
 #[derive(Clone, Debug)]
@@ -90,7 +73,7 @@ impl Settings {
 
     /// The keys and values for the context of the watch worker, whose connections must stay silent.
     pub(crate) fn for_watching(&self, selection: &Selection) -> Vec<(&'static str, String)> {
-        let mut keys = self.common(&Selection { transports: Some("tcp".into()), ..selection.clone() });
+        let mut keys = self.common(&Selection::new(Some("tcp".into()), selection.devices.clone()));
         keys.extend([("RESOLVE_REMOTE_EP_ID", "off".into()), ("KEEPALIVE_INTERVAL", "inf".into())]);
         keys
     }
@@ -141,7 +124,8 @@ fn unless_set_by_user<const N: usize>(keys: [(&'static str, String); N]) -> Vec<
     keys.into_iter().filter(|(name, _)| user(name).is_none()).collect()
 }
 
-fn user(name: &str) -> Option<String> {
+/// The value of the variable `UCX_<name>`.
+pub(crate) fn user(name: &str) -> Option<String> {
     env::var(format!("UCX_{name}")).ok()
 }
 

@@ -96,14 +96,14 @@ impl Context {
         Ok(Rc::new(Self { ucx, raw }))
     }
 
-    /// The transport and device of each resource that the context may use.
-    pub(crate) fn resources(&self) -> Vec<(String, String)> {
+    /// The device of each resource that the context may use.
+    pub(crate) fn devices(&self) -> Vec<String> {
         // SAFETY: the context is alive and the stream is open.
         let text = printed(|stream| unsafe { self.ucx.ucp_context_print_info(self.raw, stream) });
         text.lines()
             .filter(|line| line.contains(" resource "))
             .filter_map(|line| line.split_whitespace().last()?.split_once('/'))
-            .map(|(transport, device)| (transport.into(), device.into()))
+            .map(|(_transport, device)| device.into())
             .collect()
     }
 }

@@ -8,8 +8,6 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::{process, ptr};
 
-use allhands_ucx_sys::Ucx;
-
 use self::close::Phase;
 use self::progress::{Failure, Pace};
 use crate::address::{Address, network_stack};
@@ -17,10 +15,11 @@ use crate::bulk::Bulk;
 use crate::endpoint::Endpoint;
 use crate::inbox::{Envelope, Inbox, MESSAGE, on_message};
 use crate::peers::{Health, Peers};
-use crate::settings::{Selection, Settings};
+use crate::selection::Selection;
+use crate::settings::Settings;
 use crate::watch::Watch;
-use crate::worker::{Context, Worker};
-use crate::{Config, Error, Header, Lane, Offer, Sent, Stats, Transfer, discovery, log};
+use crate::worker::Worker;
+use crate::{Config, Error, Header, Lane, Offer, Sent, Stats, Transfer, log};
 
 /// From this size a transfer is better offered than sent, where offers are used at all.
 const RENDEZVOUS_FROM: usize = 32 << 10;
@@ -42,7 +41,8 @@ struct Inner {
     peers: Peers,
     phase: Phase,
     bulk: Bulk,
-    watch: Watch,
+    /// By [`Lane`], since each may have devices of its own.
+    watches: [Watch; 2],
     service: Option<Rc<Worker>>,
     data: Rc<Worker>,
     /// An epoll set of all workers but the data worker, some of which are made late.
@@ -68,8 +68,8 @@ impl Transport {
         let settings = Settings::new(ucx, config);
         let mut warnings = settings.warnings();
         let inbox = Rc::new(Inbox::default());
-        let mut open = |selection: &Selection| {
-            let worker = Worker::new(context(ucx, &settings, selection)?, inbox.clone())?;
+        let mut open = |selection: &mut Selection| {
+            let worker = Worker::new(selection.open(ucx, &settings)?, inbox.clone())?;
             worker.receive(MESSAGE, on_message)?;
             for line in log::take().into_iter().map(|line| format!("UCX says: {line}")) {
                 if !warnings.contains(&line) {
@@ -79,14 +79,14 @@ impl Transport {
             Ok::<_, Error>(worker)
         };
 
-        let for_data = Selection { transports: config.transports.clone(), devices: config.devices.clone() };
+        let mut for_data = Selection::new(config.transports.clone(), config.devices.clone());
         let wish = config.service.clone().unwrap_or_default();
-        let for_service = Selection {
-            transports: wish.transports.or(config.transports.clone()),
-            devices: wish.devices.or(config.devices.clone()),
-        };
-        let data = open(&for_data)?;
-        let service = config.service.as_ref().map(|_| open(&for_service)).transpose()?;
+        let mut for_service = Selection::new(
+            wish.transports.or(config.transports.clone()),
+            wish.devices.or(config.devices.clone()),
+        );
+        let data = open(&mut for_data)?;
+        let service = config.service.as_ref().map(|_| open(&mut for_service)).transpose()?;
         let ours = Address {
             id: config.id,
             stack: network_stack().unwrap_or(0),
@@ -99,7 +99,7 @@ impl Transport {
             peers: Peers::new(config.ranks),
             phase: Phase::Open,
             bulk: Bulk::new(data.clone())?,
-            watch: Watch::new(settings.for_watching(&for_data)),
+            watches: [&for_data, &for_service].map(|it| Watch::new(settings.for_watching(it))),
             service,
             data,
             others: progress::epoll_set()?,
@@ -285,10 +285,10 @@ impl Inner {
             _ => (&self.data, &peer.address.data, &mut self.stats.endpoints),
         };
         let endpoint = Endpoint::new(worker, address, Some(key))
-            .map_err(|cause| unreachable(&self.selections[lane as usize], "any device", &cause))?;
+            .map_err(|cause| self.selections[lane as usize].unreachable("any device", &cause))?;
         *made += 1;
         if endpoint.over_tcp && peer.watch.is_none() && !self.ours.shares_stack_with(&peer.address) {
-            match self.watch.connect(&self.data, key, &peer.address.data) {
+            match self.watches[lane as usize].connect(worker, key, address) {
                 Ok(watch) => peer.watch = Some(watch),
                 Err(error) => {
                     let warning =
@@ -302,47 +302,5 @@ impl Inner {
         peer.endpoints[lane as usize] = Some(endpoint);
         self.enlist_workers();
         Ok(())
-    }
-}
-
-/// The cause for a peer that was never reached, where routing is as likely a fault as its death.
-fn unreachable(selection: &Selection, lanes: &str, cause: &str) -> String {
-    format!(
-        "it could not be reached over {lanes}: {cause}. Either it has exited, or there is no route to it with \
-         {}; if so, name a device that all hosts share in UCX_NET_DEVICES",
-        selection.describe()
-    )
-}
-
-/// Makes a context, and checks that it has a network device and every device that the selection names.
-fn context(ucx: &'static Ucx, settings: &Settings, selection: &Selection) -> Result<Rc<Context>, Error> {
-    let no_device = |existing: Vec<String>| Error::NoDevice {
-        wanted: selection.describe(),
-        existing: if existing.is_empty() {
-            "none, as no interface is up".into()
-        } else {
-            existing.join(", ")
-        },
-    };
-    let lists = [&selection.transports, &selection.devices];
-    if lists.into_iter().flatten().any(|list| list.trim().is_empty() || list.contains('\0')) {
-        return Err(no_device(discovery::network_resources(ucx)?));
-    }
-    let context = match Context::new(ucx, &settings.for_traffic(selection)) {
-        Err(Error::Ucx { cause, .. }) if cause.starts_with("No such device") => None,
-        other => Some(other?),
-    };
-    let usable = |context: &Rc<Context>| {
-        let mut devices: Vec<_> = context.resources().into_iter().map(|(_, device)| device).collect();
-        devices.retain(|device| !device.starts_with("memory") && device != "cuda");
-        let named = selection.devices.as_deref().filter(|list| *list != "all" && !list.starts_with('^'));
-        let present = |name: &str| {
-            devices.iter().any(|device| device == name || device.starts_with(&format!("{name}:")))
-        };
-        !devices.is_empty() && named.is_none_or(|list| list.split(',').all(present))
-    };
-    match context.filter(usable) {
-        Some(context) => Ok(context),
-        None => Err(no_device(discovery::network_resources(ucx)?)),
     }
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use rustix::event::epoll;
 
-use super::{Inner, Transport, unreachable};
+use super::{Inner, Transport};
 use crate::peers::Health;
 use crate::worker::Worker;
 use crate::{Error, Lane, Sink, log};
@@ -26,13 +26,13 @@ pub(super) struct Pace {
     /// The workers beside the data worker may have work that no descriptor will signal.
     unsettled: bool,
     /// Whether each of [`Inner::other_workers`] is in the epoll set.
-    enlisted: [bool; 3],
+    enlisted: [bool; 4],
 }
 
 impl Pace {
     pub(super) fn new(throttle: u32) -> Self {
         let throttle = throttle.max(1);
-        Self { throttle, countdown: throttle, all: false, unsettled: false, enlisted: [false; 3] }
+        Self { throttle, countdown: throttle, all: false, unsettled: false, enlisted: [false; 4] }
     }
 }
 
@@ -78,8 +78,9 @@ impl Transport {
 }
 
 impl Inner {
-    fn other_workers(&self) -> [Option<&Rc<Worker>>; 3] {
-        [self.service.as_ref(), self.bulk.sender.as_ref(), self.watch.worker.as_ref()]
+    fn other_workers(&self) -> [Option<&Rc<Worker>>; 4] {
+        let [data_watch, service_watch] = self.watches.each_ref().map(|watch| watch.worker.as_ref());
+        [self.service.as_ref(), self.bulk.sender.as_ref(), data_watch, service_watch]
     }
 
     /// Follows any call that may have made a worker, or given one something to do.
@@ -100,7 +101,7 @@ impl Inner {
         self.pace.countdown -= 1;
         let all = std::mem::take(&mut self.pace.all);
         let idle_too = all || self.stats.progress_calls.is_multiple_of(IDLE_THROTTLE);
-        let due = [all || self.pace.countdown == 0, idle_too || self.bulk.is_offering(), idle_too];
+        let due = [all || self.pace.countdown == 0, idle_too || self.bulk.is_offering(), idle_too, idle_too];
         if due[0] {
             self.pace.countdown = self.pace.throttle;
             self.stats.service_progress_calls += u64::from(self.service.is_some());
@@ -169,7 +170,7 @@ impl Inner {
         };
         let (lanes, status) = (&endpoint.lanes, endpoint.failure().or_else(watched).unwrap_or_default());
         if !endpoint.has_reached_peer() {
-            unreachable(&self.selections[lane as usize], lanes, &status)
+            self.selections[lane as usize].unreachable(lanes, &status)
         } else if self.ours.shares_stack_with(&peer.address) {
             format!("it has exited or closed its context (over {lanes}: {status})")
         } else {

@@ -82,6 +82,29 @@ fn endpoints_are_made_at_first_use_and_the_service_worker_is_throttled() {
 }
 
 #[test]
+fn many_ranks_connect_all_to_all_at_once_and_close_as_one_batch() {
+    let mut ranks: Vec<_> =
+        (0..12).map(|rank| Rank::new(&Config { ranks: Some(12), ..config(rank) })).collect();
+    let addresses: Vec<_> = ranks.iter().map(|rank| rank.transport.address().to_vec()).collect();
+    thread::scope(|scope| {
+        for (own, mut rank) in ranks.drain(..).enumerate() {
+            let addresses = &addresses;
+            scope.spawn(move || {
+                for (key, address) in addresses.iter().enumerate().filter(|(key, _)| *key != own) {
+                    rank.transport.add_peer(key as u64, address).unwrap();
+                    assert_eq!(rank.send(key as u64, Lane::Data, own, 50_000), Sent::Done);
+                }
+                rank.until(|rank| rank.seen.messages.len() == 11);
+                assert!(rank.seen.messages.iter().all(|message| message.0 == id(message.1 as u64)));
+                let still_there = 11 - rank.seen.failures.len();
+                rank.close(true);
+                assert_eq!(rank.transport.stats().closes_started_before_first_wait, still_there);
+            });
+        }
+    });
+}
+
+#[test]
 fn a_rank_can_send_to_itself_and_move_between_threads() {
     let mut rank = Rank::new(&config(0));
     let address = rank.transport.address().to_vec();

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use allhands_tl_ucp::{Config, Lane, Sent};
+use allhands_tl_ucp::{Config, Lane, Sent, Transport};
 
 use crate::support::*;
 
@@ -128,6 +128,23 @@ fn a_partition_fails_both_sides_in_time_but_a_stopped_peer_does_not() {
 }
 
 #[test]
+fn a_partition_is_noticed_on_the_service_lane_alone() {
+    let serviced = |rank| Config { service: with_service(rank).service, ..any_device(rank) };
+    as_other_host(|link| Rank::joined(&serviced(1), 0, link).until_signal(link));
+    isolated(|| {
+        let mut other = other_host();
+        let mut rank = Rank::joined(&serviced(0), 1, &mut other.link);
+        assert_eq!(rank.send(1, Lane::Service, 0, 8), Sent::Done);
+        rank.until(|rank| !rank.transport.has_backlog());
+        cut_the_wire(&other);
+        let start = Instant::now();
+        assert_eq!(rank.send(1, Lane::Service, 0, 8), Sent::Done);
+        assert!(rank.failure_of(1).contains("3 s"));
+        assert_timely(start);
+    });
+}
+
+#[test]
 fn connecting_to_a_silent_host_fails_in_time() {
     as_other_host(|link| Rank::joined(&any_device(1), 0, link).until_signal(link));
     isolated(|| {
@@ -144,24 +161,31 @@ fn connecting_to_a_silent_host_fails_in_time() {
 }
 
 #[test]
-fn an_unroutable_bridge_is_avoided_or_named() {
+fn an_unroutable_bridge_is_avoided_and_is_named_if_chosen() {
     fn talk(rank: u64, link: &mut Link) {
         sh("ip link add docker0 type bridge; ip link add port type veth; ip link set port master docker0
             ip address add 172.17.0.1/16 dev docker0; for it in veth0 port docker0; do ip link set $it up; done
             until ip link show docker0 | grep -q 'state UP'; do sleep 0.02; done");
-        let (peer, wire) = (1 - rank, format!("wire{rank}"));
-        let mut first = Rank::joined(&any_device(rank), peer, link);
-        let _ = first.send(peer, Lane::Data, 0, 8);
-        first.until(|rank| !rank.seen.messages.is_empty() || !rank.seen.failures.is_empty());
-        if let [(_, cause, 0)] = &first.seen.failures[..] {
-            assert!(cause.contains("docker0") && cause.contains("UCX_NET_DEVICES"), "{cause}");
-        }
-        link.signal();
-        first.until_signal(link);
+        let peer = 1 - rank;
+        let mut free = Rank::joined(&any_device(rank), peer, link);
+        free.greet(peer);
+        assert_eq!(free.transport.lanes(peer), Some(format!("tcp/wire{rank}")));
+        free.close(true);
+        drop(free);
 
-        let mut remedied = Rank::joined(&Config { devices: Some(wire), ..any_device(rank) }, peer, link);
-        remedied.greet(peer);
-        remedied.close(true);
+        // Newer versions of UCX refuse a bridge outright.
+        let bridged = Config { devices: Some("docker0".into()), ..any_device(rank) };
+        let cause = match Transport::new(&bridged) {
+            Ok(transport) => {
+                let mut bridged = Rank { transport, seen: Seen::default() };
+                bridged.meet(peer, link);
+                bridged.transport.connect(peer, Lane::Data);
+                bridged.failure_of(peer)
+            }
+            Err(error) => error.to_string(),
+        };
+        assert!(cause.contains("docker0"), "{cause}");
+        assert!(cause.contains("UCX_NET_DEVICES") || cause.contains("tcp/wire"), "{cause}");
     }
     as_other_host(|link| talk(1, link));
     isolated(|| {

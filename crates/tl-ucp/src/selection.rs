@@ -1,0 +1,97 @@
+//! Which transports and devices a worker uses, and what to tell the user when they do not work.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use allhands_ucx_sys::Ucx;
+
+use crate::settings::{Settings, user};
+use crate::worker::Context;
+use crate::{Error, discovery};
+
+#[derive(Debug)]
+pub(crate) struct Selection {
+    /// The lists from the configuration. Where there is none, the user's variable applies.
+    pub(crate) transports: Option<String>,
+    pub(crate) devices: Option<String>,
+    /// The network devices that they came to.
+    found: Vec<String>,
+}
+
+impl Selection {
+    pub(crate) fn new(transports: Option<String>, devices: Option<String>) -> Self {
+        Self { transports, devices, found: Vec::new() }
+    }
+
+    /// Makes a context that has a network device, and every device that the configuration names.
+    pub(crate) fn open(&mut self, ucx: &'static Ucx, settings: &Settings) -> Result<Rc<Context>, Error> {
+        let lists = [&self.transports, &self.devices];
+        if lists.into_iter().flatten().any(|list| list.trim().is_empty() || list.contains('\0')) {
+            return Err(self.no_device(ucx));
+        }
+        let context = match Context::new(ucx, &settings.for_traffic(self)) {
+            Err(Error::Ucx { cause, .. }) if cause.starts_with("No such device") => {
+                return Err(self.no_device(ucx));
+            }
+            other => other?,
+        };
+        self.found = context.devices();
+        self.found.retain(|device| !device.starts_with("memory") && device != "cuda");
+        self.found.sort();
+        self.found.dedup();
+        if self.found.is_empty() || !self.has_all_named() {
+            return Err(self.no_device(ucx));
+        }
+        match self.without_bridges() {
+            Some(list) => {
+                self.devices = Some(list);
+                self.open(ucx, settings)
+            }
+            None => Ok(context),
+        }
+    }
+
+    /// An RDMA device may be named without its port.
+    fn has_all_named(&self) -> bool {
+        let has = |name: &str| self.found.iter().any(|it| it == name || it.split(':').next() == Some(name));
+        let named = self.devices.as_deref().filter(|list| *list != "all" && !list.starts_with('^'));
+        named.is_none_or(|list| list.split(',').all(has))
+    }
+
+    /// The devices to use instead, if nobody chose any and there is a way out of the host besides its bridges.
+    ///
+    /// A container bridge has the same address on every host. UCX 1.22 skips bridges, but 1.13 may pick one.
+    fn without_bridges(&self) -> Option<String> {
+        let chosen = self.devices.clone().or_else(|| user("NET_DEVICES")).is_some_and(|list| list != "all");
+        let is_bridge = |device: &&str| Path::new("/sys/class/net").join(device).join("bridge").exists();
+        let (bridges, rest): (Vec<_>, Vec<_>) = self.found.iter().map(String::as_str).partition(is_bridge);
+        let wanted = chosen || user("TCP_BRIDGE_ENABLE").is_some();
+        (!wanted && !bridges.is_empty() && rest.iter().any(|device| *device != "lo")).then(|| rest.join(","))
+    }
+
+    fn no_device(&self, ucx: &Ucx) -> Error {
+        let describe = |kind: &str, ours: &Option<String>, name: &str| match (ours, user(name)) {
+            (Some(list), _) => format!("{kind} `{list}`"),
+            (None, Some(list)) => format!("UCX_{name}=`{list}`"),
+            (None, None) => format!("all {kind}"),
+        };
+        let transports = describe("transports", &self.transports, "TLS");
+        let wanted = format!("{transports} and {}", describe("devices", &self.devices, "NET_DEVICES"));
+        match discovery::network_resources(ucx) {
+            Ok(none) if none.is_empty() => {
+                Error::NoDevice { wanted, existing: "none, as no interface is up".into() }
+            }
+            Ok(existing) => Error::NoDevice { wanted, existing: existing.join(", ") },
+            Err(error) => error,
+        }
+    }
+
+    /// The cause for a peer that was never reached, where routing is as likely a fault as its death.
+    pub(crate) fn unreachable(&self, lanes: &str, cause: &str) -> String {
+        format!(
+            "it could not be reached over {lanes}: {cause}. Either it has exited, or UCX chose a device with no \
+             route between the hosts (this one offers {}); if so, name one that all hosts share in UCX_NET_DEVICES",
+            self.found.join(", ")
+        )
+    }
+}
