@@ -11,7 +11,7 @@ use std::{mem, slice};
 use allhands_ucx_sys::{UCP_AM_RECV_ATTR_FLAG_RNDV, UCS_OK, ucp_am_recv_param_t, ucs_status_t};
 
 use crate::bulk::Arrivals;
-use crate::endpoint::Parcels;
+use crate::outlet::Backlog;
 use crate::{HEADER, Header, Offer, Sink};
 
 /// The active-message id of messages.
@@ -72,7 +72,7 @@ pub(crate) struct Inbox {
     panic: Cell<Option<Box<dyn Any + Send>>>,
     /// The keys of the peers whose endpoints have failed, until the transport has seen to them.
     pub(crate) broken: RefCell<Vec<u64>>,
-    pub(crate) parcels: Parcels,
+    pub(crate) backlog: Backlog,
     pub(crate) arrivals: Arrivals,
 }
 

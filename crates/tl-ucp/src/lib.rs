@@ -22,6 +22,7 @@ mod endpoint;
 mod error;
 mod inbox;
 mod log;
+mod outlet;
 mod peers;
 mod selection;
 mod settings;

@@ -35,8 +35,7 @@ impl Selection {
             }
             other => other?,
         };
-        self.found = context.devices();
-        self.found.retain(|device| !device.starts_with("memory") && device != "cuda");
+        self.found = context.network_devices().cloned().collect();
         self.found.sort();
         self.found.dedup();
         if self.found.is_empty() || !self.has_all_named() {

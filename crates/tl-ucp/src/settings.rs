@@ -24,7 +24,7 @@ const PROMISES: [(&str, &[&str], &str); 7] = [
     ("ZCOPY_THRESH", &["inf"], "UCX's zero-copy over TCP can crash a rank whose peer dies"),
     ("TCP_CONN_NB", &["y", "yes", "on", "1"], "connecting to an unreachable host blocks"),
     ("TCP_USER_TIMEOUT", &["auto"], "a peer that is only stopped or slow can be taken for dead"),
-    ("RESOLVE_REMOTE_EP_ID", &["on", "auto"], "a peer may hang or abort when a transfer is cancelled"),
+    ("RESOLVE_REMOTE_EP_ID", &["off"], "UCX 1.13 can abort a rank whose peer dies while they connect"),
     ("RNDV_THRESH", &["inf"], "larger messages are copied once more"),
     ("MM_ERROR_HANDLING", &["n", "no", "off", "0"], "a killed rank can block UCX's shared-memory queues"),
     ("KEEPALIVE_INTERVAL", &[KEEPALIVE], "dead peers on RDMA lanes are noticed only at that interval"),
@@ -58,8 +58,7 @@ impl Settings {
     pub(crate) fn for_traffic(&self, selection: &Selection) -> Vec<(&'static str, String)> {
         let mut keys = self.common(selection);
         keys.extend(unless_set_by_user([
-            // Without both, a peer does not learn that we forced an endpoint shut.
-            ("RESOLVE_REMOTE_EP_ID", "on".into()),
+            // This is how a rank learns of a death over RDMA, and of an offer that was cancelled.
             ("KEEPALIVE_INTERVAL", KEEPALIVE.into()),
             // Each send says which protocol it wants. Any threshold would also cap the path that hands a
             // payload straight to the socket.

@@ -63,6 +63,8 @@ pub(crate) fn without_signals<T>(start: impl FnOnce() -> T) -> T {
 pub(crate) struct Context {
     ucx: &'static Ucx,
     raw: ucp_context_h,
+    /// The transport and device of each resource that it may use.
+    pub(crate) resources: Vec<(String, String)>,
 }
 
 impl Context {
@@ -93,19 +95,28 @@ impl Context {
             status
         };
         check(ucx, "start", status)?;
-        Ok(Rc::new(Self { ucx, raw }))
-    }
-
-    /// The device of each resource that the context may use.
-    pub(crate) fn devices(&self) -> Vec<String> {
         // SAFETY: the context is alive and the stream is open.
-        let text = printed(|stream| unsafe { self.ucx.ucp_context_print_info(self.raw, stream) });
-        text.lines()
+        let resources = printed(|stream| unsafe { ucx.ucp_context_print_info(raw, stream) })
+            .lines()
             .filter(|line| line.contains(" resource "))
             .filter_map(|line| line.split_whitespace().last()?.split_once('/'))
-            .map(|(_transport, device)| device.into())
-            .collect()
+            .map(|(transport, device)| (transport.into(), device.into()))
+            .collect();
+        Ok(Rc::new(Self { ucx, raw, resources }))
     }
+
+    pub(crate) fn has_accelerators(&self) -> bool {
+        self.resources.iter().any(|(transport, _)| is_accelerator(transport))
+    }
+
+    pub(crate) fn network_devices(&self) -> impl Iterator<Item = &String> {
+        let network = |it: &&(String, String)| !is_accelerator(&it.0) && !it.1.starts_with("memory");
+        self.resources.iter().filter(network).map(|(_, device)| device)
+    }
+}
+
+fn is_accelerator(transport: &str) -> bool {
+    ["cuda", "gdr", "rocm", "ze_"].iter().any(|family| transport.starts_with(family))
 }
 
 /// UCX 1.13 takes a transport's keys without their prefix, 1.22 only with it, and those between vary.

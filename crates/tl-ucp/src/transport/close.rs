@@ -3,14 +3,16 @@
 //! UCX's own graceful close cannot be hurried once it has begun. So a graceful close here is a flush of every
 //! endpoint, which ends when each peer has taken in all that was sent, followed by a forced close of them all.
 
+use std::rc::Rc;
+
 use super::{Inner, Transport};
 use crate::log;
-use crate::worker::Request;
+use crate::outlet::Outlet;
 
 pub(super) enum Phase {
     Open,
-    /// The flushes that have not ended yet.
-    Flushing(Vec<Request>),
+    /// The endpoints whose flush has not ended yet.
+    Flushing(Vec<Rc<Outlet>>),
     /// The endpoints are shut. Transfers that this cancelled may still have to end.
     Shut,
 }
@@ -26,7 +28,8 @@ impl Transport {
             Phase::Open => {
                 let endpoints = inner.peers.iter_mut().flat_map(|peer| peer.endpoints.iter().flatten());
                 if graceful {
-                    let flushes: Vec<_> = endpoints.map(|endpoint| endpoint.flush()).collect();
+                    let flushes: Vec<_> = endpoints.map(|endpoint| Rc::clone(endpoint)).collect();
+                    flushes.iter().for_each(|outlet| _ = outlet.flush());
                     stats.closes_started = flushes.len();
                     inner.phase = Phase::Flushing(flushes);
                 } else {
@@ -36,7 +39,7 @@ impl Transport {
                 inner.bulk.stop_receiving();
             }
             Phase::Flushing(flushes) if !graceful => {
-                stats.closes_forced = flushes.iter().filter(|flush| flush.outcome().is_none()).count();
+                stats.closes_forced = flushes.iter().filter(|outlet| !outlet.flush()).count();
             }
             Phase::Flushing(_) | Phase::Shut => return,
         }
@@ -71,7 +74,7 @@ impl Inner {
             self.stats.closes_started_before_first_wait = self.stats.closes_started;
         }
         let Phase::Flushing(flushes) = &mut self.phase else { return false };
-        flushes.retain(|flush| flush.outcome().is_none());
+        flushes.retain(|outlet| !outlet.flush());
         let flushed = flushes.is_empty() && self.bulk.is_idle();
         if flushed {
             self.shut_all();

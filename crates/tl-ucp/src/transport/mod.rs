@@ -24,6 +24,11 @@ use crate::{Config, Error, Header, Lane, Offer, Sent, Stats, Transfer, log};
 /// From this size a transfer is better offered than sent, where offers are used at all.
 const RENDEZVOUS_FROM: usize = 32 << 10;
 
+/// An assertion of UCX 1.13 fails if a connection ends while its reply to a handshake is queued. Messages need
+/// no such handshake, but the first offer on an endpoint does.
+const FRAGILE_OFFERS: &str = "rendezvous is forced on: over TCP, UCX 1.13 can abort a rank if it or its peer \
+    leaves while a first offer connects; leave rendezvous automatic, or use a newer UCX";
+
 /// Messages and offers between contexts, over UCX.
 ///
 /// Dropping it forces shut whatever is open. In a forked child, dropping it does nothing.
@@ -67,6 +72,9 @@ impl Transport {
         let _capture = log::capture();
         let settings = Settings::new(ucx, config);
         let mut warnings = settings.warnings();
+        if config.rendezvous == Some(true) && ucx.version.minor == 13 {
+            warnings.push(FRAGILE_OFFERS.into());
+        }
         let inbox = Rc::new(Inbox::default());
         let mut open = |selection: &mut Selection| {
             let worker = Worker::new(selection.open(ucx, &settings)?, inbox.clone())?;
@@ -219,7 +227,7 @@ impl Transport {
 
     /// Whether any accepted message is still waiting for UCX to take it.
     pub fn has_backlog(&self) -> bool {
-        self.inner.data.inbox.parcels.any_queued()
+        self.inner.data.inbox.backlog.any()
     }
 
     /// The transports and devices to a connected peer, such as `tcp/lo`.
@@ -299,7 +307,7 @@ impl Inner {
                 }
             }
         }
-        peer.endpoints[lane as usize] = Some(endpoint);
+        peer.endpoints[lane as usize] = Some(endpoint.for_messages());
         self.enlist_workers();
         Ok(())
     }

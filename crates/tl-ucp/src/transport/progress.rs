@@ -115,6 +115,7 @@ impl Inner {
             }
             moved || others_moved
         });
+        let moved = moved | self.data.inbox.backlog.advance();
         self.pace.unsettled = others_moved || (self.pace.unsettled && !all);
 
         let troubled = !self.failures.is_empty() || !self.data.inbox.broken.borrow().is_empty();

@@ -123,19 +123,3 @@ fn a_close_ends_when_the_peer_it_waits_for_dies() {
         rank.until(|rank| rank.transport.is_closed());
     }
 }
-
-#[test]
-fn a_peer_learns_of_a_close_while_the_closer_lives_on() {
-    role(1, |link| {
-        let mut rank = Rank::joined(&config(1), 0, link);
-        rank.greet(0);
-        rank.failure_of(0);
-        link.signal();
-    });
-    let mut other = spawn(1);
-    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-    rank.greet(1);
-    rank.close(true);
-    rank.until_signal(&mut other.link);
-    other.join();
-}

@@ -2,6 +2,7 @@
 
 mod closing;
 mod failures;
+mod interleavings;
 mod messages;
 mod networks;
 mod offers;

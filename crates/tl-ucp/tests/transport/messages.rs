@@ -51,6 +51,17 @@ fn a_two_way_flood_arrives_whole_and_in_order() {
     other.join();
 }
 
+/// These settings keep UCX from taking some or all payloads directly, as RDMA lanes do.
+#[test]
+fn a_flood_stays_in_order_through_the_queue_of_ucx() {
+    role(1, |link| flood(&mut Rank::joined(&config(1), 0, link), 0));
+    for setting in [("UCX_RNDV_THRESH", "2k"), ("UCX_RNDV_THRESH", "0")] {
+        let mut other = spawn_with(1, &[], &[setting]);
+        flood(&mut Rank::joined(&config(0), 1, &mut other.link), 1);
+        other.join();
+    }
+}
+
 #[test]
 fn endpoints_are_made_at_first_use_and_the_service_worker_is_throttled() {
     role(1, |link| {

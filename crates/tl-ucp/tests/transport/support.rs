@@ -230,6 +230,8 @@ impl Link {
 pub struct Other {
     child: Child,
     pub link: Link,
+    /// What must not be in its output. With a log level set, UCX may report a lost peer, but no leak.
+    forbidden: &'static str,
     _watchdog: mpsc::Sender<()>,
 }
 
@@ -270,7 +272,9 @@ pub fn spawn_with(rank: u64, wrapper: &[&str], variables: &[(&str, &str)]) -> Ot
             process::abort();
         }
     });
-    Other { child: command.spawn().unwrap(), link: Link(ours), _watchdog: watchdog }
+    let verbose = variables.iter().any(|variable| variable.0 == "UCX_LOG_LEVEL");
+    let forbidden = if verbose { " WARN " } else { " UCX " };
+    Other { child: command.spawn().unwrap(), link: Link(ours), forbidden, _watchdog: watchdog }
 }
 
 /// Runs `body` in a process of its own, with these variables.
@@ -312,7 +316,7 @@ impl Other {
         self.child.stdout.take().unwrap().read_to_string(&mut output).unwrap();
         let status = self.child.wait().unwrap();
         assert!(status.success() && output.contains("running 1 test"), "{status}: {output}");
-        assert!(!output.contains(" UCX "), "{output}");
+        assert!(!output.contains(self.forbidden), "{output}");
     }
 }
 

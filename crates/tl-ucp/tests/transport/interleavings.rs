@@ -1,0 +1,126 @@
+//! Two ranks take turns in one thread, and one leaves or cancels after each number of turns. That visits the
+//! stages of UCX's handshakes, which real timing hits only now and then.
+
+use std::thread;
+use std::time::Duration;
+
+use allhands_tl_ucp::{Config, Lane, Sent, Transport, discover};
+
+use crate::support::*;
+
+fn pair() -> [Rank; 2] {
+    let [mut zero, mut one] = [0, 1].map(|rank| Rank::new(&config(rank)));
+    zero.transport.add_peer(1, one.transport.address()).unwrap();
+    one.transport.add_peer(0, zero.transport.address()).unwrap();
+    [zero, one]
+}
+
+/// Each rank gets `stride` calls of progress in a turn.
+fn take_turns(ranks: &mut [Rank; 2], turns: usize, stride: usize) {
+    for turn in 0..turns {
+        // UCX accepts connections on a thread of its own.
+        thread::sleep(Duration::from_micros(300));
+        let rank = &mut ranks[turn % 2];
+        (0..stride).for_each(|_| _ = rank.transport.progress(&mut rank.seen));
+    }
+}
+
+/// Takes turns until `done`.
+#[track_caller]
+fn settle(ranks: &mut [Rank; 2], mut done: impl FnMut(&mut [Rank; 2]) -> bool) {
+    let settled = (0..30_000).any(|_| {
+        take_turns(ranks, 2, 16);
+        done(ranks)
+    });
+    assert!(settled, "gave up");
+}
+
+/// Connects an endpoint for offers, by making one and declining it.
+fn warm_up(ranks: &mut [Rank; 2]) {
+    // SAFETY: the data is static.
+    let offer = unsafe { ranks[0].transport.offer(1, &header(0), b"x".as_ptr(), 1) };
+    settle(ranks, |[sender, receiver]| {
+        receiver.seen.offers.drain(..).for_each(|(_, offer)| receiver.transport.decline(offer));
+        sender.transport.test(offer).is_some()
+    });
+}
+
+fn stages() -> impl Iterator<Item = (usize, usize)> {
+    (0..14).map(|turns| (turns, 1)).chain((1..8).map(|turns| (turns, 8)))
+}
+
+#[test]
+fn a_rank_leaves_at_any_stage_of_connecting() {
+    alone(&[("UCX_MEM_EVENTS", "n")], || {
+        for ((turns, stride), leaver) in stages().flat_map(|stage| [(stage, 0), (stage, 1)]) {
+            let mut ranks = pair();
+            for (rank, peer) in ranks.iter_mut().zip([1, 0]) {
+                assert_eq!(rank.send(peer, Lane::Data, 0, 8), Sent::Done);
+                rank.transport.begin_close(true);
+            }
+            take_turns(&mut ranks, turns, stride);
+            ranks.rotate_left(leaver);
+            let [gone, mut survivor] = ranks;
+            drop(gone);
+            survivor.until(|rank| rank.transport.is_closed());
+
+            let mut ranks = pair();
+            ranks.iter_mut().zip([1, 0]).for_each(|(rank, peer)| _ = rank.send(peer, Lane::Data, 0, 8));
+            take_turns(&mut ranks, turns, stride);
+            ranks.rotate_left(leaver);
+            let [gone, mut survivor] = ranks;
+            drop(gone);
+            survivor.failure_of(leaver as u64);
+            assert!(!survivor.transport.has_backlog());
+        }
+    });
+}
+
+#[test]
+fn an_offer_is_cancelled_or_left_at_any_stage() {
+    alone(&[("UCX_MEM_EVENTS", "n")], || {
+        let forced = Transport::new(&Config { rendezvous: Some(true), ..config(0) }).unwrap();
+        let first_offer_is_fragile = forced.warnings().iter().any(|line| line.contains("first offer"));
+        assert_eq!(first_offer_is_fragile, discover().unwrap().version.starts_with("1.13."));
+        if first_offer_is_fragile {
+            cannot_run("leaving during the first offer over TCP, which UCX 1.13 does not survive");
+        }
+        let (data, mut buffer) = (pattern(0, 1 << 20), vec![0; 1 << 20]);
+        for ((turns, stride), ending) in stages().flat_map(|stage| [0, 1, 2].map(|ending| (stage, ending))) {
+            let mut ranks = pair();
+            if ending != 0 && first_offer_is_fragile {
+                warm_up(&mut ranks);
+            }
+            // SAFETY: the data outlives the ranks.
+            let offer = unsafe { ranks[0].transport.offer(1, &header(0), data.as_ptr(), data.len()) };
+            take_turns(&mut ranks, turns, stride);
+            let arrived = ranks[1].seen.offers.pop_front();
+            // SAFETY: the buffer outlives the ranks.
+            let fetch =
+                arrived.map(|(_, offer)| unsafe { ranks[1].transport.fetch(offer, buffer.as_mut_ptr()) });
+            if ending == 0 {
+                ranks[0].transport.cancel(offer);
+                ranks[0].finish(offer).unwrap_err();
+                if let Some(fetch) = fetch {
+                    settle(&mut ranks, |[_, receiver]| {
+                        receiver.transport.test(fetch).is_some_and(|it| it.is_err())
+                    });
+                }
+                assert_eq!(ranks[0].send(1, Lane::Data, 0, 8), Sent::Done);
+                settle(&mut ranks, |[_, receiver]| !receiver.seen.messages.is_empty());
+                take_turns(&mut ranks, 8, 1024);
+                assert_eq!(ranks[0].seen.failures, []);
+            } else if ending == 1 {
+                let [mut sender, receiver] = ranks;
+                drop(receiver);
+                sender.failure_of(1);
+                let _ = sender.finish(offer);
+            } else {
+                let [sender, mut receiver] = ranks;
+                drop(sender);
+                receiver.idle_for(Duration::from_millis(2));
+                fetch.into_iter().for_each(|fetch| _ = receiver.finish(fetch).unwrap_err());
+            }
+        }
+    });
+}
