@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use crate::Error;
+use crate::inquest::Door;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"ah-ucp\x00\x01");
 
@@ -16,6 +17,8 @@ pub(crate) struct Address {
     /// UCX's minor version.
     pub(crate) version: u64,
     pub(crate) segments: [u64; 2],
+    /// Where the data worker listens for TCP connections.
+    pub(crate) doors: Vec<Door>,
     pub(crate) data: Vec<u8>,
     /// Empty when there is no service worker.
     pub(crate) service: Vec<u8>,
@@ -24,9 +27,10 @@ pub(crate) struct Address {
 impl Address {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let [send, receive] = self.segments;
-        let words = [MAGIC, self.id, self.stack, self.version, send, receive, self.data.len() as u64];
+        let (doors, data) = (self.doors.len() as u64, self.data.len() as u64);
+        let words = [MAGIC, self.id, self.stack, self.version, send, receive, doors, data];
         let mut bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
-        bytes.extend(self.data.iter().chain(&self.service));
+        bytes.extend(self.doors.iter().flatten().chain(&self.data).chain(&self.service));
         bytes.extend(fnv1a(&bytes).to_le_bytes());
         bytes
     }
@@ -43,9 +47,12 @@ impl Address {
         };
         word().filter(|&magic| magic == MAGIC)?;
         let (id, stack, version, segments) = (word()?, word()?, word()?, [word()?, word()?]);
+        let doors = usize::try_from(word()?).ok()?.checked_mul(size_of::<Door>())?;
         let length = usize::try_from(word()?).ok().filter(|&length| length > 0)?;
+        let (doors, rest) = rest.split_at_checked(doors)?;
+        let doors = doors.as_chunks().0.to_vec();
         let (data, service) = rest.split_at_checked(length)?;
-        Some(Self { id, stack, version, segments, data: data.into(), service: service.into() })
+        Some(Self { id, stack, version, segments, doors, data: data.into(), service: service.into() })
     }
 
     /// Refuses a peer that differs in something that must match.
@@ -87,7 +94,15 @@ mod tests {
     use super::*;
 
     fn sample() -> Address {
-        Address { id: 7, stack: 9, version: 13, segments: [64, 128], data: vec![1, 2, 3], service: vec![4] }
+        Address {
+            id: 7,
+            stack: 9,
+            version: 13,
+            segments: [64, 128],
+            doors: vec![[5; 18]],
+            data: vec![1, 2, 3],
+            service: vec![4],
+        }
     }
 
     #[test]

@@ -21,6 +21,7 @@ mod discovery;
 mod endpoint;
 mod error;
 mod inbox;
+mod inquest;
 mod log;
 mod outlet;
 mod peers;
@@ -35,6 +36,7 @@ use std::time::Duration;
 pub use bulk::{Offer, Transfer};
 pub use discovery::{Device, DeviceKind, Discovery, Domain, discover};
 pub use error::Error;
+pub use inquest::Fate;
 pub use transport::Transport;
 
 /// The size of a [`Header`].

@@ -4,6 +4,7 @@ use hashbrown::HashMap;
 
 use crate::address::Address;
 use crate::endpoint::Endpoint;
+use crate::inquest::Inquest;
 use crate::{Error, Lane};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,6 +22,7 @@ pub(crate) struct Peer {
     /// By [`Lane`].
     pub(crate) endpoints: [Option<Endpoint>; 2],
     pub(crate) watch: Option<Endpoint>,
+    pub(crate) inquest: Option<Inquest>,
 }
 
 impl Peer {
@@ -53,7 +55,8 @@ impl Peers {
         if let Some(known) = self.get(key) {
             return if known.address == address { Ok(()) } else { Err(Error::KeyTaken(key)) };
         }
-        let peer = Peer { address, health: Health::Sound, endpoints: [None, None], watch: None };
+        let peer =
+            Peer { address, health: Health::Sound, endpoints: [None, None], watch: None, inquest: None };
         match self {
             Self::ByRank(peers) => {
                 let ranks = peers.len();

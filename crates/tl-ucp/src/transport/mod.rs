@@ -14,6 +14,7 @@ use crate::address::{Address, network_stack};
 use crate::bulk::Bulk;
 use crate::endpoint::Endpoint;
 use crate::inbox::{Envelope, Inbox, MESSAGE, on_message};
+use crate::inquest::{self, Fate, Inquest};
 use crate::peers::{Health, Peers};
 use crate::selection::Selection;
 use crate::settings::Settings;
@@ -100,6 +101,7 @@ impl Transport {
             stack: network_stack().unwrap_or(0),
             version: ucx.version.minor.into(),
             segments: settings.segments.map(|size| size as u64),
+            doors: inquest::doors_of(&data.address()?),
             data: data.address()?,
             service: service.as_ref().map_or(Ok(Vec::new()), |worker| worker.address())?,
         };
@@ -233,6 +235,14 @@ impl Transport {
     /// The transports and devices to a connected peer, such as `tcp/lo`.
     pub fn lanes(&self, key: u64) -> Option<String> {
         Some(self.inner.peers.get(key)?.endpoints.iter().flatten().next()?.lanes.clone())
+    }
+
+    /// Whether a peer that has failed is certainly gone. Ask again until there is an answer, which takes at
+    /// most a second and then stays.
+    pub fn fate(&mut self, key: u64) -> Option<Fate> {
+        let inner = &mut *self.inner;
+        let Some(peer) = inner.peers.get_mut(key) else { return Some(Fate::Unknown) };
+        peer.inquest.get_or_insert_with(|| Inquest::open(&inner.ours, &peer.address)).advance()
     }
 
     /// What has been done so far.
