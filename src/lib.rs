@@ -51,6 +51,7 @@ mod inspect;
 mod messages;
 mod operation;
 mod operator;
+mod recovery;
 mod remote;
 mod request;
 mod shared;

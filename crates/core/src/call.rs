@@ -35,6 +35,8 @@ impl Call {
     pub const SETUP: u8 = 32;
     /// It is the first stage of an alltoall on a window.
     pub const ONESIDED: u8 = 128;
+    /// It is an agreement, which has no plan.
+    const RECOVERY: u8 = 64;
 
     /// # Safety
     /// The operation's reduction is valid.
@@ -73,6 +75,15 @@ impl Call {
         (bytes, first, second)
     }
 
+    pub fn recovery(shrinks: bool) -> Self {
+        Self {
+            collective: Collective::Barrier as u8,
+            op: shrinks.into(),
+            flags: Self::RECOVERY,
+            ..Self::default()
+        }
+    }
+
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }
@@ -103,6 +114,9 @@ impl fmt::Display for Call {
         let Some(collective) = self.collective() else { return f.write_str("an unknown call") };
         if self.has(Self::REFUSED) {
             return write!(f, "{}(arguments that were refused)", collective.name());
+        }
+        if self.has(Self::RECOVERY) {
+            return f.write_str(if self.op == 0 { "agree()" } else { "shrink()" });
         }
         if self.has(Self::SETUP) {
             return f.write_str("the creation of a team");

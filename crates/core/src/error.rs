@@ -62,6 +62,11 @@ pub enum Error {
         room: usize,
         message: String,
     },
+    /// The other ranks have gone on without this one, or may have: it was not heard in time, or reaches no
+    /// majority of them.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Excluded { message: String },
     /// The context is closed, or belongs to the process that this one was forked from.
     #[error("{message}")]
     #[non_exhaustive]
@@ -91,6 +96,13 @@ constructors!(
     transport: Transport, closed: Closed
 );
 
+impl Error {
+    #[cold]
+    pub(crate) fn after_close(subject: &str) -> Self {
+        Self::closed(format!("{subject} came after its context was closed; close it last"))
+    }
+}
+
 /// Why a team was revoked. It travels to all members, so its text is true from any rank's view.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Failure {
@@ -107,9 +119,12 @@ pub(crate) enum FailureKind {
     Timeout,
     Revoked,
     Transport,
+    /// Only the rank concerned holds this. To the others it is a failed peer.
+    Excluded,
 }
 
 impl FailureKind {
+    /// Those that travel.
     pub const ALL: [Self; 5] = [Self::Peer, Self::Mismatch, Self::Timeout, Self::Revoked, Self::Transport];
 
     pub fn of(self, rank: u32, text: String) -> Failure {
@@ -118,6 +133,12 @@ impl FailureKind {
 }
 
 impl Failure {
+    /// The failure as other ranks are told it.
+    pub fn for_others(&self) -> Self {
+        let kind = if self.kind == FailureKind::Excluded { FailureKind::Peer } else { self.kind };
+        Self { kind, ..self.clone() }
+    }
+
     /// The error that `subject`, a description of a call, ends with.
     pub fn error(&self, subject: &str) -> Error {
         let text = |remedy: &str| format!("{subject} failed: {}. {remedy}", self.text);
@@ -133,6 +154,9 @@ impl Failure {
                 Error::Timeout { message: text("Allow more time, or find what delays those ranks") }
             }
             FailureKind::Revoked => Error::Revoked { message: text("Shrink the team to get one that works") },
+            FailureKind::Excluded => {
+                Error::Excluded { message: text("This rank cannot rejoin the team; let it exit") }
+            }
             FailureKind::Transport => {
                 Error::Transport { message: text("`allhands info` shows what works here") }
             }

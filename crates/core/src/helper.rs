@@ -59,18 +59,23 @@ impl Helper {
         let shown = if wait_for_it { shown.recv().map_err(io::Error::other)? } else { Ok(()) };
         Ok((Self { shared: Arc::clone(shared), thread: Some(thread) }, shown))
     }
+
+    pub fn is_this_thread(&self) -> bool {
+        self.thread.as_ref().is_some_and(|it| it.thread().id() == thread::current().id())
+    }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        let thread = self.thread.take();
+        let (is_this_thread, thread) =
+            (!self.shared.is_inherited() && self.is_this_thread(), self.thread.take());
         if self.shared.is_inherited() {
             // The thread's own reference is never dropped either, so the engine stays untouched.
             return mem::forget(thread);
         }
         self.shared.stopping.store(true, Release);
         self.shared.ring();
-        if let Some(thread) = thread.filter(|it| it.thread().id() != thread::current().id()) {
+        if let Some(thread) = thread.filter(|_| !is_this_thread) {
             let _ = thread.join();
         }
     }

@@ -5,9 +5,16 @@
 //! engine while the application is away.
 
 mod call;
+mod consensus;
 mod context;
 mod engine;
 mod error;
+#[cfg(feature = "faults")]
+pub mod faults;
+#[cfg(not(feature = "faults"))]
+mod faults;
+#[cfg(any(test, feature = "faults"))]
+pub mod fuzz;
 mod handlers;
 mod helper;
 mod host;
@@ -15,6 +22,7 @@ pub mod log;
 mod memory;
 mod onesided;
 mod operation;
+mod recovery;
 mod request;
 mod settings;
 mod shared;

@@ -40,6 +40,7 @@ pub(crate) struct Values {
     pub timeout: Option<Duration>,
     pub long_wait: Option<Duration>,
     pub log: Level,
+    pub trace: Option<String>,
     pub first_sequence: u32,
 }
 
@@ -85,6 +86,7 @@ settings! {
     "TIMEOUT" = "off", timeout: limit, "A deadline for every operation, and for closing";
     "LONG_WAIT" = "30 s", long_wait: limit, "An operation that is stuck for this long logs whom it waits for";
     "LOG" = "warn", log: level, "What is logged: off, warn or info";
+    "TRACE" = "", trace: optional, "A folder in which each rank writes a timeline for Perfetto";
     "FIRST_SEQUENCE" = "0", first_sequence: number, "The number of a team's first call, to test wrap-around";
 }
 

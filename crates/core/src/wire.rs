@@ -44,6 +44,7 @@ const STATUS: u8 = 5;
 const REVOKE: u8 = 6;
 const GOODBYE: u8 = 7;
 const FAREWELL: u8 = 8;
+const ACCORD: u8 = 9;
 /// The kinds from this one up are the post's.
 pub(crate) const FIRST_LETTER: u8 = 32;
 
@@ -110,6 +111,7 @@ pub(crate) enum Control {
     /// The receiver waits for this very message, so it needs no credit.
     Grant(Key),
     /// This call is stuck, or (`certain`) has met a message of another call: what do you have under its number?
+    /// The key's tag is the sender's rank.
     Probe { key: Key, call: Call, certain: bool },
     /// The answer to a probe that found nothing wrong, with the latest call on the team.
     Status { key: Key, stand: Stand, latest: Option<Call> },
@@ -119,12 +121,14 @@ pub(crate) enum Control {
     Goodbye { abrupt: bool },
     /// All up to the goodbye has arrived.
     Farewell,
+    /// A message of the team's agreement `key.seq`, from its rank `key.tag`.
+    Accord { key: Key, body: Vec<u8> },
 }
 
 impl Control {
     /// Whether it must stay in order with the data.
     pub fn follows_data(&self) -> bool {
-        !matches!(self, Self::Probe { .. } | Self::Revoke { .. })
+        !matches!(self, Self::Probe { .. } | Self::Revoke { .. } | Self::Accord { .. })
     }
 
     pub fn encode(&self) -> (RawHeader, &[u8]) {
@@ -145,6 +149,7 @@ impl Control {
             }
             Self::Goodbye { abrupt } => (GOODBYE, none, usize::from(*abrupt), &[]),
             Self::Farewell => (FAREWELL, none, 0, &[]),
+            Self::Accord { key, body } => (ACCORD, *key, 0, body),
         };
         (bytemuck::cast(Header { key, word: u64::from(kind) << 56 | value as u64, signature: 0 }), payload)
     }
@@ -168,6 +173,7 @@ impl Control {
             }
             GOODBYE => Self::Goodbye { abrupt: value != 0 },
             FAREWELL => Self::Farewell,
+            ACCORD => Self::Accord { key, body: payload.to_vec() },
             _ => return None,
         })
     }

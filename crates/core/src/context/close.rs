@@ -8,16 +8,19 @@
 use std::time::{Duration, Instant};
 
 use super::{Context, Inner, Open};
-use crate::engine::{Engine, PeerId, Route};
+use crate::engine::{Engine, PeerId, Route, TeamSlot};
 use crate::error::FailureKind;
+use crate::helper::Helper;
 use crate::shared::Shared;
 use crate::wire::Control;
-use crate::{Oob, Result, wait};
+use crate::{Oob, Result, faults, wait};
 
 /// How long a forced close waits for peers to confirm that they have our data.
 const CONFIRM_WITHIN: Duration = Duration::from_secs(1);
 /// How long the barrier may still take once a peer has gone: it may have passed the barrier first.
 const STRAGGLE: Duration = Duration::from_millis(500);
+/// How long the barrier may take once ranks have given up on one that may live.
+const IMPATIENCE: Duration = Duration::from_secs(1);
 /// How long the barrier waits before it connects to some silent peers, to notice if they die.
 const WATCH_AFTER: Duration = Duration::from_millis(250);
 /// How long UCX gets to close endpoints in each manner.
@@ -32,7 +35,7 @@ impl Context {
         self.0.shared.enter()?;
         let open = self.0.open.lock().take();
         match open {
-            Some(open) => open.close(self.0.rank, false).await,
+            Some(open) => open.close(self.0.world.0, false).await,
             None => Ok(()),
         }
     }
@@ -45,27 +48,35 @@ impl Drop for Inner {
             // A forked child must send nothing, not even by closing the channel.
             return std::mem::forget(open);
         }
-        if let Err(error) = wait::block_on(open.close(self.rank, std::thread::panicking())) {
-            self.settings.log().warn(error);
+        let on_helper = open.helper.as_ref().is_some_and(Helper::is_this_thread);
+        let (world, unwinding, log) = (self.world.0, std::thread::panicking(), self.settings.log());
+        let close =
+            move || wait::block_on(open.close(world, unwinding)).unwrap_or_else(|error| log.warn(error));
+        if on_helper {
+            // A waker has owned the context. Closing needs the helper, so it cannot wait for that here.
+            drop(std::thread::Builder::new().spawn(close));
+        } else {
+            close();
         }
     }
 }
 
 impl Open {
-    async fn close(mut self, rank: usize, unwinding: bool) -> Result<()> {
+    async fn close(mut self, world: TeamSlot, unwinding: bool) -> Result<()> {
         let shared = &*std::sync::Arc::clone(&self.shared);
-        let limit = {
+        let (rank, limit) = {
             let mut engine = shared.enter()?;
             engine.closing = true;
             if unwinding {
                 engine.abandon_teams("panicked");
             }
-            engine.settings.timeout
+            (engine.teams[world].rank as usize, engine.teams[world].timeout)
         };
         shared.repeat(|| Ok(shared.enter()?.is_settled().then_some(()))).await?;
 
         let start = Instant::now();
         let forced = shared.enter()?.say_goodbye(unwinding || self.oob.is_none());
+        faults::reach("goodbye said");
         let confirmed =
             || Ok((shared.enter()?.is_confirmed() || start.elapsed() > CONFIRM_WITHIN).then_some(()));
         shared.repeat(confirmed).await?;
@@ -76,6 +87,7 @@ impl Open {
         };
         shared.repeat(|| Ok(shared.enter()?.is_settled().then_some(()))).await?;
 
+        faults::reach("barrier passed");
         for graceful in [true, false].into_iter().filter(|&manner| graceful || !manner) {
             let start = Instant::now();
             shared.enter()?.io.ucp.iter_mut().for_each(|ucp| ucp.begin_close(graceful));
@@ -107,7 +119,10 @@ async fn barrier(shared: &Shared, oob: &mut dyn Oob, limit: Option<Duration>) ->
             engine.watch_neighbours(oob.rank(), oob.size());
         }
         loss = loss.or_else(|| engine.has_lost_a_peer().then(Instant::now));
-        let overdue = limit.is_some_and(|limit| start.elapsed() > limit);
+        let overdue = limit
+            .into_iter()
+            .chain(engine.vigil.impatient.then_some(IMPATIENCE))
+            .any(|it| start.elapsed() > it);
         Ok((overdue || loss.is_some_and(|at| at.elapsed() > STRAGGLE)).then_some(false))
     };
     shared.repeat(look).await
@@ -118,14 +133,17 @@ impl Drop for Open {
     fn drop(&mut self) {
         let Ok(mut engine) = self.shared.enter() else { return std::mem::forget(self.oob.take()) };
         engine.closing = true;
-        if !engine.is_idle() {
+        if !engine.is_idle() || !engine.teams.are_quiet() {
             engine.abandon_teams("closed its context");
         }
         while !engine.is_idle() {
             engine.sweep();
         }
+        engine.write_trace();
         drop(engine);
         self.helper = None;
+        // Nobody else is left to wake these.
+        self.shared.lock().ring_alarms(Instant::now() + CLOSE_WITHIN);
         self.shared.lock().io.shut();
     }
 }
@@ -135,21 +153,23 @@ impl Engine {
         for slot in self.teams.slots().collect::<Vec<_>>() {
             let rank = self.teams[slot].rank;
             self.revoke(slot, FailureKind::Peer.of(rank, format!("rank {rank} {what_we_did}")));
+            self.dissolve(slot);
         }
     }
 
-    /// Whether no operation runs, and every stray message has been looked into.
+    /// Whether no operation or agreement runs, and every stray message has been looked into.
     fn is_settled(&mut self) -> bool {
         for peer in self.io.peers.ids() {
             self.examine_early_messages(peer);
         }
-        self.is_idle() && !self.teams.has_suspicions()
+        self.is_idle() && self.teams.are_quiet()
     }
 
     /// Returns whether the close is forced.
     fn say_goodbye(&mut self, forced: bool) -> bool {
         let abrupt = forced || self.has_lost_a_peer();
         self.sweep();
+        self.vigil.goodbye = Some(abrupt);
         self.io.shm.iter().for_each(allhands_tl_shm::Transport::leave);
         for peer in self.io.peers.ids() {
             if self.io.peers[peer].contacted {

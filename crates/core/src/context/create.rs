@@ -16,13 +16,13 @@ use parking_lot::Mutex;
 use super::address::{Card, read_reach, write_reach};
 use super::{Context, Inner, Open};
 use crate::call::digest;
-use crate::engine::{Engine, Member, PeerId, Roster, Route};
+use crate::engine::{Engine, Member, PeerId, Roster, Route, Trace};
 use crate::helper::Helper;
 use crate::host::Cores;
 use crate::settings::Values;
 use crate::shared::Shared;
 use crate::workers::Workers;
-use crate::{Error, Result, Settings};
+use crate::{Error, Result, Settings, faults};
 
 /// Bits of a rank's proof.
 const ATTACHED: u8 = 1;
@@ -38,13 +38,14 @@ impl Context {
             )));
         }
         let values = &settings.values;
-        let (mut open, card) = Open::new(values, size > 1)?;
+        let (mut open, card) = Open::new(values, rank, size > 1)?;
         let mut meeting = Meeting::new(&open.shared, &mut *oob, values);
 
         let all = meeting.allgather(bytemuck::bytes_of(&card)).await?;
         let read = |(rank, bytes)| Card::read(bytes, rank, values).map(|(card, _)| card);
         let mut cards = all.chunks(size_of::<Card>()).enumerate().map(read).collect::<Result<Vec<_>>>()?;
         let proof = open.shared.enter()?.meet(&cards, rank)?;
+        faults::reach("peers attached");
         let proofs = meeting.allgather(&[proof]).await?;
         for (card, _) in cards.iter_mut().zip(&proofs).filter(|(_, proof)| *proof & ATTACHED == 0) {
             card.host = card.id;
@@ -68,7 +69,7 @@ impl Context {
 
     /// Creates a context by itself. Teams are then made from addresses, or over their own channels.
     pub fn without_oob(settings: Settings) -> Result<Self> {
-        let (open, card) = Open::new(&settings.values, true)?;
+        let (open, card) = Open::new(&settings.values, 0, true)?;
         let mut engine = open.shared.enter()?;
         let own = engine.io.peers.enter(card.id);
         let address = [bytemuck::bytes_of(&card), &engine.start_ucp(card.id, None)].concat();
@@ -104,7 +105,7 @@ impl Context {
 }
 
 impl Open {
-    fn new(settings: &Values, has_peers: bool) -> Result<(Self, Card)> {
+    fn new(settings: &Values, rank: usize, has_peers: bool) -> Result<(Self, Card)> {
         let lack = |cause: std::io::Error| {
             Error::transport(format!(
                 "a context could not be created: {cause}. Raise the limits on descriptors and threads (ulimit -n, -u)"
@@ -127,8 +128,9 @@ impl Open {
         let threads = if settings.threads > 1 { settings.threads.min(cores()) } else { 1 };
         let workers =
             Workers::start(threads).map_err(|cause| lack(std::io::Error::other(cause.to_string())))?;
-        let shared =
-            Arc::new(Shared::new(Engine::new(Values { workers, ..settings.clone() }, shm)).map_err(lack)?);
+        let mut engine = Engine::new(Values { workers, ..settings.clone() }, shm);
+        engine.trace = settings.trace.as_deref().map(|folder| Trace::create(folder, rank, id)).transpose()?;
+        let shared = Arc::new(Shared::new(engine).map_err(lack)?);
         let (helper, shown) = Helper::start(&shared, presence).map_err(lack)?;
         let address = address.filter(|_| shown.inspect_err(without).is_ok());
         Ok((Self { shared, oob: None, helper: Some(helper) }, Card::new(id, settings, address)))
@@ -337,6 +339,7 @@ impl<'a> Meeting<'a> {
         };
         self.oob.start(data).map_err(|cause| failed(&cause))?;
         let look = || match self.oob.poll().map_err(|cause| failed(&cause))? {
+            None if shared.enter()?.closing => Err(Error::after_close("the creation of a team")),
             None if Instant::now() > self.deadline => Err(failed(&format_args!(
                 "not all joined within {:?}. Start every rank, or raise ALLHANDS_BOOTSTRAP_TIMEOUT",
                 self.limit

@@ -11,30 +11,42 @@ use super::run::Fault;
 use super::teams::{Suspicion, TeamSlot, TeamState, is_posted};
 use crate::call::Call;
 use crate::error::{Failure, FailureKind};
+use crate::faults;
 use crate::wire::{Control, Key, Stand};
 
+/// Shows two ranks' calls of one number.
+fn both_calls(ordinal: u64, sides: [(Rank, Option<Call>); 2]) -> String {
+    let mut sides = sides.map(|(rank, call)| (rank, call.map_or("another call".into(), |it| it.to_string())));
+    sides.sort();
+    let [(a, first), (b, second)] = sides;
+    let counts = if first == second { ", with counts that do not match" } else { "" };
+    format!("as call {ordinal}, rank {a} made {first} but rank {b} made {second}{counts}")
+}
+
 impl TeamState {
-    /// The failure that shows our call `seq` beside a peer's.
-    pub(super) fn mismatch(&self, peer: PeerId, seq: u32, theirs: Option<Call>) -> Failure {
-        self.mismatch_of(self.recall(seq), peer, seq, theirs)
+    /// What to report of a suspicion that the peer has not cleared up.
+    pub(super) fn presumption(&self, suspicion: &Suspicion) -> Failure {
+        let seq = suspicion.key.seq;
+        suspicion
+            .otherwise
+            .clone()
+            .unwrap_or_else(|| self.mismatch(self.recall(seq), suspicion.peer, seq, None))
     }
 
-    fn mismatch_of(&self, ours: Option<Call>, peer: PeerId, seq: u32, theirs: Option<Call>) -> Failure {
-        let show = |call: Option<Call>| call.map_or("another call".into(), |call| call.to_string());
-        let mut sides = [(self.rank, show(ours)), (self.rank_of(peer).unwrap_or(self.rank), show(theirs))];
-        sides.sort();
-        let [(a, first), (b, second)] = sides;
-        let counts = if first == second { ", with counts that do not match" } else { "" };
+    /// The failure that shows our call `seq` beside a peer's.
+    fn mismatch(&self, ours: Option<Call>, peer: PeerId, seq: u32, theirs: Option<Call>) -> Failure {
+        let sides = [(self.rank, ours), (self.rank_of(peer).unwrap_or(self.rank), theirs)];
+        let text = both_calls(self.ordinal(seq), sides) + &self.calls_before(seq);
+        FailureKind::Mismatch.of(self.rank, text)
+    }
+
+    /// The last few calls before `seq`, in brackets.
+    pub(super) fn calls_before(&self, seq: u32) -> String {
         let before = (1..=3).map_while(|age| self.recall(seq.wrapping_sub(age))).map(|call| call.to_string());
-        let before = match before.collect::<Vec<_>>().join(", after ") {
+        match before.collect::<Vec<_>>().join(", after ") {
             calls if calls.is_empty() => calls,
             calls => format!(" (on rank {} it came after {calls})", self.rank),
-        };
-        let text = format!(
-            "as call {}, rank {a} made {first} but rank {b} made {second}{counts}{before}",
-            self.ordinal(seq)
-        );
-        FailureKind::Mismatch.of(self.rank, text)
+        }
     }
 }
 
@@ -57,11 +69,17 @@ impl Engine {
             Control::Probe { key, call, certain } => {
                 let answer = self.answer(from, key, call, certain);
                 self.io.peers.post(from, answer);
+                self.repeat_goodbye(from);
+            }
+            Control::Accord { key, body } => {
+                self.hear_accord(from, key, &body);
+                self.repeat_goodbye(from);
             }
             Control::Status { key, stand, latest } => {
                 if let Some(task) = self.tasks.find(key) {
                     task.watch.learn(from, stand, latest);
                 }
+                self.hear_last_word(from, key, stand);
             }
             Control::Revoke { team, failure } => {
                 match (self.teams.find(team), self.teams.tombstones.get_mut(&team)) {
@@ -69,7 +87,7 @@ impl Engine {
                     (None, Some(tombstone)) if tombstone.failure.is_none() => {
                         let failure = Rc::clone(tombstone.failure.insert(Rc::new(failure)));
                         if failure.kind == FailureKind::Mismatch {
-                            self.teams.late_failure.get_or_insert(failure);
+                            self.teams.late_failure = Some(failure);
                         }
                     }
                     // Once the team exists here and stalls, a probe fetches the failure.
@@ -88,18 +106,35 @@ impl Engine {
         }
     }
 
+    /// A peer that first turns to us after our goodbye has not heard it.
+    fn repeat_goodbye(&mut self, to: PeerId) {
+        if let (Some(abrupt), Route::Ucp(_)) = (self.vigil.goodbye, self.io.peers[to].route) {
+            self.io.peers.post(to, Control::Goodbye { abrupt });
+        }
+    }
+
     /// Compares a peer's call with ours of the same number.
     fn answer(&mut self, from: PeerId, key: Key, theirs: Call, certain: bool) -> Control {
         let status = |stand, latest| Control::Status { key, stand, latest };
-        let revoked = |failure: &Failure| Control::Revoke { team: key.team, failure: failure.clone() };
+        let revoked = |failure: &Failure| Control::Revoke { team: key.team, failure: failure.for_others() };
+        let differs =
+            |ours: Option<Call>| certain || ours.is_some_and(|ours| ours.agreed() != theirs.agreed());
         let Some(slot) = self.teams.find(key.team) else {
-            let Some(tombstone) = self.teams.tombstones.get(&key.team) else {
+            let Some(tombstone) = self.teams.tombstones.get_mut(&key.team) else {
                 return status(Stand::NoTeam, None);
             };
-            let rank = tombstone.rank;
+            let (rank, ours) = (tombstone.rank, tombstone.recall(key.seq));
+            let posted = is_posted(key.seq, tombstone.next_seq);
+            if tombstone.failure.is_none() && posted && differs(ours) {
+                let age = tombstone.next_seq.wrapping_sub(key.seq);
+                let ordinal = (tombstone.calls + 1).saturating_sub(age.into());
+                let text = both_calls(ordinal, [(rank, ours), (key.tag, Some(theirs))]);
+                tombstone.failure = Some(Rc::new(FailureKind::Mismatch.of(rank, text)));
+                self.teams.late_failure.clone_from(&tombstone.failure);
+            }
             return match &tombstone.failure {
                 Some(failure) => revoked(failure),
-                None if is_posted(key.seq, tombstone.next_seq) => status(Stand::Finished, None),
+                None if posted => status(Stand::Finished, None),
                 None => revoked(
                     &FailureKind::Peer
                         .of(rank, format!("rank {rank} dropped the team without making this call")),
@@ -110,8 +145,8 @@ impl Engine {
         let running = self.tasks.find(key).and_then(|task| task.run.job.as_ref()).map(|job| job.plan.call);
         let ours = running.or(team.recall(key.seq));
         let posted = is_posted(key.seq, team.next_seq());
-        if posted && (certain || ours.is_some_and(|ours| ours.agreed() != theirs.agreed())) {
-            let failure = team.mismatch_of(ours, from, key.seq, Some(theirs));
+        if posted && differs(ours) {
+            let failure = team.mismatch(ours, from, key.seq, Some(theirs));
             self.revoke(slot, failure);
         }
         let team = &self.teams[slot];
@@ -131,9 +166,42 @@ impl Engine {
         if team.failure.is_some() || team.suspicion.is_some() {
             return;
         }
-        team.suspicion = Some(Suspicion { peer, key, since: Instant::now() });
+        team.suspicion = Some(Suspicion { peer, key, since: Instant::now(), otherwise: None });
         if let Some(call) = running.or(team.recall(key.seq)) {
-            self.io.peers.post(peer, Control::Probe { key, call, certain: true });
+            self.io
+                .peers
+                .post(peer, Control::Probe { key: Key { tag: team.rank, ..key }, call, certain: true });
+        }
+    }
+
+    /// A task needs a rank that is closing. That rank still answers, and may have made another call in place of
+    /// ours. Returns whether the task is held until we know.
+    fn ask_last_word(&mut self, index: usize, failure: &Failure) -> bool {
+        let task = &mut self.tasks[index];
+        let team = &mut self.teams[task.team];
+        let peer = team.suspicion.as_ref().map_or(team.members[failure.rank as usize], |it| it.peer);
+        let answers = self.io.peers[peer].gone.as_ref().is_none_or(|gone| !gone.silent);
+        let Some(job) = task.run.job.as_ref().filter(|_| answers && team.failure.is_none()) else {
+            return false;
+        };
+        let (key, call) = (Key { tag: team.rank, ..job.key }, job.plan.call);
+        if team.suspicion.is_none() {
+            team.suspicion =
+                Some(Suspicion { peer, key, since: Instant::now(), otherwise: Some(failure.clone()) });
+            self.io.peers.post(peer, Control::Probe { key, call, certain: false });
+        }
+        (task.error, task.watch.held) = (Some(failure.error(&team.subject(call, Some(key.seq)))), true);
+        true
+    }
+
+    fn hear_last_word(&mut self, from: PeerId, key: Key, stand: Stand) {
+        let Some(slot) = self.teams.find(key.team) else { return };
+        let asked = |it: &mut Suspicion| it.peer == from && it.key == key && it.otherwise.is_some();
+        match self.teams[slot].suspicion.take_if(asked).and_then(|it| it.otherwise) {
+            // It has finished the same call without what we exchange with it, so the counts differ.
+            Some(_) if stand == Stand::Finished => self.suspect(from, key),
+            Some(failure) => self.revoke(slot, failure),
+            None => {}
         }
     }
 
@@ -147,7 +215,13 @@ impl Engine {
         let slot = self.tasks[index].team;
         let own = self.teams[slot].rank;
         let failure = match fault {
-            Fault::Gone { rank } => self.departure(slot, rank, "is gone"),
+            Fault::Gone { rank } => {
+                let failure = self.departure(slot, rank, "is gone");
+                if self.ask_last_word(index, &failure) {
+                    return;
+                }
+                failure
+            }
             Fault::Broken { rank, cause } => self.departure(slot, rank, &format!("broke off a transfer ({cause})")),
             Fault::Length { rank, sent, expected } => FailureKind::Mismatch
                 .of(own, format!("rank {rank} sent {sent} bytes where the counts of rank {own} expect {expected}")),
@@ -164,7 +238,7 @@ impl Engine {
     fn departure(&self, slot: TeamSlot, rank: Rank, otherwise: &str) -> Failure {
         let team = &self.teams[slot];
         if let Some(suspicion) = &team.suspicion {
-            return team.mismatch(suspicion.peer, suspicion.key.seq, None);
+            return team.presumption(suspicion);
         }
         let gone = |rank: Rank| self.io.peers[team.members[rank as usize]].gone.as_ref();
         let crashed = |rank: &Rank| gone(*rank).is_some_and(|gone| gone.crashed);
@@ -184,6 +258,7 @@ impl Engine {
             let task = &mut self.tasks[index];
             if let Some(job) = task.run.job.as_ref().filter(|_| task.team == slot) {
                 task.error = Some(failure.error(&team.subject(job.plan.call, Some(job.key.seq))));
+                task.watch.held = false;
                 task.run.stop(&mut self.io);
                 team.failure_seen = true;
             }
@@ -196,11 +271,13 @@ impl Engine {
             let near = ahead.is_power_of_two() || (size - ahead).is_power_of_two();
             let known = self.io.peers[peer].contacted || matches!(self.io.peers[peer].route, Route::Shm(_));
             if ahead != 0 && (near || known) {
-                self.io.peers.post(peer, Control::Revoke { team: team.id, failure: failure.clone() });
+                self.io.peers.post(peer, Control::Revoke { team: team.id, failure: failure.for_others() });
             }
         }
+        self.vigil.impatient |= failure.kind == FailureKind::Timeout;
         (team.failure, team.suspicion) = (Some(Rc::new(failure)), None);
         self.post.unsettle();
+        faults::reach("revoking");
         self.io.flush();
     }
 }

@@ -10,6 +10,7 @@ use allhands_tl_ucp::{self as ucp, Transfer};
 use super::io::{Io, Scratch};
 use super::peers::{Parcel, PeerId, Route};
 use super::run::{Fault, Job, Segment, Step};
+use crate::faults;
 use crate::wire::{Header, Key};
 
 /// The most that one system call copies, so that other tasks and threads get their turn.
@@ -299,6 +300,7 @@ impl Inbound {
             }
         }
         self.done += len;
+        faults::reach("piece taken");
         if self.done == self.len {
             self.state = State::Arrived;
         }
@@ -324,6 +326,7 @@ impl Inbound {
 
     /// Advances a message that its sender has lent. True once it has arrived.
     fn borrow(&mut self, io: &mut Io, job: &Job) -> Step<bool> {
+        faults::reach("buffer borrowed");
         match &mut self.state {
             &mut State::Reading { link, offer, until } => self.read(io, job, link, offer, until)?,
             State::Fetching { transfer, staging } => {

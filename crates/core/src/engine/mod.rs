@@ -9,9 +9,12 @@
 //! | [`peers`], [`io`], [`intake`] | queues, credit and transports |
 //! | [`teams`], [`control`], [`watch`] | teams, and finding and spreading their failures |
 //! | [`post`] | point-to-point messages and remote memory |
+//! | [`council`] | agreeing on who is left |
+//! | [`trace`] | the timeline |
 
 mod cache;
 mod control;
+mod council;
 mod inbound;
 mod intake;
 mod io;
@@ -22,6 +25,7 @@ mod run;
 mod sprint;
 mod tasks;
 mod teams;
+mod trace;
 mod watch;
 
 use std::task::Waker;
@@ -29,11 +33,13 @@ use std::time::{Duration, Instant};
 
 use allhands_algorithms::Collective;
 
+pub(crate) use self::council::{Claim, Purpose, Verdict};
 pub use self::io::{Path, Statistics};
 pub(crate) use self::peers::{PeerId, Route};
 pub(crate) use self::post::{Event, Trigger};
 pub(crate) use self::tasks::{Deferred, Notify, Ticket};
 pub(crate) use self::teams::{Member, Roster, TeamSlot};
+pub(crate) use self::trace::Trace;
 use self::{io::Io, post::Post, run::Job, sprint::Position, tasks::Tasks, teams::Teams};
 use crate::call::Call;
 use crate::helper::Descriptors;
@@ -59,6 +65,8 @@ pub(crate) struct Engine {
     pub deferred: Deferred,
     /// Wakers to wake at a time.
     pub alarms: Vec<(Instant, Waker)>,
+    pub vigil: watch::Vigil,
+    pub trace: Option<Box<Trace>>,
     idle: u32,
 }
 
@@ -78,6 +86,8 @@ impl Engine {
             post: Post::default(),
             deferred: Deferred::default(),
             alarms: Vec::new(),
+            vigil: watch::Vigil::default(),
+            trace: None,
             idle: 0,
         }
     }
@@ -93,6 +103,10 @@ impl Engine {
         operation: &Operation,
         flags: u8,
     ) -> Result<Option<Ticket>> {
+        if self.trace.is_some() {
+            // SAFETY: the caller makes the same promise.
+            return unsafe { self.start_traced(slot, operation, flags) };
+        }
         let team = &mut self.teams[slot];
         // SAFETY: the caller vouches for the reduction.
         let call = unsafe { Call::new(operation, team.tuning_digest, flags) };
@@ -149,7 +163,7 @@ impl Engine {
                 team.failure_seen = true;
                 failure.error(&subject)
             }
-            None => Error::closed(format!("{subject} came after its context was closed; close it last")),
+            None => Error::after_close(&subject),
         }
     }
 
@@ -203,7 +217,7 @@ impl Engine {
             let outcome = if task.error.is_none() {
                 task.run.pump(&mut self.io)
             } else {
-                Ok(task.run.stop(&mut self.io))
+                Ok(task.run.stop(&mut self.io) && !task.watch.held)
             };
             task.watch.moved |= self.io.moved;
             moved |= self.io.moved || !matches!(outcome, Ok(false));
@@ -235,6 +249,9 @@ impl Engine {
     }
 
     fn finish(&mut self, position: usize) {
+        if self.trace.is_some() {
+            self.trace_end(position);
+        }
         let slot = self.tasks.finish(position, &mut self.io, &mut self.deferred);
         self.teams[slot].running -= 1;
         self.teams.retire_if_done(slot);

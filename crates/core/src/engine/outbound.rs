@@ -9,6 +9,7 @@ use allhands_tl_ucp::{Lane, Sent, Transfer};
 use super::io::Io;
 use super::peers::{OVERHEAD, PeerId, Route};
 use super::run::{Fault, Job, Step};
+use crate::faults;
 use crate::wire::{Control, Header, Key, RawHeader};
 
 /// The smallest piece of a message that is cut up for shared memory. Any element fits in it.
@@ -102,6 +103,7 @@ impl Outbound {
     #[inline(always)]
     pub fn advance(&mut self, io: &mut Io, job: &Job, last: &mut LastPiece) -> Step<bool> {
         match self.state {
+            _ if faults::holds(self.peer) => Ok(false),
             State::Copying => self.copy_piece(io, job, last),
             _ => self.lend(io, job, last),
         }
@@ -153,6 +155,7 @@ impl Outbound {
         io.moved = true;
         io.peers[self.peer].credit -= (len + OVERHEAD) as isize;
         self.done += len;
+        faults::reach(if self.done == self.len { "message sent" } else { "piece sent" });
         Ok(self.done == self.len && self.stop_asking(io))
     }
 
@@ -189,6 +192,7 @@ impl Outbound {
         if !std::mem::replace(&mut self.asked, true) {
             io.peers[self.peer].asked.push((self.key, false));
             io.peers.post(self.peer, Control::Ask(self.key));
+            faults::reach("credit spent");
         }
         io.peers[self.peer].asked.contains(&(self.key, true))
     }
@@ -245,6 +249,7 @@ impl Outbound {
         if matches!(self.state, State::Copying) {
             return self.copy_piece(io, job, last);
         }
+        faults::reach("buffer lent");
         io.moved = true;
         Ok(false)
     }

@@ -13,8 +13,8 @@ use super::cache::Compiled;
 use super::io::Io;
 use super::peers::{OVERHEAD, PeerId, Peers, Route};
 use super::run::OWN_SCRATCH;
-use crate::Operation;
 use crate::wire::{Header, Key};
+use crate::{Operation, faults};
 
 /// How often a receive looks for its message before a task takes over: about a microsecond.
 const LOOKS: u32 = 1024;
@@ -181,12 +181,14 @@ pub(super) unsafe fn run(
                 }
                 if peer.credit <= 0
                     || peer.gone.is_some()
+                    || faults::holds(to.peer)
                     || !shm.send(to.link, &header(to, from.len), payload, (!alone).then_some(&mut staged))
                 {
                     return Some(position);
                 }
                 peer.credit -= (from.len + OVERHEAD) as isize;
                 io.counts.shm_messages += 1;
+                faults::reach("message sent");
             }
             Stride::Recv { into, from } => {
                 let Some(payload) = arrival(shm, peers, from, &header(from, into.len), into.len, &mut looks)

@@ -11,9 +11,10 @@ use allhands_algorithms::{Rank, Topology, Tuning};
 use hashbrown::HashMap;
 
 use super::cache::Cache;
+use super::council::{Claims, Council, Minutes};
 use super::peers::PeerId;
 use crate::call::{Call, digest};
-use crate::error::Failure;
+use crate::error::{Failure, FailureKind};
 use crate::settings::Values;
 use crate::wire::Key;
 
@@ -43,11 +44,13 @@ pub(crate) struct Member {
     pub domain: u32,
 }
 
-/// A peer's message that belongs to another call than ours. We wait to learn which.
+/// A peer seems to have made another call than ours. We wait to learn which.
 pub(super) struct Suspicion {
     pub peer: PeerId,
     pub key: Key,
     pub since: Instant,
+    /// The failure if it has not, where that is possible.
+    pub otherwise: Option<Failure>,
 }
 
 pub(crate) struct TeamState {
@@ -63,7 +66,8 @@ pub(crate) struct TeamState {
     pub(super) topology: Topology,
     pub(super) cache: Cache,
     pub(super) suspicion: Option<Suspicion>,
-    /// How many of its tasks are active.
+    pub(super) council: Council,
+    /// How many of its tasks and agreements are under way.
     pub(super) running: usize,
     name: String,
     first: u32,
@@ -137,6 +141,17 @@ pub(super) struct Tombstone {
     pub next_seq: u32,
     pub rank: Rank,
     pub failure: Option<Rc<Failure>>,
+    pub minutes: Minutes,
+    /// How many calls it made, and the last of them.
+    pub calls: u64,
+    pub latest: Option<Call>,
+}
+
+impl Tombstone {
+    /// The call with this number, if it was the last.
+    pub fn recall(&self, seq: u32) -> Option<Call> {
+        self.latest.filter(|_| seq.wrapping_add(1) == self.next_seq)
+    }
 }
 
 #[derive(Default)]
@@ -146,6 +161,7 @@ pub(crate) struct Teams {
     by_id: HashMap<u64, TeamSlot>,
     pub(super) tombstones: HashMap<u64, Tombstone>,
     burials: VecDeque<u64>,
+    pub(super) claims: Claims,
     /// A mismatch that came to light when no call was left to report it.
     pub late_failure: Option<Rc<Failure>>,
 }
@@ -184,6 +200,7 @@ impl Teams {
                 .single_copy(roster.single_copy),
             cache: Cache::default(),
             suspicion: None,
+            council: Council::default(),
             running: 0,
             name: if self.table.is_empty() { "world".into() } else { format!("{:08x}", id as u32) },
             first: settings.first_sequence,
@@ -218,7 +235,7 @@ impl Teams {
 
     #[inline(always)]
     pub(super) fn retire_if_done(&mut self, slot: TeamSlot) {
-        if self[slot].dropped && self[slot].running == 0 {
+        if self[slot].dropped && self[slot].running == 0 && self[slot].suspicion.is_none() {
             self.retire(slot);
         }
     }
@@ -229,32 +246,37 @@ impl Teams {
         let Some(team) = self.table[slot.0].take() else { return };
         self.free.push(slot.0);
         self.by_id.remove(&team.id);
+        let (next_seq, latest) = (team.next_seq(), team.latest());
+        let TeamState { id, rank, failure, calls, council, .. } = *team;
+        self.bury(id, Tombstone { next_seq, rank, failure, minutes: council.minutes, calls, latest });
+    }
+
+    /// Has a team that other ranks make, and this one will not, count as dropped.
+    pub(super) fn bury_unborn(&mut self, id: u64, rank: Rank, next_seq: u32) {
+        let minutes = Minutes::default();
+        self.bury(id, Tombstone { next_seq, rank, failure: None, minutes, calls: 0, latest: None });
+    }
+
+    fn bury(&mut self, id: u64, tombstone: Tombstone) {
         if self.burials.len() == TOMBSTONES
             && let Some(oldest) = self.burials.pop_front()
         {
             self.tombstones.remove(&oldest);
         }
-        self.burials.push_back(team.id);
-        self.tombstones
-            .insert(team.id, Tombstone { next_seq: team.next_seq(), rank: team.rank, failure: team.failure });
+        self.burials.push_back(id);
+        self.tombstones.insert(id, tombstone);
     }
 
     /// Keeps a mismatch that the application has not heard of for the context's close to report.
     pub fn note_unseen_failure(&mut self, slot: TeamSlot) {
         let team = &self[slot];
-        let failure = match &team.suspicion {
-            Some(suspicion) if team.failure.is_none() => {
-                Some(Rc::new(team.mismatch(suspicion.peer, suspicion.key.seq, None)))
-            }
-            _ => team
-                .failure
-                .clone()
-                .filter(|it| !team.failure_seen && it.kind == crate::error::FailureKind::Mismatch),
-        };
+        let failure =
+            team.failure.clone().filter(|it| !team.failure_seen && it.kind == FailureKind::Mismatch);
         self.late_failure = self.late_failure.take().or(failure);
     }
 
-    pub fn has_suspicions(&self) -> bool {
-        self.slots().any(|slot| self[slot].suspicion.is_some())
+    /// Whether no team waits for a peer's answer.
+    pub fn are_quiet(&self) -> bool {
+        self.slots().all(|slot| self[slot].suspicion.is_none() && !self[slot].council.is_busy())
     }
 }

@@ -21,9 +21,29 @@ const ANSWER_WITHIN: Duration = Duration::from_millis(600);
 const MOST_OVERTAKING: u32 = 1 << 30;
 /// The most ranks that one message lists.
 const MOST_LISTED: usize = 8;
+/// A longer gap between two rounds of chores means that this rank was stopped or starved.
+const ABSENT_AFTER: Duration = Duration::from_millis(100);
+
+/// What the engine remembers of its own fortunes.
+#[derive(Default)]
+pub(crate) struct Vigil {
+    /// Whether ranks have given up on one that may live, which may therefore never come to the closing barrier.
+    pub impatient: bool,
+    /// Whether the goodbye was abrupt, once it has been said.
+    pub goodbye: Option<bool>,
+    last_seen: Option<Instant>,
+}
+
+/// Joins the first few parts, and counts the others.
+pub(super) fn listed(parts: impl ExactSizeIterator<Item = String>) -> String {
+    let more = (parts.len() > MOST_LISTED).then(|| format!("{} more", parts.len() - MOST_LISTED));
+    parts.take(MOST_LISTED).chain(more).collect::<Vec<_>>().join(", ")
+}
 
 #[derive(Default)]
 pub(super) struct Watch {
+    /// Whether the task has failed, and waits for its team's failure to say why.
+    pub held: bool,
     /// Whether the task got anything done since the last chores.
     pub moved: bool,
     deadline: Option<(Instant, Duration)>,
@@ -53,10 +73,13 @@ impl Watch {
 
 impl Engine {
     pub fn chores(&mut self, now: Instant) {
+        self.note_absence(now);
         self.io.check_local_peers();
         self.sweep();
         for peer in self.io.peers.ids() {
             self.examine_early_messages(peer);
+            // A verdict that waited until it is needed could mistake the end of a partition for a crash.
+            self.standing(peer);
         }
         self.settle_suspicions(now);
         self.tend_post(now);
@@ -69,6 +92,22 @@ impl Engine {
             }
         }
         self.pass();
+        for slot in self.teams.slots().collect::<Vec<_>>() {
+            if self.teams[slot].council.is_busy() {
+                self.tend_council(slot, now);
+            }
+            self.teams.retire_if_done(slot);
+        }
+        self.ring_alarms(now);
+    }
+
+    pub(super) fn note_absence(&mut self, now: Instant) {
+        let absence = self.vigil.last_seen.replace(now).map(|before| now - before);
+        if let Some(absence) = absence.filter(|&it| it > ABSENT_AFTER) {
+            for slot in self.teams.slots().collect::<Vec<_>>() {
+                self.teams[slot].council.note_absence(absence);
+            }
+        }
     }
 
     /// Drops a peer's early messages and asks that no call will take. On a healthy team, those are mismatches.
@@ -90,6 +129,10 @@ impl Engine {
         let Some(slot) = self.teams.find(key.team) else {
             let Some(tombstone) = self.teams.tombstones.get(&key.team) else { return false };
             if signature.is_some() && tombstone.failure.is_none() && self.teams.late_failure.is_none() {
+                if let Some(call) = tombstone.recall(key.seq) {
+                    let key = Key { tag: tombstone.rank, ..key };
+                    self.io.peers.post(peer, Control::Probe { key, call, certain: true });
+                }
                 let text = format!(
                     "rank {} of team {:08x} got a message that none of its calls took",
                     tombstone.rank, key.team as u32
@@ -117,7 +160,7 @@ impl Engine {
                 let suspicion = team.suspicion.as_ref()?;
                 let silent = engine.io.peers[suspicion.peer].gone.as_ref().is_some_and(|gone| gone.silent);
                 let overdue = silent || now - suspicion.since > ANSWER_WITHIN;
-                overdue.then(|| (slot, team.mismatch(suspicion.peer, suspicion.key.seq, None)))
+                overdue.then(|| (slot, team.presumption(suspicion)))
             })
         };
         while let Some((slot, failure)) = overdue(self) {
@@ -130,11 +173,12 @@ impl Engine {
         let task = &mut self.tasks[index];
         let team = &self.teams[task.team];
         let job = task.run.job.as_ref().filter(|_| task.error.is_none())?;
-        let (key, call, rank) = (job.key, job.plan.call, team.rank);
+        let (key, call, rank) = (Key { tag: team.rank, ..job.key }, job.plan.call, team.rank);
         if let Some((_, limit)) = task.watch.deadline.filter(|(at, _)| now >= *at) {
             let text = format!(
-                "rank {rank} gave up on {call} after {limit:?}, waiting for {}",
-                self.awaited_ranks(index)
+                "rank {rank} gave up on {call} after {limit:?}, waiting for {}{}",
+                self.awaited_ranks(index),
+                team.calls_before(key.seq)
             );
             return Some(FailureKind::Timeout.of(rank, text));
         }
@@ -166,6 +210,7 @@ impl Engine {
             self.settings
                 .log
                 .warn(format_args!("{subject} has waited {stood:.1?} for {}", self.awaited_ranks(index)));
+            self.write_trace_in_trouble();
         }
         None
     }
@@ -186,8 +231,6 @@ impl Engine {
             Some((Stand::Running, _)) => format!("rank {rank} (which waits in this call too)"),
             Some((Stand::Finished, _)) => format!("rank {rank} (which has finished this call)"),
         };
-        let mut parts: Vec<String> = ranks.iter().take(MOST_LISTED).map(describe).collect();
-        parts.extend((ranks.len() > MOST_LISTED).then(|| format!("{} more", ranks.len() - MOST_LISTED)));
-        if parts.is_empty() { "its own work".into() } else { parts.join(", ") }
+        if ranks.is_empty() { "its own work".into() } else { listed(ranks.iter().map(describe)) }
     }
 }
