@@ -64,5 +64,4 @@ impl Chunk {
     }
 }
 
-#[cfg(not(loom))]
 const _: () = assert!(size_of::<Inbox>() == 4096);

@@ -55,7 +55,7 @@ impl OfferState {
 
     /// After this, the sender may change the offered bytes.
     pub fn withdraw(&self) {
-        self.0.store(CLOSED, Relaxed);
+        self.0.swap(CLOSED, Relaxed);
         fence(SeqCst);
     }
 

@@ -15,7 +15,7 @@ pub type Header = [u8; HEADER];
 /// Bytes of payload in a cell. The first 32 share the stamp's cache line.
 pub(crate) const INLINE: usize = 96;
 /// As many cells as leave an inbox within one page.
-pub(crate) const CELLS: usize = if cfg!(loom) { 2 } else { 30 };
+pub(crate) const CELLS: usize = 30;
 
 #[derive(Default)]
 #[repr(C)]

@@ -1,20 +1,12 @@
-//! The primitives of the protocol, which loom replaces with its own to check it.
+//! The primitives of the protocol, which `tests/loom.rs` replaces with loom's to check it.
 
-#[cfg(loom)]
-pub(crate) use loom::{
-    cell::UnsafeCell,
-    sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, fence},
-};
-#[cfg(not(loom))]
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, fence};
 
 /// `std`'s cell with the interface of loom's.
-#[cfg(not(loom))]
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
-#[cfg(not(loom))]
 impl<T> UnsafeCell<T> {
     pub(crate) fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
         read(self.0.get())
