@@ -30,7 +30,7 @@ pub trait Operation: Sealed + Sized {
     fn run(&mut self, team: &Team) -> Result<Self::Report> {
         // SAFETY: `self` stays borrowed until the request has ended.
         let mut request = unsafe { self.start(team) }?;
-        request.wait().map(|()| self.report(&request))
+        request.join().map(|()| self.report(&request))
     }
 
     /// Finds what would make a start fail, without counting as a call of the team.

@@ -55,7 +55,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
             }
             let mut first = Ok(());
             for (_, (request, _)) in &mut started {
-                first = first.and(request.wait());
+                first = first.and(request.join());
             }
             first
         };

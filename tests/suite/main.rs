@@ -4,6 +4,7 @@
 mod common;
 
 mod active_messages;
+mod foreign_code;
 mod launching;
 mod messages;
 mod remote_memory;

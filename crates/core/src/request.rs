@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use crate::engine::Ticket;
-use crate::shared::Shared;
+use crate::shared::{Locked, Shared};
 use crate::{Result, wait};
 
 /// A started operation. Dropping it never blocks: the operation runs on.
 ///
-/// Its result is handed out once. As a future it works under any executor.
+/// Its result is handed out once. As a future it works under any executor. To ask for it inside a
+/// reduction's closure may panic.
 pub struct Request(State);
 
 enum State {
@@ -30,8 +31,18 @@ impl Request {
 
     /// Blocks until the operation has ended.
     pub fn wait(&mut self) -> Result<()> {
+        self.wait_after(Shared::enter_for_request)
+    }
+
+    /// As [`wait`](Self::wait), but it never unwinds. Only for the frame that started the operation.
+    pub fn join(&mut self) -> Result<()> {
+        self.wait_after(Shared::reenter)
+    }
+
+    #[inline(always)]
+    fn wait_after(&mut self, enter: impl FnOnce(&Shared) -> Result<Locked<'_>>) -> Result<()> {
         let result = match &self.0 {
-            State::Running(shared, ticket) => shared.enter().and_then(|engine| shared.wait(engine, *ticket)),
+            State::Running(shared, ticket) => enter(shared).and_then(|engine| shared.wait(engine, *ticket)),
             State::Ended(result) => return result.clone(),
         };
         self.0 = State::Ended(result.clone());
@@ -56,7 +67,9 @@ impl Request {
 
     fn check(&mut self, waker: Option<&std::task::Waker>) -> Option<Result<()>> {
         if let State::Running(shared, ticket) = &self.0 {
-            let Poll::Ready(result) = shared.poll(*ticket, waker) else { return None };
+            let Poll::Ready(result) = shared.poll(shared.enter_for_request(), *ticket, waker) else {
+                return None;
+            };
             self.0 = State::Ended(result);
         }
         let State::Ended(result) = &self.0 else { return None };

@@ -130,6 +130,20 @@ impl Shared {
         Ok(self.lock())
     }
 
+    /// Enters for a caller that has done so before, and so cannot be in a closure under this lock. It fails
+    /// only in a forked child, where nothing runs, so a wait never gives up on a running operation.
+    #[inline(always)]
+    pub fn reenter(&self) -> Result<Locked<'_>> {
+        self.enter().or_else(|error| if self.is_inherited() { Err(error) } else { Ok(self.lock()) })
+    }
+
+    /// Enters for a running operation. To return an error would hand its buffers back, so in a reduction's
+    /// closure this panics, which fails that reduction.
+    #[inline(always)]
+    pub fn enter_for_request(&self) -> Result<Locked<'_>> {
+        self.enter().inspect_err(|error| assert!(self.is_inherited(), "{error}"))
+    }
+
     pub fn lock(&self) -> Locked<'_> {
         Locked(ManuallyDrop::new(self.engine.lock()))
     }
@@ -152,8 +166,8 @@ impl Shared {
     }
 
     /// Looks for an operation's end. If it has not come, `waker` is woken then.
-    pub fn poll(&self, ticket: Ticket, waker: Option<&Waker>) -> Poll<Result<()>> {
-        let mut engine = self.enter()?;
+    pub fn poll(&self, engine: Result<Locked>, ticket: Ticket, waker: Option<&Waker>) -> Poll<Result<()>> {
+        let mut engine = engine?;
         engine.advance(|engine| engine.has_ended(ticket));
         if let Some(result) = engine.take(ticket) {
             return Poll::Ready(result);
@@ -182,14 +196,14 @@ impl Shared {
             } else if !backoff.pause(crowded) {
                 return self.sleep(ticket);
             }
-            engine = self.enter()?;
+            engine = self.reenter()?;
         }
     }
 
     #[cold]
     fn sleep(&self, ticket: Ticket) -> Result<()> {
         loop {
-            if let Poll::Ready(result) = wait::sleep(|waker| self.poll(ticket, Some(waker))) {
+            if let Poll::Ready(result) = wait::sleep(|waker| self.poll(self.reenter(), ticket, Some(waker))) {
                 return result;
             }
         }

@@ -1,0 +1,25 @@
+//! The application's code where the library runs it: closures, wakers and destructors.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{self, Wake, Waker};
+use std::time::Duration;
+
+use allhands::{Allreduce, Barrier, Context, Custom, RecvFrom, wait_any};
+
+use crate::assert_fails;
+use crate::common::{Job, Net, lookup, publish};
+
+#[test]
+fn a_closure_cannot_take_the_buffer_of_a_running_operation() {
+    Job::new(2, Net::Shm).run(|world| {
+        let team = world.duplicate().unwrap();
+        let receive = Mutex::new(world.start(RecvFrom::new(vec![0u8], world.rank(), 0)).unwrap());
+        let meddle =
+            Custom::commutative(|a: u8, _| a + u8::from(receive.lock().is_ok_and(|mut it| it.test())));
+        assert_fails!(team.allreduce(&mut [0], meddle), PeerFailed, "closure panicked");
+        world.send(&[7u8], world.rank(), 0).unwrap();
+        let receive = receive.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner());
+        assert_eq!(receive.wait().unwrap().0, [7]);
+    });
+}
