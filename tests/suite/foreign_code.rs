@@ -23,3 +23,20 @@ fn a_closure_cannot_take_the_buffer_of_a_running_operation() {
         assert_eq!(receive.wait().unwrap().0, [7]);
     });
 }
+
+#[test]
+fn a_waker_that_panics_does_not_unwind_through_another_call() {
+    struct Broken;
+    impl Wake for Broken {
+        fn wake(self: Arc<Self>) {
+            panic!("on purpose");
+        }
+    }
+    Job::new(1, Net::Shm).run(|world| {
+        let mut receive = world.start(RecvFrom::new(vec![0u8], 0, 0)).unwrap();
+        let waker = Waker::from(Arc::new(Broken));
+        assert!(Pin::new(&mut receive).poll(&mut task::Context::from_waker(&waker)).is_pending());
+        world.send(&[7u8], 0, 0).unwrap();
+        assert_eq!(receive.wait().unwrap().0, [7]);
+    });
+}

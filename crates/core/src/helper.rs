@@ -47,7 +47,7 @@ impl Helper {
         let body = move || {
             let run = |result| {
                 let _ = report.send(result);
-                // A waker or a buffer's destructor may panic. Others still depend on this thread.
+                // The application's log subscriber may panic. Others still depend on this thread.
                 while catch_unwind(AssertUnwindSafe(|| serve(&engine))).is_err() {}
             };
             match presence {

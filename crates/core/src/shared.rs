@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -23,6 +24,14 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 thread_local! {
     /// Set while a user's reduction runs, which happens under a context's lock.
     pub(crate) static IN_CLOSURE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs the application's code, and says whether it returned. A panic stops here, since the caller may be in
+/// the middle of a call whose buffers the engine has.
+pub(crate) fn contain(foreign: impl FnOnce()) -> bool {
+    let Err(payload) = catch_unwind(AssertUnwindSafe(foreign)) else { return true };
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget);
+    false
 }
 
 pub(crate) struct Shared {

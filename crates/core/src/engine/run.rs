@@ -1,6 +1,5 @@
 //! A task's way through its schedule: segments side by side, each round after round.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::rc::Rc;
 
@@ -13,7 +12,7 @@ use super::io::{Io, Scratch};
 use super::outbound::{LastPiece, Manner, Outbound};
 use super::peers::PeerId;
 use super::sprint::Position;
-use crate::shared::IN_CLOSURE;
+use crate::shared::{IN_CLOSURE, contain};
 use crate::wire::{Header, Key};
 use crate::workers::SPLIT_FROM;
 use crate::{Combine, Operation, Reduction};
@@ -111,9 +110,9 @@ impl Job {
 #[inline(never)]
 fn run_closure(closure: impl FnOnce()) -> Step<()> {
     let outer = IN_CLOSURE.replace(true);
-    let outcome = catch_unwind(AssertUnwindSafe(closure));
+    let returned = contain(closure);
     IN_CLOSURE.set(outer);
-    outcome.map_err(|_| Box::new(Fault::Panicked))
+    if returned { Ok(()) } else { Err(Box::new(Fault::Panicked)) }
 }
 
 /// Where a running segment's plan, buffers and messages are.

@@ -11,6 +11,7 @@ use super::io::Io;
 use super::run::{Job, Run};
 use super::teams::TeamSlot;
 use super::watch::Watch;
+use crate::shared::contain;
 use crate::wire::Key;
 use crate::{Error, Result};
 
@@ -56,9 +57,10 @@ impl Deferred {
     #[cold]
     pub fn run(self) {
         for entry in self.0 {
-            if let (Notify::Wake(waker), true) = entry {
-                waker.wake();
-            }
+            contain(move || match entry {
+                (Notify::Wake(waker), true) => waker.wake(),
+                other => drop(other),
+            });
         }
     }
 }
