@@ -40,3 +40,40 @@ fn a_waker_that_panics_does_not_unwind_through_another_call() {
         assert_eq!(receive.wait().unwrap().0, [7]);
     });
 }
+
+#[test]
+fn a_dropped_operation_may_hold_the_last_handle_of_its_context() {
+    let library_runs = || {
+        let name = |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("comm")).ok();
+        std::fs::read_dir("/proc/self/task")
+            .unwrap()
+            .flatten()
+            .filter_map(name)
+            .any(|it| it.starts_with("allhands"))
+    };
+    for away in [true, false] {
+        Job::new(2, Net::Shm).limit(Duration::from_secs(60)).run_bare(|rank| {
+            let world = Context::from_env().unwrap().world();
+            let team = world.clone();
+            let sum = Allreduce::new(vec![1], Custom::commutative(move |a: usize, b| (a + b) % team.size()));
+            if rank == 1 {
+                lookup("dropped");
+                assert_eq!(world.run(sum).unwrap(), [0]);
+                // Long enough for the other rank's close to go to sleep.
+                std::thread::sleep(Duration::from_millis(100));
+                world.barrier().unwrap();
+                return world.context().close().unwrap();
+            }
+            drop(world.start(sum).unwrap());
+            let mut barrier = [world.start(Barrier::new()).unwrap()];
+            drop(world);
+            publish("dropped", "");
+            if !away {
+                assert_eq!(wait_any(&mut barrier), Some(0));
+            }
+            while library_runs() {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        });
+    }
+}

@@ -50,8 +50,6 @@ impl Request {
     }
 
     /// Lets the operation run on, and drops `buffers` when it has ended, on whichever thread sees that.
-    ///
-    /// They must not own a context or a team.
     pub fn detach(mut self, buffers: Box<dyn Send>) {
         self.abandon(Some(buffers));
     }

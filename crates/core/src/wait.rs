@@ -72,14 +72,19 @@ pub(crate) fn sleep<T>(register: impl FnOnce(&Waker) -> Poll<T>) -> Poll<T> {
 
 /// Polls one of this library's futures for a caller that will poll again without being woken.
 pub fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
+    poll_with(future, None)
+}
+
+/// It may run inside another poll, from a destructor.
+fn poll_with<F: Future + ?Sized>(future: Pin<&mut F>, waker: Option<&Waker>) -> Poll<F::Output> {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {
             POLLING.set(self.0);
         }
     }
-    let _restore = Restore(POLLING.replace(true));
-    future.poll(&mut Context::from_waker(Waker::noop()))
+    let _restore = Restore(POLLING.replace(waker.is_none()));
+    future.poll(&mut Context::from_waker(waker.unwrap_or(Waker::noop())))
 }
 
 /// Runs one of this library's futures on this thread.
@@ -90,7 +95,7 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
     loop {
         let outcome = match awake {
             true => poll_once(future.as_mut()),
-            false => sleep(|waker| future.as_mut().poll(&mut Context::from_waker(waker))),
+            false => sleep(|waker| poll_with(future.as_mut(), Some(waker))),
         };
         if let Poll::Ready(output) = outcome {
             return output;

@@ -57,10 +57,15 @@ impl Deferred {
     #[cold]
     pub fn run(self) {
         for entry in self.0 {
+            let has_destructor = matches!(entry.0, Notify::Drop(Some(_)));
             contain(move || match entry {
                 (Notify::Wake(waker), true) => waker.wake(),
                 other => drop(other),
             });
+            if has_destructor {
+                // If it slept, it may have used up a wake-up that was meant for our caller.
+                std::thread::current().unpark();
+            }
         }
     }
 }
