@@ -173,9 +173,11 @@ pub(super) unsafe fn run(
         match *stride {
             Stride::Send { from, to, alone } => {
                 let peer = &mut peers[to.peer];
-                // SAFETY: see above.
-                let payload =
-                    if from.len == 0 { &[] } else { unsafe { slice::from_raw_parts(at(from), from.len) } };
+                let payload = match from.len {
+                    0 => &[],
+                    // SAFETY: see above.
+                    len => unsafe { slice::from_raw_parts(at(from), len) },
+                };
                 if position.sent == 0 {
                     staged = Staged::default();
                 }
