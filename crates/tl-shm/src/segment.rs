@@ -13,6 +13,7 @@ pub struct Segment {
     id: i32,
     base: NonNull<u8>,
     len: usize,
+    process: u32,
 }
 
 // SAFETY: the mapping belongs to the process, and this type never reads or writes through it.
@@ -72,7 +73,7 @@ impl Segment {
             // SAFETY: the range is our mapping, and this advice leaves its contents alone.
             unsafe { libc::madvise(address, len, advice) };
         }
-        Ok(Self { id, base, len })
+        Ok(Self { id, base, len, process: std::process::id() })
     }
 
     /// What a peer passes to [`attach`](Self::attach).
@@ -93,8 +94,11 @@ impl Segment {
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        // SAFETY: the address came from `shmat`, and pointers into the segment do not outlive `self`.
-        unsafe { libc::shmdt(self.base.as_ptr().cast()) };
+        // In a forked child the address was free, and may now be another segment's.
+        if self.process == std::process::id() {
+            // SAFETY: the address came from `shmat`, and pointers into the segment do not outlive `self`.
+            unsafe { libc::shmdt(self.base.as_ptr().cast()) };
+        }
     }
 }
 
@@ -106,4 +110,26 @@ pub fn host_key() -> u64 {
     fs::read_link("/proc/thread-self/ns/net").ok().hash(&mut key);
     rustix::process::geteuid().as_raw().hash(&mut key);
     key.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forked_child_keeps_what_it_has_attached_in_the_place_of_an_inherited_segment() {
+        let inherited = Segment::create(4096).unwrap();
+        let mut status = -1;
+        // SAFETY: the child only makes system calls, and reads what it has attached.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let own = libc::shmat(inherited.id, inherited.base.as_ptr().cast(), 0);
+                drop(inherited);
+                libc::_exit(own.cast::<i32>().read_volatile());
+            }
+            assert_eq!(libc::waitpid(child, &mut status, 0), child);
+        }
+        assert_eq!(status, 0);
+    }
 }
