@@ -8,7 +8,7 @@ use std::time::Duration;
 use allhands::{Allreduce, Barrier, Context, Custom, RecvFrom, wait_any};
 
 use crate::assert_fails;
-use crate::common::{Job, Net, lookup, publish};
+use crate::common::{Job, Net, lookup, publish, shared_file};
 
 #[test]
 fn a_closure_cannot_take_the_buffer_of_a_running_operation() {
@@ -59,6 +59,7 @@ fn a_dropped_operation_may_hold_the_last_handle_of_its_context() {
             if rank == 1 {
                 lookup("dropped");
                 assert_eq!(world.run(sum).unwrap(), [0]);
+                publish("summed", "");
                 // Long enough for the other rank's close to go to sleep.
                 std::thread::sleep(Duration::from_millis(100));
                 world.barrier().unwrap();
@@ -66,9 +67,16 @@ fn a_dropped_operation_may_hold_the_last_handle_of_its_context() {
             }
             drop(world.start(sum).unwrap());
             let mut barrier = [world.start(Barrier::new()).unwrap()];
-            drop(world);
-            publish("dropped", "");
-            if !away {
+            if away {
+                drop(world);
+                publish("dropped", "");
+            } else {
+                publish("dropped", "");
+                // These calls advance nothing, and keep the helper thread away.
+                while !shared_file("summed").exists() {
+                    world.set_timeout(None);
+                }
+                drop(world);
                 assert_eq!(wait_any(&mut barrier), Some(0));
             }
             while library_runs() {
