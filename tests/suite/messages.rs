@@ -230,6 +230,11 @@ fn a_death_fails_whoever_needs_the_rank_and_whoever_waits_for_them() {
     for job in each_way(3) {
         job.dies(2).run(|world| {
             let teams = [(); 4].map(|()| world.duplicate().unwrap());
+            if world.rank() != 1 {
+                // With zero copy forced on, UCX 1.13 aborts a rank whose peer dies while a first offer connects.
+                let other = 2 - world.rank();
+                world.sendrecv(&pattern(LONG, 0), other, &mut vec![0u8; LONG], other, 0).unwrap();
+            }
             if world.rank() == 2 {
                 let _never_received = teams[3].start(SendTo::new(pattern(LONG, 0), 0, 0));
                 lookup("waiting");
