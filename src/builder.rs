@@ -1,5 +1,6 @@
 //! Creating contexts.
 
+use std::path::Path;
 use std::time::Duration;
 use std::{fmt, panic, thread};
 
@@ -53,6 +54,14 @@ impl Builder {
     /// `allhands info` lists the settings.
     pub fn set(mut self, name: &str, value: impl fmt::Display) -> Self {
         self.settings = self.settings.and_then(|mut all| all.set(name, &value.to_string()).map(|()| all));
+        self
+    }
+
+    /// Loads a settings file or tuning table, in place of the one in `ALLHANDS_FILE`.
+    ///
+    /// The other variables win over it, and so does all that is set here, in any order.
+    pub fn file(mut self, path: impl AsRef<Path>) -> Self {
+        self.settings = self.settings.and_then(|mut all| all.load(path.as_ref()).map(|()| all));
         self
     }
 

@@ -46,6 +46,7 @@ mod buffer;
 mod builder;
 mod collectives;
 mod context;
+pub mod discovery;
 mod element;
 mod inspect;
 mod messages;

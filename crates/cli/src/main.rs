@@ -1,12 +1,15 @@
 //! The `allhands` command.
 
 mod bench;
+mod check;
 mod explain;
+mod info;
 mod launch;
 mod mpirun;
 mod ranks;
 mod run;
 mod show;
+mod tune;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -37,6 +40,12 @@ enum Command {
     Explain(explain::Args),
     /// Measure latency and bandwidth over a range of sizes
     Bench(bench::Args),
+    /// Find the fastest algorithms for these ranks, and write a tuning table
+    Tune(tune::Args),
+    /// Show what works on this machine, and every setting
+    Info(info::Args),
+    /// Test every collective, and show the transport between each pair of ranks
+    Check(check::Args),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script
@@ -50,6 +59,9 @@ fn main() -> ExitCode {
         Command::Mpirun(args) => mpirun::main(args),
         Command::Explain(args) => explain::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Tune(args) => tune::main(args),
+        Command::Info(args) => info::main(args),
+        Command::Check(args) => check::main(args),
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {

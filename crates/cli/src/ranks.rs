@@ -1,9 +1,10 @@
 //! Finds or starts the ranks of a subcommand that is itself a collective program.
 
 use std::env;
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
-use allhands::{Context, Team};
+use allhands::{Builder, Context, Team};
 use allhands_core::Settings;
 
 use crate::launch::Job;
@@ -11,9 +12,16 @@ use crate::{Fallible, Outcome};
 
 /// Marks the copies that this command started, which inherit its `-n` and `--nodes`.
 const COPY: &str = "_ALLHANDS_COPY";
+/// Its value if the user's standard error is a terminal.
+const WATCHED: &str = "terminal";
 
 /// Each launcher sets one of these, which tells a job of one rank from no job.
 const LAUNCHED: [&str; 5] = ["ALLHANDS_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_STEP_NODELIST", "LOCAL_RANK"];
+
+/// Whether this rank's standard error ends at a terminal, as far as it can tell.
+pub fn is_watched() -> bool {
+    env::var_os(COPY).map_or(io::stderr().is_terminal(), |mark| mark == WATCHED)
+}
 
 #[derive(clap::Args)]
 pub struct Ranks {
@@ -31,6 +39,11 @@ impl Ranks {
     ///
     /// `body` returns `false` if all ranks know of a failure and rank 0 has reported it.
     pub fn run(&self, body: impl FnOnce(&Team) -> Fallible<bool>) -> Outcome {
+        self.run_with(Context::builder(), body)
+    }
+
+    /// As [`run`](Self::run), with other settings.
+    pub fn run_with(&self, builder: Builder, body: impl FnOnce(&Team) -> Fallible<bool>) -> Outcome {
         // A mistake in the settings is told once, not by every copy.
         let settings = Settings::from_env()?;
         let channel = allhands_oob::from_env(settings.bootstrap_timeout())?;
@@ -39,7 +52,8 @@ impl Ranks {
         let size = channel.size();
         if size == 1 && !is_copy && LAUNCHED.iter().all(|name| env::var_os(name).is_none()) {
             let ranks = ranks.unwrap_or(nodes.unwrap_or_default().max(2));
-            let job = Job { nodes, env: vec![(COPY.into(), "1".into())], ..Job::new(ranks) };
+            let mark = if io::stderr().is_terminal() { WATCHED } else { "pipe" };
+            let job = Job { nodes, env: vec![(COPY.into(), mark.into())], ..Job::new(ranks) };
             return Ok(job.run(&Job::own_command(env::args_os().skip(1))?)?);
         }
         if !is_copy && (nodes.is_some() || ranks.is_some_and(|ranks| ranks != size)) {
@@ -47,7 +61,7 @@ impl Ranks {
                 format!("a launcher has started {size} ranks already; leave out -n and --nodes").into()
             );
         }
-        let context = Context::builder().oob(channel).build()?;
+        let context = builder.oob(channel).build()?;
         let world = context.world();
         let passed = body(&world)?;
         context.close()?;

@@ -1,5 +1,9 @@
 //! The settings: one table gives each its name, default, meaning and parser.
 
+mod file;
+mod text;
+
+use std::path::Path;
 use std::time::Duration;
 
 use allhands_algorithms::Tuning;
@@ -8,6 +12,7 @@ use crate::log::Level;
 use crate::{Error, Result};
 
 const PREFIX: &str = "ALLHANDS_";
+const FILE: &str = "FILE";
 
 /// Variables with our prefix that other parts of the product read.
 const READ_ELSEWHERE: &[&str] =
@@ -15,6 +20,7 @@ const READ_ELSEWHERE: &[&str] =
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Values {
+    pub file: Option<String>,
     pub shm: bool,
     pub single_copy: bool,
     pub single_copy_from: usize,
@@ -28,7 +34,9 @@ pub(crate) struct Values {
     pub service_devices: Option<String>,
     pub service_throttle: u32,
     pub window: usize,
+    /// All rules: those of `TUNE`, then further ones, then the file's.
     pub tune: Tuning,
+    pub first_rules: Tuning,
     pub reproducible: bool,
     pub wide_halves: bool,
     pub threads: usize,
@@ -63,12 +71,13 @@ macro_rules! settings {
 }
 
 settings! {
+    "FILE" = "", file: optional, "A settings file or tuning table to load";
     "SHM" = "on", shm: switch, "Use shared memory between ranks of one host";
     "SINGLE_COPY" = "on", single_copy: switch, "Let the kernel copy large messages between processes";
     "SINGLE_COPY_FROM" = "64 KiB", single_copy_from: size, "The smallest message that is copied so";
     "NODE_ID" = "", node_id: optional, "Ranks with different values count as different hosts";
-    "TRANSPORTS" = "", transports: optional, "UCX transports, as in UCX_TLS";
-    "DEVICES" = "", devices: optional, "Network devices, as in UCX_NET_DEVICES";
+    "TRANSPORTS" = "", transports: list, "UCX transports, as in UCX_TLS";
+    "DEVICES" = "", devices: list, "Network devices, as in UCX_NET_DEVICES";
     "ZERO_COPY" = "auto", rendezvous: automatic, "Send large messages over UCX without copying; auto: on RDMA";
     "PRECONNECT" = "0", preconnect: number, "Teams smaller than this connect all endpoints at creation";
     "SERVICE_WORKER" = "off", service_worker: switch, "Carry team set-up and control traffic on a second worker";
@@ -76,7 +85,7 @@ settings! {
     "SERVICE_DEVICES" = "", service_devices: optional, "That worker's network devices";
     "SERVICE_THROTTLE" = "100", service_throttle: number, "That worker is progressed once in this many calls";
     "WINDOW" = "4 MiB", window: window, "How far a peer may send ahead of this rank's calls";
-    "TUNE" = "", tune: tuning, "Rules that choose algorithms, such as allreduce:0-4k:@knomial";
+    "TUNE" = "", first_rules: tuning, "Rules that choose algorithms, such as allreduce:0-4k:@knomial";
     "REPRODUCIBLE" = "off", reproducible: switch, "Reduce in one order, whatever the length and placement";
     "WIDE_HALVES" = "on", wide_halves: switch, "Accumulate f16 and bf16 in f32";
     "THREADS" = "1", threads: number, "Threads that share a large reduction, if the rank has as many cores";
@@ -97,7 +106,7 @@ impl Values {
     /// The settings that all ranks must agree on: each one's name, and a digest of its value.
     pub fn agreed(&self) -> [(&'static str, u32); AGREED] {
         [
-            ("TUNE", crate::call::digest(&self.tune) as u32),
+            ("FILE or ALLHANDS_TUNE", crate::call::digest(&self.tune) as u32),
             ("REPRODUCIBLE", self.reproducible.into()),
             ("WIDE_HALVES", self.wide_halves.into()),
             ("THREADS", (self.threads > 1).into()),
@@ -113,6 +122,8 @@ impl Values {
 pub enum Origin {
     /// Nobody set it.
     Default,
+    /// The settings file.
+    File,
     /// An environment variable.
     Environment,
     /// The program.
@@ -138,40 +149,93 @@ pub struct Setting {
 pub struct Settings {
     pub(crate) values: Values,
     written: Vec<(String, Origin)>,
+    further_rules: Tuning,
+    file_rules: Tuning,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         let mut values = Values::default();
-        for definition in TABLE {
+        for definition in TABLE.iter().filter(|definition| !definition.default.is_empty()) {
             (definition.apply)(&mut values, definition.default).expect("defaults are valid");
         }
-        Self { values, written: TABLE.iter().map(|it| (it.default.to_owned(), Origin::Default)).collect() }
+        let written = TABLE.iter().map(|it| (it.default.to_owned(), Origin::Default)).collect();
+        Self { values, written, further_rules: Tuning::default(), file_rules: Tuning::default() }
     }
 }
 
 impl Settings {
-    /// The defaults, changed by the `ALLHANDS_*` variables. An empty variable counts as unset.
+    /// The defaults, changed by the file in `ALLHANDS_FILE` and then by the other `ALLHANDS_*` variables.
+    ///
+    /// An empty variable counts as unset.
     pub fn from_env() -> Result<Self> {
-        let mut settings = Self::default();
-        for (name, value) in std::env::vars_os() {
-            let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
-            let foreign = READ_ELSEWHERE.iter().chain(allhands_oob::VARIABLES).any(|known| *known == name);
-            if name.starts_with(PREFIX) && !foreign && !value.trim().is_empty() {
-                settings.assign(&name, &value, Origin::Environment)?;
+        let (settings, mistakes) = Self::from_env_lenient();
+        mistakes.into_iter().next().map_or(Ok(settings), Err)
+    }
+
+    /// The same, but it skips each mistake, and returns them all.
+    pub fn from_env_lenient() -> (Self, Vec<Error>) {
+        let (mut settings, mut mistakes) = (Self::default(), Vec::new());
+        for (name, raw) in std::env::vars_os() {
+            let (name, value) = (name.to_string_lossy(), raw.to_string_lossy());
+            let foreign = Self::other_variables().any(|known| known == name);
+            if !name.starts_with(PREFIX) || foreign || value.trim().is_empty() {
+                continue;
+            }
+            if canonical(&name) == FILE {
+                mistakes.extend(settings.load_lenient(raw.as_ref(), Origin::Environment));
+            } else {
+                mistakes.extend(settings.assign(&name, &value, Origin::Environment).err());
             }
         }
-        Ok(settings)
+        (settings, mistakes)
+    }
+
+    /// The `ALLHANDS_*` variables that are no settings, since other parts of the product read them.
+    pub fn other_variables() -> impl Iterator<Item = &'static str> {
+        READ_ELSEWHERE.iter().chain(allhands_oob::VARIABLES).copied()
     }
 
     /// Sets one setting. Its name may be in either case, with or without `ALLHANDS_`.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        self.assign(name, value, Origin::Code)
+        match canonical(name) == FILE {
+            true => self.load(value.trim().as_ref()),
+            false => self.assign(name, value, Origin::Code),
+        }
     }
 
-    /// Adds rules that count where those of `TUNE` do not.
+    /// Loads a settings file in place of any earlier one, or none if the path is empty.
+    ///
+    /// Variables and code win over it, whether they came before or come after.
+    pub fn load(&mut self, path: &Path) -> Result<()> {
+        self.load_lenient(path, Origin::Code).into_iter().next().map_or(Ok(()), Err)
+    }
+
+    fn load_lenient(&mut self, path: &Path, named_by: Origin) -> Vec<Error> {
+        let (mut fresh, mut mistakes) = match path.as_os_str().is_empty() {
+            true => Default::default(),
+            false => file::load(path),
+        };
+        fresh.further_rules = std::mem::take(&mut self.further_rules);
+        for (definition, (value, origin)) in TABLE.iter().zip(&self.written) {
+            if matches!(origin, Origin::Environment | Origin::Code) {
+                mistakes.extend(fresh.assign(definition.name, value, *origin).err());
+            }
+        }
+        mistakes.extend(fresh.assign(FILE, &path.to_string_lossy(), named_by).err());
+        *self = fresh;
+        mistakes
+    }
+
+    /// Adds rules that count where those of `TUNE` do not, and win over the file's.
     pub fn tune_further(&mut self, rules: Tuning) {
-        self.values.tune = std::mem::take(&mut self.values.tune).then(rules);
+        self.further_rules = std::mem::take(&mut self.further_rules).then(rules);
+        self.join_rules();
+    }
+
+    fn join_rules(&mut self) {
+        let first = self.values.first_rules.clone();
+        self.values.tune = first.then(self.further_rules.clone()).then(self.file_rules.clone());
     }
 
     /// The rules that choose algorithms.
@@ -201,20 +265,25 @@ impl Settings {
     }
 
     fn assign(&mut self, name: &str, value: &str, origin: Origin) -> Result<()> {
-        let name = name.trim().to_ascii_uppercase();
-        let name = name.strip_prefix(PREFIX).unwrap_or(&name);
+        let name = &canonical(name);
         let index = TABLE.iter().position(|it| it.name == name).ok_or_else(|| unknown(name))?;
         let value = value.trim();
         (TABLE[index].apply)(&mut self.values, value)
             .map_err(|cause| Error::settings(format!("{PREFIX}{name}={value:?} is not valid: {cause}")))?;
         self.written[index] = (value.to_owned(), origin);
+        self.join_rules();
         Ok(())
     }
 }
 
+/// A setting's name as the table has it.
+fn canonical(name: &str) -> String {
+    let name = name.trim().to_ascii_uppercase().replace(['-', ' '], "_");
+    name.strip_prefix(PREFIX).unwrap_or(&name).to_owned()
+}
+
 fn unknown(name: &str) -> Error {
-    let elsewhere =
-        READ_ELSEWHERE.iter().chain(allhands_oob::VARIABLES).filter_map(|it| it.strip_prefix(PREFIX));
+    let elsewhere = Settings::other_variables().filter_map(|it| it.strip_prefix(PREFIX));
     let nearest = TABLE
         .iter()
         .map(|it| it.name)
@@ -247,6 +316,11 @@ fn optional(text: &str) -> Result<Option<String>, String> {
     Ok(Some(text.to_owned()).filter(|text| !text.is_empty()))
 }
 
+/// An empty list is kept, so that the transport can refuse it with the names of what exists.
+fn list(text: &str) -> Result<Option<String>, String> {
+    Ok(Some(text.split(',').map(str::trim).collect::<Vec<_>>().join(",")))
+}
+
 fn number<T: std::str::FromStr>(text: &str) -> Result<T, String> {
     text.parse().map_err(|_| "write a whole number that is not negative".into())
 }
@@ -254,7 +328,9 @@ fn number<T: std::str::FromStr>(text: &str) -> Result<T, String> {
 fn size(text: &str) -> Result<usize, String> {
     let bytes =
         parse_size::Config::new().with_binary().parse_size(text).ok().and_then(|it| it.try_into().ok());
-    bytes.ok_or_else(|| "write a size such as 4096, 64k or 1 MiB".into())
+    // `65.536` is more likely a separator of thousands than a fraction of a byte.
+    let is_fraction = text.contains('.') && !text.contains(char::is_alphabetic);
+    bytes.filter(|_| !is_fraction).ok_or_else(|| "write a size such as 4096, 64k or 1 MiB".into())
 }
 
 fn window(text: &str) -> Result<usize, String> {

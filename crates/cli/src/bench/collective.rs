@@ -16,9 +16,7 @@ pub type Sweep<'a> = Box<dyn FnOnce(&Team) -> Fallible<Report> + 'a>;
 /// Checks the arguments, before any rank is started.
 pub fn sweep(collective: Collective, args: &Args) -> Fallible<Sweep<'_>> {
     let sizes = if carries_data(collective) { args.sizes(args.datatype.size())? } else { vec![0] };
-    let default = ["default".to_owned()];
-    let names = if args.algorithm.is_empty() { &default[..] } else { &args.algorithm };
-    let names = names.to_vec();
+    let names = if args.algorithm.is_empty() { vec!["default".to_owned()] } else { args.algorithm.clone() };
     let rules: Vec<_> = names.iter().map(|name| rule(collective, name)).collect();
     for rule in &rules {
         Tuning::parse(rule)?;
@@ -39,7 +37,7 @@ pub fn sweep(collective: Collective, args: &Args) -> Fallible<Sweep<'_>> {
             let workloads = kinds.iter().map(|&shared| Workload::new(world, Call { shared, ..call }));
             let mut workloads = workloads.collect::<Fallible<Vec<_>>>()?;
             let timings =
-                turns::measure(world, &mut workloads, &variants, args.time * variants.len() as u32)?;
+                turns::measure(world, &mut workloads, &variants, args.time * variants.len() as u32, 3)?;
             let volume = workloads[0].volume();
             rows.extend(timings.iter().zip(&labels).map(|(timing, label)| Row {
                 bytes,
@@ -54,7 +52,7 @@ pub fn sweep(collective: Collective, args: &Args) -> Fallible<Sweep<'_>> {
             subject: collective.name(),
             ranks: world.size(),
             datatype: carries_data(collective).then_some(args.datatype),
-            in_place: args.in_place,
+            in_place: args.in_place && carries_data(collective),
             transports: show::transports(world)?,
             method: "Latency is the median of the slowest rank's times. Bandwidth counts the vector, or all blocks.",
             rows,

@@ -10,7 +10,6 @@ use allhands::{Max, Team};
 use super::workload::Workload;
 use crate::{Fallible, show};
 
-const FEWEST_TURNS: usize = 3;
 const MOST_SAMPLES: usize = 1 << 20;
 
 /// One way to make the call.
@@ -38,6 +37,13 @@ impl Timing {
     pub fn median_ns(&self) -> f64 {
         median(self.turns.concat())
     }
+
+    /// In what share of the turns it was faster than another variant of the same measurement.
+    pub fn share_of_wins(&self, other: &Self) -> f64 {
+        let pairs = self.turns.iter().zip(&other.turns);
+        let wins = pairs.filter(|(own, other)| median(own.to_vec()) < median(other.to_vec()));
+        wins.count() as f64 / self.turns.len() as f64
+    }
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -45,12 +51,13 @@ fn median(mut values: Vec<f64>) -> f64 {
     *values.select_nth_unstable_by(middle, f64::total_cmp).1
 }
 
-/// Measures all variants for about `time` together. It is a collective on `world`.
+/// Measures all variants for about `time` together, and at least `fewest_turns` times. It is a collective on `world`.
 pub fn measure(
     world: &Team,
     workloads: &mut [Workload],
     variants: &[Variant],
     time: Duration,
+    fewest_turns: usize,
 ) -> Fallible<Vec<Timing>> {
     let burst = match workloads[0].volume() {
         0..=0x1_0000 => 16,
@@ -73,7 +80,7 @@ pub fn measure(
             world.allreduce(&mut times, Max)?;
             timings[index].turns.push(times);
         }
-        let mut done = [u8::from(turn >= FEWEST_TURNS && began.elapsed() >= time)];
+        let mut done = [u8::from(turn >= fewest_turns && began.elapsed() >= time)];
         world.allreduce(&mut done, Max)?;
         if done == [1] || turn * burst >= MOST_SAMPLES {
             break;

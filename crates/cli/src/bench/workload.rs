@@ -72,6 +72,7 @@ impl Workload {
         let (collective, rank, size, element) =
             (call.collective, team.rank(), team.size(), call.datatype.size());
         call.in_place |= collective == Bcast;
+        call.bytes = if carries_data(collective) { call.bytes } else { 0 };
         let has_blocks = splits_input(collective) || splits_output(collective);
         let too_large =
             || format!("there is no memory for buffers of {}; lower --max", show::bytes(call.bytes));

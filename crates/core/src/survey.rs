@@ -1,0 +1,136 @@
+//! Tries what a context would use on this host, and says why anything does not work.
+
+use std::time::SystemTime;
+use std::{fs, process, thread};
+
+use allhands_oob::Threads;
+use allhands_tl_shm as shm;
+use allhands_tl_ucp as ucp;
+use rustix::process::{DumpableBehavior, dumpable_behavior};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::call::digest;
+use crate::settings::Values;
+use crate::wait::block_on;
+use crate::{Context, Error, Path, Result, Settings};
+
+/// What works here under some settings.
+pub struct Survey {
+    /// Whether ranks of this host talk through shared memory.
+    pub shared_memory: Result<()>,
+    /// Whether the kernel copies large messages between them.
+    pub single_copy: Result<()>,
+    /// Whether UCX starts with the chosen transports and devices, and if so, its warnings.
+    pub network: Result<Vec<String>>,
+}
+
+impl Survey {
+    /// Tries it all. No other process or host is contacted.
+    pub fn new(settings: &Settings) -> Self {
+        let readable = attach_twins();
+        let shared_memory = match &readable {
+            _ if !settings.values.shm => Err(Error::unsupported("ALLHANDS_SHM is off")),
+            Err(cause) => Err(cause.clone()),
+            Ok(_) => check_chosen(settings),
+        };
+        let single_copy = match readable {
+            _ if shared_memory.is_err() => Err(Error::unsupported("it needs shared memory")),
+            _ if !settings.values.single_copy => Err(Error::unsupported("ALLHANDS_SINGLE_COPY is off")),
+            Ok(true) => check_tracing(),
+            _ => Err(Error::transport(
+                "the kernel refuses process_vm_readv, as a seccomp filter makes it do; in a container, add the \
+                 capability SYS_PTRACE",
+            )),
+        };
+        Self { shared_memory, single_copy, network: start_ucp(&settings.values) }
+    }
+}
+
+/// Attaches one transport to another, and returns whether it can read that one's memory.
+fn attach_twins() -> Result<bool> {
+    let id = digest(&(process::id(), thread::current().id(), SystemTime::now()));
+    let attach = || -> std::io::Result<bool> {
+        let ((mut one, _), (other, _)) = (shm::Transport::new(id, true)?, shm::Transport::new(!id, true)?);
+        one.attach(&other.address()).map(|link| one.can_read(link))
+    };
+    attach().map_err(|cause| {
+        Error::transport(format!(
+            "a System V segment cannot be made and attached: {cause}. `ipcs -l` shows the limits; raise \
+             kernel.shmmax, kernel.shmall or kernel.shmmni"
+        ))
+    })
+}
+
+/// Whether two contexts with these settings do choose shared memory.
+fn check_chosen(settings: &Settings) -> Result<()> {
+    let mut settings = settings.clone();
+    // They must leave no mark: a timeline of theirs would replace that of a real job.
+    for (name, value) in [("LOG", "off"), ("TRACE", ""), ("PRECONNECT", "0"), ("THREADS", "1")] {
+        settings.set(name, value)?;
+    }
+    let path = |channel: Threads| {
+        let context = block_on(Context::new(settings.clone(), Box::new(channel)))?;
+        context.world().path(1 - context.rank())
+    };
+    let mut channels = Threads::group(2);
+    let (second, first) = (channels.remove(1), channels.remove(0));
+    let path = thread::scope(|scope| {
+        // If it does not start, its channel is dropped, which the first rank reports.
+        let _ = thread::Builder::new().spawn_scoped(scope, || path(second));
+        path(first)
+    });
+    match (path, settings.values.transports.or_else(|| std::env::var("UCX_TLS").ok())) {
+        (Ok(Path::Shm { .. }), _) => Ok(()),
+        (_, Some(list)) => Err(Error::unsupported(format!(
+            "the transport list `{list}` leaves it out; let ALLHANDS_TRANSPORTS or UCX_TLS include `sm`"
+        ))),
+        (path, None) => {
+            Err(path.err().unwrap_or_else(|| Error::transport("two contexts could not share it")))
+        }
+    }
+}
+
+/// A process may always read itself. Reading another is subject to the rules for tracing.
+fn check_tracing() -> Result<()> {
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let privileged = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
+    let dumpable = dumpable_behavior().is_ok_and(|it| it == DumpableBehavior::Dumpable);
+    tracing_obstacle(scope.trim(), privileged, dumpable).map_or(Ok(()), |cause| Err(Error::transport(cause)))
+}
+
+fn tracing_obstacle(scope: &str, privileged: bool, dumpable: bool) -> Option<&'static str> {
+    match scope {
+        "3" => Some("kernel.yama.ptrace_scope is 3, which forbids it until a reboot; boot with 0 or 1"),
+        _ if privileged => None,
+        "2" => Some("kernel.yama.ptrace_scope is 2; set it to 0 or 1, or add the capability SYS_PTRACE"),
+        _ if !dumpable => Some("this process may not be traced; run it without setuid or file capabilities"),
+        _ => None,
+    }
+}
+
+fn start_ucp(values: &Values) -> Result<Vec<String>> {
+    let (transports, devices) = (values.transports.clone(), values.devices.clone());
+    let service = values.service_worker.then(|| ucp::ServiceConfig {
+        transports: values.service_transports.clone(),
+        devices: values.service_devices.clone(),
+        ..Default::default()
+    });
+    let started = ucp::Transport::new(&ucp::Config { transports, devices, service, ..Default::default() });
+    started.map(|ucp| ucp.warnings().to_vec()).map_err(|cause| Error::transport(cause.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::tracing_obstacle;
+
+    #[test]
+    fn only_the_strictest_yama_stops_a_privileged_process() {
+        for (scope, ordinary, privileged) in
+            [("", true, true), ("1", true, true), ("2", false, true), ("3", false, false)]
+        {
+            assert_eq!(tracing_obstacle(scope, false, true).is_none(), ordinary, "{scope}");
+            assert_eq!(tracing_obstacle(scope, true, true).is_none(), privileged, "{scope}");
+        }
+        assert!(tracing_obstacle("0", false, false).is_some_and(|cause| cause.contains("setuid")));
+    }
+}
