@@ -44,6 +44,7 @@ pub fn sweep(collective: Collective, args: &Args) -> Fallible<Sweep<'_>> {
                 variant: label.clone(),
                 latency_us: timing.median_ns() / 1e3,
                 bandwidth_gb_s: volume as f64 / timing.median_ns(),
+                messages_per_second: None,
                 algorithm: timing.algorithm.clone(),
                 samples: timing.samples(),
             }));

@@ -1,6 +1,7 @@
 //! `allhands bench`, and the measuring that `check` and `tune` share with it.
 
 mod collective;
+mod pairs;
 mod pattern;
 mod plot;
 mod report;
@@ -68,12 +69,16 @@ pub struct Args {
 #[derive(Clone, Copy)]
 enum Subject {
     Collective(Collective),
+    Pair(&'static str),
 }
 
 impl Subject {
     fn parser() -> impl TypedValueParser<Value = Self> {
-        PossibleValuesParser::new(Collective::ALL.map(Collective::name))
-            .try_map(|name| name.parse().map(Self::Collective))
+        let names = Collective::ALL.map(Collective::name).into_iter().chain(pairs::TESTS);
+        PossibleValuesParser::new(names).try_map(|name| {
+            let pair = pairs::TESTS.into_iter().find(|test| test.eq_ignore_ascii_case(&name));
+            pair.map_or_else(|| name.parse().map(Self::Collective), |test| Ok(Self::Pair(test)))
+        })
     }
 }
 
@@ -109,6 +114,7 @@ pub fn main(args: Args) -> Outcome {
     }
     let measure = match args.subject {
         Subject::Collective(collective) => collective::sweep(collective, &args)?,
+        Subject::Pair(test) => pairs::sweep(test, &args)?,
     };
     args.ranks.run(|world| {
         let report = measure(world)?;

@@ -25,6 +25,8 @@ pub struct Row {
     pub variant: String,
     pub latency_us: f64,
     pub bandwidth_gb_s: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub messages_per_second: Option<f64>,
     pub algorithm: String,
     pub samples: usize,
 }
@@ -49,14 +51,23 @@ impl Report {
                 [
                     show::bytes(row.bytes),
                     only(rows.len() > 1, row.variant.clone()),
-                    format!("{:.2}", row.latency_us),
+                    format!("{:.*}", if row.latency_us < 0.1 { 3 } else { 2 }, row.latency_us),
                     only(row.bytes > 0, format!("{:.3}", row.bandwidth_gb_s)),
+                    row.messages_per_second.map(|rate| format!("{rate:.0}")).unwrap_or_default(),
                     only(rows.len() > 1, format!("{:.2}", rows[0].latency_us / row.latency_us)),
                     row.algorithm.clone(),
                 ]
             })
         });
-        let headings = [">size", "variant", ">latency (us)", ">bandwidth (GB/s)", ">speed-up", "algorithm"];
+        let headings = [
+            ">size",
+            "variant",
+            ">latency (us)",
+            ">bandwidth (GB/s)",
+            ">messages/s",
+            ">speed-up",
+            "algorithm",
+        ];
         format!("{}\n\n{}\n\n{}", self.title(), show::table(headings, rows), self.method)
     }
 }

@@ -1,0 +1,266 @@
+//! `allhands bench tag|am|put|get|atomic`: latency, bandwidth and message rate between two ranks.
+//!
+//! The loops are those of `ucx_perftest`. The latency of a message or a put is half of a round trip, and that of
+//! a get or an atomic is one whole operation. Rates are of a stream from rank 0 to rank 1, with its completion.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
+
+use allhands::{Atomic, Min, Result, Team, Transport, Update, wait_all};
+
+use super::Args;
+use super::collective::Sweep;
+use super::report::{Report, Row};
+use crate::{Fallible, show};
+
+/// How many atomics are under way at once, where they travel as messages.
+const ATOMICS_AT_ONCE: usize = 32;
+
+const PAGE: usize = 4096;
+
+/// What can be measured.
+pub const TESTS: [&str; 5] = ["tag", "am", "put", "get", "atomic"];
+
+/// The mean of some rounds.
+struct Mean {
+    seconds: f64,
+    rounds: usize,
+}
+
+impl Mean {
+    /// The mean of each of a round's equal parts.
+    fn split(self, parts: usize) -> Self {
+        Self { seconds: self.seconds / parts as f64, ..self }
+    }
+}
+
+/// The latency, the time for each message of a stream, and whether the data is right.
+type Timing = (Mean, Mean, bool);
+
+struct Pair<'a> {
+    team: &'a Team,
+    other: usize,
+    /// Whether this is rank 0, which starts each exchange.
+    leads: bool,
+    /// Whether windows are reached by loads and stores.
+    near: bool,
+    time: Duration,
+}
+
+/// Checks the arguments, before any rank is started.
+pub fn sweep<'a>(test: &'static str, args: &'a Args) -> Fallible<Sweep<'a>> {
+    if args.in_place || args.shared || !args.algorithm.is_empty() {
+        return Err(
+            format!("--in-place, --shared and --algorithm are for collectives, not for {test}").into()
+        );
+    }
+    let sizes = if test == "atomic" { vec![4, 8] } else { args.sizes(1)? };
+    Ok(Box::new(move |world| {
+        if world.size() != 2 {
+            return Err(format!("{test} is measured between 2 ranks, not {}; pass -n 2", world.size()).into());
+        }
+        let (leads, other) = (world.rank() == 0, 1 - world.rank());
+        let near = matches!(world.transport(other)?, Transport::SharedMemory { .. });
+        let pair = Pair { team: world, other, leads, near, time: args.time };
+        let rows = sizes.into_iter().map(|bytes| pair.measure(test, bytes)).collect::<Fallible<_>>()?;
+        Ok(Report {
+            subject: test,
+            ranks: 2,
+            datatype: None,
+            in_place: false,
+            transports: show::transports(world)?,
+            method: match test {
+                "get" | "atomic" => "Latency is the mean of whole operations. Rates are of a stream of them.",
+                _ => "Latency is half of the mean round trip. Rates are of a stream in one direction.",
+            },
+            rows,
+        })
+    }))
+}
+
+fn pattern(bytes: usize) -> Vec<u8> {
+    (0..bytes).map(|index| (index % 251) as u8 + 1).collect()
+}
+
+/// Puts a copy of `bytes` on a page boundary, as `ucx_perftest` has its buffers.
+fn aligned<'a>(room: &'a mut Vec<u8>, bytes: &[u8]) -> &'a mut [u8] {
+    room.resize(bytes.len() + PAGE, 0);
+    let start = room.as_ptr().align_offset(PAGE);
+    let place = &mut room[start..][..bytes.len()];
+    place.copy_from_slice(bytes);
+    place
+}
+
+impl Pair<'_> {
+    fn measure(&self, test: &str, bytes: usize) -> Fallible<Row> {
+        let (latency, gap, right) = match test {
+            "tag" => self.tag(bytes),
+            "am" => self.active(bytes),
+            "put" => self.put(bytes.max(1)),
+            "get" => self.get(bytes),
+            _ if bytes == 4 => self.atomic::<u32>(),
+            _ => self.atomic::<u64>(),
+        }?;
+        let mut all_right = [u8::from(right)];
+        self.team.allreduce(&mut all_right, Min)?;
+        if all_right == [0] {
+            return Err(format!("{test} of {} gave a wrong result", show::bytes(bytes)).into());
+        }
+        Ok(Row {
+            bytes,
+            variant: "default".into(),
+            latency_us: latency.seconds * 1e6,
+            bandwidth_gb_s: bytes as f64 / gap.seconds / 1e9,
+            messages_per_second: Some(gap.seconds.recip()),
+            algorithm: String::new(),
+            samples: latency.rounds,
+        })
+    }
+
+    /// Runs ever longer batches, until one takes long enough on rank 0.
+    fn time(&self, mut batch: impl FnMut(usize) -> Result<()>) -> Result<Mean> {
+        let mut rounds = 2;
+        loop {
+            self.team.barrier()?;
+            let start = Instant::now();
+            batch(rounds)?;
+            let mut seconds = [start.elapsed().as_secs_f64()];
+            self.team.bcast(&mut seconds, 0)?;
+            let share = seconds[0] / self.time.as_secs_f64().max(1e-9);
+            // The first batch also pays for connecting and for fresh pages.
+            if rounds > 2 && share >= 0.5 {
+                return Ok(Mean { seconds: seconds[0], rounds }.split(rounds));
+            }
+            rounds = (rounds as f64 * share.recip().clamp(1.5, 20.0)) as usize;
+        }
+    }
+
+    /// Times a ping-pong, and returns half of a round trip.
+    fn bounce<S>(
+        &self,
+        state: &mut S,
+        send: impl Fn(&mut S) -> Result<()>,
+        receive: impl Fn(&mut S) -> Result<()>,
+    ) -> Result<Mean> {
+        let round = |state: &mut S| match self.leads {
+            true => send(state).and_then(|()| receive(state)),
+            false => receive(state).and_then(|()| send(state)),
+        };
+        Ok(self.time(|rounds| (0..rounds).try_for_each(|_| round(state)))?.split(2))
+    }
+
+    /// Times what rank 0 does to the memory of rank 1, which meanwhile waits in the library.
+    fn one_sided(&self, mut access: impl FnMut() -> Result<()>) -> Result<Mean> {
+        self.time(|rounds| match self.leads {
+            true => (0..rounds).try_for_each(|_| access()).and_then(|()| self.team.flush_all()),
+            false => Ok(()),
+        })
+    }
+
+    fn tag(&self, bytes: usize) -> Result<Timing> {
+        let (data, mut buffer) = (pattern(bytes), vec![0; bytes]);
+        let send = |_: &mut Vec<u8>| self.team.send(&data, self.other, 0);
+        let receive = |buffer: &mut Vec<u8>| self.team.recv(buffer, self.other, 0).map(drop);
+        let latency = self.bounce(&mut buffer, send, receive)?;
+        let gap = self.time(|rounds| {
+            (0..rounds)
+                .try_for_each(|_| if self.leads { send(&mut buffer) } else { receive(&mut buffer) })?;
+            self.team.barrier()
+        })?;
+        Ok((latency, gap, buffer == data))
+    }
+
+    fn active(&self, bytes: usize) -> Result<Timing> {
+        let (data, handled) = (pattern(bytes), Arc::new(AtomicUsize::new(0)));
+        let (expected, counter, mut count) = (data.clone(), Arc::clone(&handled), 0);
+        let (verdict, verdicts) = std::sync::mpsc::channel();
+        let _handler = self.team.on_message(0, move |message| {
+            if count == 0 {
+                verdict.send(message.payload == expected).expect("the receiver outlives the handler");
+            }
+            count += 1;
+            counter.store(count, Release);
+        })?;
+        let send = |_: &mut usize| self.team.send_active(&[], &data, self.other, 0);
+        let receive = |due: &mut usize| {
+            *due += 1;
+            while handled.load(Acquire) < *due {
+                self.team.progress()?;
+            }
+            Ok(())
+        };
+        let mut due = 0;
+        let latency = self.bounce(&mut due, send, receive)?;
+        let gap = self.time(|rounds| {
+            (0..rounds).try_for_each(|_| if self.leads { send(&mut due) } else { receive(&mut due) })?;
+            self.team.barrier()
+        })?;
+        Ok((latency, gap, verdicts.try_recv() == Ok(true)))
+    }
+
+    fn put(&self, bytes: usize) -> Result<Timing> {
+        let window = self.team.window::<u8>(bytes)?;
+        let (remote, last) = (window.at(self.other)?, bytes - 1);
+        // The last byte counts the rounds, and tells the target that a put has come.
+        let send = |(data, _): &mut (&mut [u8], u8)| {
+            data[last] = data[last].wrapping_add(1);
+            remote.put_implicit(0, data)
+        };
+        let receive = |(_, due): &mut (&mut [u8], u8)| {
+            *due = due.wrapping_add(1);
+            let mut seen = [0];
+            for look in 1u32.. {
+                window.local().read(last, &mut seen)?;
+                if seen == [*due] {
+                    break;
+                }
+                if !self.near || look.is_multiple_of(256) {
+                    self.team.progress()?;
+                }
+            }
+            Ok(())
+        };
+        let (mut room, mut arrived) = (Vec::new(), vec![0; bytes]);
+        let latency = self.bounce(&mut (aligned(&mut room, &vec![0; bytes]), 0), send, receive)?;
+        let data = aligned(&mut room, &pattern(bytes));
+        let gap = self.one_sided(|| remote.put_implicit(0, data))?;
+        window.local().read(0, &mut arrived)?;
+        Ok((latency, gap, self.leads || arrived == data))
+    }
+
+    fn get(&self, bytes: usize) -> Result<Timing> {
+        let (window, data, mut room) = (self.team.window::<u8>(bytes)?, pattern(bytes), Vec::new());
+        let buffer = aligned(&mut room, &vec![0; bytes]);
+        if !self.leads {
+            window.local().write(0, &data)?;
+        }
+        let remote = window.at(self.other)?;
+        let latency = self.one_sided(|| remote.get(0, buffer))?;
+        let right = !self.leads || buffer == data;
+        let gap = self.one_sided(|| remote.get_implicit(0..bytes, window.local(), 0))?;
+        window.local().read(0, buffer)?;
+        Ok((latency, gap, right && buffer == data))
+    }
+
+    fn atomic<T: allhands::Word + From<u32> + Into<u64>>(&self) -> Result<Timing> {
+        let window = self.team.window::<T>(1)?;
+        let (remote, add, mut count) = (window.at(self.other)?, Update::Add(T::from(1)), 0u32);
+        let latency = self.one_sided(|| {
+            count = count.wrapping_add(1);
+            remote.atomic(0, add).map(drop)
+        })?;
+        let right = remote.atomic(0, Update::Load)?.into() as u32 == count;
+        if self.near {
+            return Ok((latency, self.one_sided(|| remote.atomic(0, add).map(drop))?, right));
+        }
+        let prepare = |_| Ok(self.team.prepare(Atomic::new(add, remote, 0))?);
+        let mut requests = (0..ATOMICS_AT_ONCE).map(prepare).collect::<Result<Vec<_>>>()?;
+        let burst = self.one_sided(|| {
+            requests.iter_mut().try_for_each(|request| request.start().map(drop))?;
+            wait_all(&mut requests)
+        })?;
+        Ok((latency, burst.split(ATOMICS_AT_ONCE), right))
+    }
+}
