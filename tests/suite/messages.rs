@@ -10,6 +10,11 @@ use rustix::process::{Signal, getpid, kill_process};
 use crate::assert_fails;
 use crate::common::{Job, Net, count, lookup, publish};
 
+#[path = "../../examples/halo.rs"]
+mod halo;
+#[path = "../../examples/hash_table.rs"]
+mod hash_table;
+
 /// On both sides of each boundary: a cell, a chunk, a TCP segment, a single copy, and the window.
 pub const SIZES: [usize; 10] =
     [0, 1, 96, 97, 32 << 10, (32 << 10) + 1, 65_000, 70_001, 1 << 20, (5 << 20) + 3];
@@ -320,5 +325,16 @@ fn threads_share_a_team_while_collectives_run() {
                 }
             });
         });
+    }
+}
+
+#[test]
+fn the_halo_exchange_and_the_hash_table_check_their_answers() {
+    for (main, last_words) in [(halo::main as fn() -> _, "of exact"), (hash_table::main, "right count")] {
+        for (size, net) in [(1, Net::Shm), (2, Net::Tcp), (4, Net::Mixed)] {
+            if let Some(outcome) = Job::new(size, net).run_bare(|_| main().unwrap()) {
+                assert!(outcome.outputs[0].contains(last_words), "{}", outcome.outputs[0]);
+            }
+        }
     }
 }

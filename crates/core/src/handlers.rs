@@ -96,22 +96,32 @@ impl Team {
         let shared = &*self.shared;
         let mut engine = shared.enter()?;
         engine.check_health(self.slot)?;
-        let mut turn = shared.turn.try_lock();
-        engine.post.calls.attended |= turn.is_some();
-        let moved = engine.look();
-        let mut count = 0;
-        if let Some(buffers) = &mut turn {
-            while count < MOST_CALLS && engine.post.calls.len() > 0 {
-                call_next(shared, engine, buffers);
-                (engine, count) = (shared.enter()?, count + 1);
+        // What comes now is ours to run, so the handlers' own thread need not wake.
+        let attended = std::mem::replace(&mut engine.post.calls.attended, true);
+        let moved = engine.look_for_calls();
+        let Some(mut buffers) = (engine.post.calls.len() > 0).then(|| shared.turn.try_lock()).flatten()
+        else {
+            if !attended {
+                engine.leave_calls();
             }
-            engine.leave_calls();
+            if !moved && engine.note_idleness() {
+                drop(engine);
+                thread::yield_now();
+            }
+            return Ok(0);
+        };
+        for count in 1..=MOST_CALLS {
+            // Leaving ahead of the last call saves taking the lock again.
+            let last = engine.post.calls.len() <= 1;
+            engine.post.calls.attended = !last;
+            call_next(shared, engine, &mut buffers);
+            if last {
+                return Ok(count);
+            }
+            engine = shared.enter()?;
         }
-        if !moved && count == 0 && engine.note_idleness() {
-            drop((engine, turn));
-            thread::yield_now();
-        }
-        Ok(count)
+        engine.leave_calls();
+        Ok(MOST_CALLS)
     }
 }
 

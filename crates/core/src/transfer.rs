@@ -163,6 +163,11 @@ impl Team {
         }
         let mut engine = self.shared.enter()?;
         // SAFETY: as above.
+        if matches!(transfer, Transfer::Receive(incoming) if unsafe { engine.receive_at_once(self.slot, incoming) })
+        {
+            return Ok(());
+        }
+        // SAFETY: as above.
         match unsafe { engine.start_transfer(self.slot, transfer, timeout) }? {
             None => Ok(()),
             Some(ticket) => self.shared.wait(engine, ticket),

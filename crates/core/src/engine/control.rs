@@ -107,7 +107,7 @@ impl Engine {
     }
 
     /// A peer that first turns to us after our goodbye has not heard it.
-    fn repeat_goodbye(&mut self, to: PeerId) {
+    pub(super) fn repeat_goodbye(&mut self, to: PeerId) {
         if let (Some(abrupt), Route::Ucp(_)) = (self.vigil.goodbye, self.io.peers[to].route) {
             self.io.peers.post(to, Control::Goodbye { abrupt });
         }

@@ -17,7 +17,7 @@ use crate::wire::{Header, Key};
 use crate::{Operation, faults};
 
 /// How often a receive looks for its message before a task takes over: about a microsecond.
-const LOOKS: u32 = 1024;
+pub(super) const LOOKS: u32 = 1024;
 /// A rank that only sends cuts longer messages up, so that the receiver reads while it writes.
 const ONE_WAY_LIMIT: usize = 4096;
 /// The most steps in a sprint, which bounds the work of compiling one.

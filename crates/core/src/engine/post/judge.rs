@@ -215,13 +215,11 @@ impl Engine {
                 None => tombstone.and_then(|tombstone| tombstone.failure.as_deref()),
             };
             if let Some(failure) = failure {
-                self.io.peers.post(from, Control::Revoke { team, failure: failure.clone() });
+                self.io.peers.post(from, Control::Revoke { team, failure: failure.for_others() });
             } else if let Some(tombstone) = tombstone {
                 self.post.note(from, Letter::new(Kind::Absent, team, tombstone.rank), &[]);
-            } else if self.closing && self.io.peers[from].farewell {
-                // It was a stranger when we said goodbye.
-                self.io.peers.post(from, Control::Goodbye { abrupt: false });
             }
+            self.repeat_goodbye(from);
         }
     }
 }

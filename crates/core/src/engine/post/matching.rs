@@ -5,15 +5,18 @@ use std::ptr;
 use std::time::Instant;
 
 use allhands_algorithms::Rank;
+use allhands_tl_shm as shm;
 use hashbrown::{HashMap, HashSet};
 
 use super::access::Target;
 use super::letter::{Kind, Letter, Promise};
 use super::operations::{Cause, Part};
 use super::{Post, is_self};
-use crate::engine::peers::{PeerId, Peers};
-use crate::engine::{Engine, Ticket};
+use crate::engine::peers::{PeerId, Peers, Route};
+use crate::engine::sprint::LOOKS;
+use crate::engine::{Engine, TeamSlot, Ticket};
 use crate::transfer::{Incoming, Landing, Status};
+use crate::wire::Header;
 
 /// All about a message but its bytes.
 #[derive(Clone, Copy)]
@@ -249,6 +252,61 @@ impl Post {
 }
 
 impl Engine {
+    /// Does a receive without opening an operation, if the post is idle and a short message that fits is here or
+    /// comes in a moment. Only for a caller that takes the result at once, since nothing is kept to give back.
+    ///
+    /// # Safety
+    /// The receive's memory is valid.
+    #[inline]
+    pub unsafe fn receive_at_once(&mut self, slot: TeamSlot, incoming: &Incoming) -> bool {
+        let Self { post, io, teams, .. } = self;
+        let team = &teams[slot];
+        let Landing::Buffer(buffer) = incoming.into else { return false };
+        if post.busy || io.peers.has_mail() || team.failure.is_some() || self.closing {
+            return false;
+        }
+        let take = |status: Status, bytes: &[u8]| {
+            let fits = bytes.len() <= buffer.len() && bytes.len().is_multiple_of(incoming.element);
+            if fits {
+                // SAFETY: the caller vouches for both, and the bytes fit.
+                unsafe {
+                    shm::copy(bytes.as_ptr(), buffer.cast(), bytes.len());
+                    incoming.status.as_mut().into_iter().for_each(|place| *place = status);
+                }
+            }
+            fits
+        };
+        let Some(Mailbox { arrived, .. }) = post.mailboxes.get_mut(&team.id) else { return false };
+        let fits =
+            |it: &Arrival| it.envelope.kind == Kind::Tagged && it.envelope.fits(incoming.from, incoming.tag);
+        if let Some(position) = arrived.iter().position(fits) {
+            let arrival = &arrived[position];
+            let taken = arrival.body.is_none() && take(arrival.envelope.status, &arrival.bytes);
+            return taken && arrived.remove(position).map(|it| it.release(&mut io.peers)).is_some();
+        }
+
+        let Some((source, &peer)) = incoming.from.and_then(|rank| Some((rank, team.members.get(rank)?)))
+        else {
+            return false;
+        };
+        let (Route::Shm(link), Some(shm)) = (io.peers[peer].route, &mut io.shm) else { return false };
+        let mut looks = if self.crowded || !self.tasks.active.is_empty() { 1 } else { LOOKS };
+        let next = (shm.has_sent(link) && shm.look(link, &mut looks)).then(|| shm.peek(link)).flatten();
+        let Some((header, shm::Body::Bytes(payload))) = next else { return false };
+        let taken = Letter::decode(&Header::read(header)).is_some_and(
+            |Letter { kind, long, team: id, name, .. }| {
+                (kind, long, id) == (Kind::Tagged, false, team.id)
+                    && incoming.tag.is_none_or(|tag| tag == name)
+                    && take(Status { source, tag: name, bytes: payload.len() }, payload)
+            },
+        );
+        if taken {
+            io.peers.consumed(peer, payload.len());
+            shm.pop(link);
+        }
+        taken
+    }
+
     /// Takes back the receive of an operation whose result nobody wants, so that no message is lost.
     #[cold]
     pub(in crate::engine) fn withdraw_receive(&mut self, ticket: Ticket) {

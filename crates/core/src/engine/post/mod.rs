@@ -32,9 +32,9 @@ pub(crate) use self::calls::{Event, Trigger};
 use self::letter::{Kind, Letter};
 use self::{calls::Calls, exchange::Exchange, line::Line, matching::Mailbox};
 use self::{operations::Operations, regions::Regions};
-use super::Engine;
 use super::io::Io;
 use super::peers::{PeerId, Peers, Route};
+use super::{BURST, Engine};
 use crate::wire::Header;
 
 /// The most letters taken from one local peer in one go, so that a fast sender cannot keep us.
@@ -48,6 +48,8 @@ pub(crate) struct Post {
     pub(super) in_use: bool,
     /// Whether something has happened that may doom operations.
     unsettled: bool,
+    /// Whether the last turn found letters, so that more are likely behind the next.
+    flowing: bool,
     pub regions: Regions,
     pub calls: Calls,
     operations: Operations,
@@ -102,8 +104,8 @@ impl Post {
         any
     }
 
-    /// Takes letters straight from a local peer's queue. It stops when one has ended an operation or is for a
-    /// handler, since the next is likely to be asked for soon, and then need not be copied aside.
+    /// Takes letters straight from a local peer's queue. It stops when one has ended an operation, since the next
+    /// is likely to be asked for soon, and then need not be copied aside. A lone one for a handler stops it too.
     #[inline(always)]
     fn read_queue(&mut self, io: &mut Io, from: PeerId, link: LinkId) -> bool {
         let Some(shm) = io.shm.as_mut().filter(|shm| shm.has_sent(link)) else { return false };
@@ -122,7 +124,7 @@ impl Post {
             }
             shm.pop(link);
             count += 1;
-            if count == MOST_READ || self.operations.has_news() || self.calls.len() > calls {
+            if count == MOST_READ || self.operations.has_news() || !self.flowing && self.calls.len() > calls {
                 break;
             }
         }
@@ -140,6 +142,7 @@ impl Engine {
             let (peer, link) = io.local[index];
             moved |= post.read_queue(io, peer, link);
         }
+        post.flowing = moved;
         if !post.exchanges.is_empty() {
             moved |= self.advance_exchanges();
         }
@@ -169,6 +172,12 @@ impl Engine {
     pub fn look(&mut self) -> bool {
         self.post.busy = true;
         (self.tasks.remote == 0 && self.poll_network()) | self.pass()
+    }
+
+    /// The same, and again for a moment while that is cheap and finds nothing.
+    pub fn look_for_calls(&mut self) -> bool {
+        let looks = if self.crowded || self.io.ucp.is_some() { 1 } else { BURST };
+        (0..looks).any(|_| self.look() || self.post.calls.len() > 0)
     }
 
     /// Whether no operation of any kind runs. While closing, this ends those that nothing can complete.
