@@ -59,8 +59,8 @@ impl Transport {
     }
 
     /// What to `poll` for input after [`Transport::arm`]. They stay the same for the transport's life.
-    pub fn descriptors(&self) -> Vec<RawFd> {
-        vec![self.inner.data.descriptor().as_raw_fd(), self.inner.others.as_raw_fd()]
+    pub fn descriptors(&self) -> [RawFd; 2] {
+        [self.inner.data.descriptor().as_raw_fd(), self.inner.others.as_raw_fd()]
     }
 
     /// Prepares to sleep, after a progress in which nothing happened. On `false`, progress again instead.
