@@ -65,19 +65,24 @@ impl Builder {
         self
     }
 
+    /// With its unit, since a bare 0 would switch a limit off.
+    fn set_time(self, name: &str, time: Duration) -> Self {
+        self.set(name, format_args!("{} s", time.as_secs_f64()))
+    }
+
     /// Fails any operation that takes longer than this. By default, a slow rank is waited for.
     pub fn timeout(self, timeout: Duration) -> Self {
-        self.set("TIMEOUT", timeout.as_secs_f64())
+        self.set_time("TIMEOUT", timeout)
     }
 
     /// How long the ranks wait for each other to join.
     pub fn bootstrap_timeout(self, timeout: Duration) -> Self {
-        self.set("BOOTSTRAP_TIMEOUT", timeout.as_secs_f64())
+        self.set_time("BOOTSTRAP_TIMEOUT", timeout)
     }
 
     /// How long a host may be unreachable before its ranks count as failed.
     pub fn peer_timeout(self, timeout: Duration) -> Self {
-        self.set("PEER_TIMEOUT", timeout.as_secs_f64())
+        self.set_time("PEER_TIMEOUT", timeout)
     }
 
     /// Whether ranks of one host talk through shared memory, as they do by default.

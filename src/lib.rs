@@ -42,6 +42,10 @@
 //! # Ok::<(), allhands::Error>(())
 //! ```
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;
+
 mod buffer;
 mod builder;
 mod collectives;

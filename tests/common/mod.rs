@@ -28,7 +28,10 @@ use std::time::Duration;
 
 use allhands::{Team, Transport};
 #[allow(unused_imports, reason = "as above")]
-pub use job::{Job, Outcome};
+pub use {
+    job::{Job, Outcome},
+    processes::Processes,
+};
 
 const JOB: &str = "HARNESS_JOB";
 const FOLDER: &str = "HARNESS_FOLDER";
@@ -102,6 +105,13 @@ pub fn lookup(name: &str) -> Vec<u8> {
 /// One of the statistics of a team's context.
 pub fn count(team: &Team, name: &str) -> u64 {
     team.context().statistics().get(name).unwrap_or_else(|| panic!("there is no count named {name}"))
+}
+
+/// A size from a file such as `/proc/meminfo`.
+pub fn kibibytes(file: &str, field: &str) -> usize {
+    let text = std::fs::read_to_string(file).unwrap();
+    let line = text.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim().trim_end_matches(" kB").parse().unwrap()
 }
 
 /// Says that this test cannot run here, in a way that the test runner does not hide.

@@ -4,8 +4,20 @@
 mod common;
 
 mod active_messages;
+mod allocation;
+mod awaiting;
+mod bad_input;
+mod collectives;
+mod endpoints;
+mod examples;
 mod foreign_code;
+mod large;
 mod launching;
 mod messages;
+mod model;
+mod namespaces;
+mod reductions;
 mod remote_memory;
+mod requests;
+mod teams;
 mod tiers;

@@ -1,0 +1,161 @@
+//! When UCX's endpoints are made, where they are kept, and how they close.
+
+use std::time::Duration;
+
+use allhands::{Barrier, Context, Sum, Team, Transport};
+
+use crate::common::{Job, Net, count, lookup, publish};
+use crate::model::{Case, Collective};
+
+/// A barrier that makes no endpoint.
+fn meet_in_files(name: &str, rank: usize, size: usize) {
+    publish(&format!("{name}-{rank}"), "");
+    (0..size).for_each(|rank| drop(lookup(&format!("{name}-{rank}"))));
+}
+
+fn team_from_addresses(rank: usize, size: usize) -> Team {
+    let context = Context::builder().without_oob().build().unwrap();
+    publish(&format!("address-{rank}"), context.address());
+    let addresses: Vec<_> = (0..size).map(|rank| lookup(&format!("address-{rank}"))).collect();
+    context.team_from_addresses(&addresses).unwrap()
+}
+
+#[test]
+fn there_are_none_after_creation_and_few_after_a_barrier() {
+    for size in [8, 32] {
+        Job::new(size, Net::Tcp).run(|world| {
+            assert_eq!(count(world, "endpoints"), 0);
+            meet_in_files("counted", world.rank(), size);
+            world.barrier().unwrap();
+            // In each round a rank may talk to one peer and hear from another.
+            let endpoints = count(world, "endpoints");
+            let algorithm = world.last_algorithm().unwrap();
+            assert!((1..=2 * u64::from(size.ilog2())).contains(&endpoints), "{endpoints} after {algorithm}");
+            meet_in_files("counted-again", world.rank(), size);
+        });
+    }
+}
+
+#[test]
+fn only_teams_below_the_limit_preconnect() {
+    Job::new(4, Net::Tcp).env("ALLHANDS_PRECONNECT", 5).run(|world| assert_eq!(count(world, "endpoints"), 3));
+    Job::new(4, Net::Tcp).env("ALLHANDS_PRECONNECT", 4).run(|world| {
+        assert_eq!(count(world, "endpoints"), 0);
+        meet_in_files("counted", world.rank(), 4);
+        let pair = world.subset(&[world.rank() & 2, world.rank() | 1]).unwrap();
+        assert_eq!(count(&pair, "endpoints"), 1);
+        meet_in_files("counted-again", world.rank(), 4);
+    });
+}
+
+#[test]
+fn with_a_channel_they_are_kept_by_rank_and_closed_gracefully_at_once() {
+    Job::new(4, Net::Tcp).run(|world| {
+        Case::new(Collective::Alltoall, 10_000).check(world);
+        let next = world.transport((world.rank() + 1) % 4).unwrap();
+        assert!(
+            matches!(&next, Transport::Ucx { lanes: Some(lanes), .. } if lanes.contains("tcp")),
+            "{next:?}"
+        );
+        world.context().close().unwrap();
+        let names =
+            ["endpoints_by_rank", "closes_started", "closes_started_before_first_wait", "closes_forced"];
+        assert_eq!(names.map(|name| count(world, name)), [1, 3, 3, 0]);
+    });
+}
+
+#[test]
+fn without_a_channel_they_are_kept_by_hash_and_closed_by_force_at_once() {
+    Job::new(4, Net::Tcp).run_bare(|rank| {
+        let team = team_from_addresses(rank, 4);
+        Case::new(Collective::Alltoall, 10_000).check(&team);
+        meet_in_files("done", rank, 4);
+        // The others are still there when rank 0 closes.
+        if rank != 0 {
+            lookup("closed");
+        }
+        team.context().close().unwrap();
+        publish("closed", "");
+        let names =
+            ["endpoints_by_rank", "closes_started", "closes_started_before_first_wait", "closes_forced"];
+        assert!(
+            rank != 0 || names.map(|name| count(&team, name)) == [0, 3, 3, 3],
+            "{:?}",
+            team.context().statistics()
+        );
+    });
+}
+
+#[test]
+fn the_service_worker_sets_up_teams_and_is_throttled() {
+    let job = Job::new(3, Net::Tcp).env("ALLHANDS_SERVICE_WORKER", "on").env("ALLHANDS_SERVICE_THROTTLE", 20);
+    job.env("ALLHANDS_SERVICE_TRANSPORTS", "tcp").env("ALLHANDS_SERVICE_DEVICES", "lo").run(|world| {
+        let team = world.split(0, 0).unwrap();
+        assert!(count(world, "service_endpoints") > 0 && count(world, "service_messages") > 0);
+
+        let before = count(world, "service_messages");
+        (0..200).for_each(|_| team.allreduce(&mut [0], Sum).unwrap());
+        assert!(count(world, "service_messages") - before < 100, "it carries data too");
+
+        // A rank that is about to sleep progresses every worker, so this one stays awake.
+        if world.rank() != 0 {
+            lookup("polled");
+        }
+        let mut request = team.start(Barrier::new()).unwrap();
+        if world.rank() == 0 {
+            let counts = || ["ucx_progress_calls", "service_progress_calls"].map(|name| count(world, name));
+            let before = counts();
+            assert!((0..20_000).all(|_| !request.test()));
+            let [calls, service_calls] = std::array::from_fn(|i| counts()[i] - before[i]);
+            assert!((calls / 21..calls / 10).contains(&service_calls), "{service_calls} of {calls}");
+            publish("polled", "");
+        }
+        request.wait().unwrap();
+
+        world.context().close().unwrap();
+        let made = count(world, "endpoints") + count(world, "service_endpoints");
+        assert_eq!(
+            [count(world, "closes_started_before_first_wait"), count(world, "closes_forced")],
+            [made, 0]
+        );
+    });
+    Job::new(3, Net::Tcp).run(|world| {
+        world.split(0, 0).unwrap();
+        assert_eq!(count(world, "service_endpoints") + count(world, "service_progress_calls"), 0);
+    });
+}
+
+#[test]
+fn what_was_sent_just_before_closing_still_arrives() {
+    for (net, length) in [(Net::Shm, 8), (Net::Tcp, 8), (Net::Tcp, 3 << 20), (Net::Tcp, 64 << 20)] {
+        Job::new(2, net).run(|world| {
+            if world.rank() == 1 {
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            let mut data = vec![world.rank() as u8 + 1; length];
+            world.bcast(&mut data, 0).unwrap();
+            assert!(data == vec![1; length]);
+        });
+    }
+}
+
+#[test]
+fn large_messages_can_go_by_rendezvous() {
+    Job::new(3, Net::Tcp).run_bare(|_| {
+        let world = Context::builder().set("ZERO_COPY", "on").build().unwrap().world();
+        Collective::ALL.into_iter().for_each(|collective| Case::new(collective, 300_007).check(&world));
+        assert!(count(&world, "ucx_rendezvous") > 0);
+    });
+}
+
+#[test]
+fn one_host_needs_no_ucx() {
+    Job::new(3, Net::Shm).env("ALLHANDS_UCX_PATH", "none").run(|world| {
+        Collective::ALL.into_iter().for_each(|collective| Case::new(collective, 30_000).check(world));
+        assert_eq!(count(world, "ucx_started"), 0);
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libucp"));
+    });
+    Job::new(2, Net::Shm).env("ALLHANDS_UCX_PATH", "none").run_bare(|rank| {
+        Case::new(Collective::Allreduce, 3).check(&team_from_addresses(rank, 2));
+    });
+}
