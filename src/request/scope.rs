@@ -48,10 +48,17 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         let started = RefCell::new(with_spare(Vec::pop).unwrap_or_default());
         let scope = Scope { team, started, invariant: PhantomData };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&scope)));
-        let mut started = scope.started.take();
+        let unclaimed = scope.end(outcome.is_err());
+        let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
+        unclaimed.map(|()| value)
+    }
+
+    /// Waits for the operations whose result nobody has taken, and returns the first failure among them.
+    fn end(&self, panicked: bool) -> Result<()> {
+        let mut started = self.started.take();
         let finish = || {
-            if outcome.is_err() {
-                team.inner.revoke_for_panic();
+            if panicked {
+                self.team.inner.revoke_for_panic();
             }
             let mut first = Ok(());
             for (_, (request, _)) in &mut started {
@@ -63,8 +70,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         let unclaimed = catch_unwind(AssertUnwindSafe(finish)).unwrap_or_else(|_| std::process::abort());
         started.clear();
         with_spare(|tables| tables.push(started));
-        let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
-        unclaimed.map(|()| value)
+        unclaimed
     }
 
     /// Starts an operation, which advances even while this thread does other work.

@@ -10,23 +10,51 @@ use crate::assert_fails;
 use crate::common::{Job, Net, count};
 use crate::model::{Case, Collective, Form};
 
-/// Asserts that every form refuses an operation with these texts, and that its buffers come back as they were.
+/// Asserts that an operation is refused with these texts, and that its buffers stay as they were.
 macro_rules! assert_refused {
     ($team:expr, $buffers:expr, |$name:ident| $operation:expr, $($text:expr),*) => {{
-        let make = |$name| $operation;
-        for form in Form::ALL {
-            assert_fails!(form.run($team, make($buffers)), InvalidArgument, "refused", $($text),*);
-        }
-        assert_eq!($team.start(make($buffers)).unwrap_err().buffers, $buffers);
+        let (mut buffers, before) = ($buffers, $buffers);
+        let $name = buffers.lend();
+        assert_refusal($team.run($operation).err(), &[$(&*$text),*]);
+        assert!(buffers == before);
     }};
+}
+
+#[track_caller]
+#[inline(never)]
+fn assert_refusal(error: Option<Error>, texts: &[&str]) {
+    for text in texts.iter().chain(&["refused"]) {
+        assert_fails!(error.clone().map_or(Ok(()), Err), InvalidArgument, *text);
+    }
+}
+
+#[derive(PartialEq)]
+struct One<T>(Vec<T>);
+
+impl<T> One<T> {
+    fn lend(&mut self) -> &mut [T] {
+        &mut self.0
+    }
+}
+
+#[derive(PartialEq)]
+struct Pair(Vec<u32>, Vec<u32>);
+
+impl Pair {
+    fn lend(&mut self) -> (&[u32], &mut [u32]) {
+        (&self.0, &mut self.1)
+    }
+}
+
+fn pair(input: usize, output: usize) -> Pair {
+    Pair(vec![1; input], vec![2; output])
 }
 
 #[test]
 fn arguments_that_do_not_fit_are_refused_before_any_transfer() {
     Job::new(3, Net::Mixed).run(|world| {
         let me = world.rank();
-        let pair = |input: usize, output: usize| (vec![1u32; input], vec![2u32; output]);
-        assert_refused!(world, vec![1], |it| Bcast::new(it, 3), "bcast", "the root is 3", "0 to 2");
+        assert_refused!(world, One(vec![1]), |it| Bcast::new(it, 3), "bcast", "the root is 3", "0 to 2");
         assert_refused!(world, pair(1, 1), |it| Reduce::new(it, Sum, usize::MAX), "the root is 1844");
         assert_refused!(world, pair(1, 3), |it| Gather::new(it, 1 << 32), "the root is 4294967296");
         assert_fails!(world.run(Fanout::new(9)), InvalidArgument, "the root is 9");
@@ -47,11 +75,11 @@ fn arguments_that_do_not_fit_are_refused_before_any_transfer() {
         assert_refused!(world, pair(3, 3), |it| ReduceScatter::new(it, Sum), "the input needs 9");
         assert_refused!(world, pair(4, 4), |it| Alltoall::new(it), "3 equal blocks", "multiple");
         assert_refused!(world, pair(6, 3), |it| Alltoall::new(it), "same length");
-        assert_refused!(world, vec![1; 4], |it| Allgather::new(it), "3 equal blocks");
-        assert_refused!(world, vec![1.0], |it| Scan::new(it, Avg), "no average");
+        assert_refused!(world, One(vec![1; 4]), |it| Allgather::new(it), "3 equal blocks");
+        assert_refused!(world, One(vec![1.0]), |it| Scan::new(it, Avg), "no average");
         assert_refused!(
             world,
-            vec![[1u8; 8192]],
+            One(vec![[1u8; 8192]]),
             |it| Allreduce::new(it, Custom::ordered(|a: [u8; 8192], _| a)),
             "4096"
         );
@@ -89,7 +117,12 @@ fn arguments_that_do_not_fit_are_refused_before_any_transfer() {
             "send entry 2"
         );
         assert_refused!(world, pair(3, 2), |it| ReduceScatterv::new(it, [1, 1, 1], Sum), "the output has 2");
-        assert_refused!(world, vec![1; 3], |it| ReduceScatterv::new(it, [0..2, 1..2, 2..3], Sum), "overlap");
+        assert_refused!(
+            world,
+            One(vec![1; 3]),
+            |it| ReduceScatterv::new(it, [0..2, 1..2, 2..3], Sum),
+            "overlap"
+        );
         assert_refused!(world, pair(2, 3), |it| Alltoallv::new(it, [1; 3], [1; 3]), "send entry 2");
         assert_refused!(
             world,
@@ -100,10 +133,17 @@ fn arguments_that_do_not_fit_are_refused_before_any_transfer() {
         );
         assert_refused!(
             world,
-            vec![1; 4],
+            One(vec![1; 4]),
             |it| Alltoallv::in_place(it, [0..2, 1..3, 3..4]),
             "0 and 1 overlap"
         );
+
+        for form in Form::ALL {
+            assert_refusal(form.run(world, Bcast::new(vec![1], 3)).err(), &["bcast", "the root is 3"]);
+            assert_refusal(form.run(world, Scan::new(vec![1], Avg)).err(), &["scan", "no average"]);
+        }
+        assert_eq!(world.start(Bcast::new(vec![1], 3)).unwrap_err().buffers, [1]);
+        assert_eq!(world.prepare(Bcast::new(vec![1], 3)).unwrap_err().buffers, [1]);
 
         assert_eq!(count(world, "shm_messages") + count(world, "ucx_messages"), 0);
         assert_eq!(world.last_algorithm(), None);

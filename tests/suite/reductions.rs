@@ -15,15 +15,27 @@ use crate::common::{Job, Net};
 /// Reduces `value(rank, index)`, and compares with a fold from the left that `finish` is applied to.
 fn check<T: Element + PartialEq + Debug>(
     team: &Team,
-    operator: impl Operator<T>,
-    value: impl Fn(usize, usize) -> T,
-    fold: impl Fn(T, T) -> T,
-    finish: impl Fn(T) -> T,
+    operator: impl Operator<T> + Copy,
+    value: fn(usize, usize) -> T,
+    fold: fn(T, T) -> T,
+    finish: fn(T) -> T,
+) {
+    compare(team, &|values| team.allreduce(values, operator), value, fold, finish);
+}
+
+/// The part of `check` that is compiled once for each type, and not for each operator.
+#[inline(never)]
+fn compare<T: Element + PartialEq + Debug>(
+    team: &Team,
+    reduce: &dyn Fn(&mut [T]) -> Result<()>,
+    value: fn(usize, usize) -> T,
+    fold: fn(T, T) -> T,
+    finish: fn(T) -> T,
 ) {
     let mut values: Vec<T> = (0..131).map(|i| value(team.rank(), i)).collect();
-    team.allreduce(&mut values, operator).unwrap();
+    reduce(&mut values).unwrap();
     for (i, &got) in values.iter().enumerate() {
-        let wanted = (0..team.size()).map(|rank| value(rank, i)).reduce(&fold).unwrap();
+        let wanted = (0..team.size()).map(|rank| value(rank, i)).reduce(fold).unwrap();
         assert_eq!(got, finish(wanted), "element {i} of {}", std::any::type_name::<T>());
     }
 }
@@ -71,7 +83,7 @@ fn every_integer_type_has_every_operator() {
 fn floats_complex_numbers_and_pairs_have_their_operators() {
     Job::new(3, Net::Mixed).run(|world| {
         // Sums and products of these are exact in every type, so the order does not matter.
-        let small = |rank, i| (noise(rank, i) % 11) as i8 - 5;
+        fn small(rank: usize, i: usize) -> i8 { (noise(rank, i) % 11) as i8 - 5 }
         macro_rules! floats {
             ($($float:ty),*) => {$({
                 let value = |rank, i| <$float>::from(small(rank, i));
@@ -213,7 +225,7 @@ fn an_algorithm_that_cannot_keep_the_order_is_refused() {
             "@ring",
             "rank order"
         );
-        check(&ring, Custom::commutative(u8::max), |rank, i| (rank * i) as u8, u8::max, |it| it);
+        check(&ring, &Custom::commutative(u8::max), |rank, i| (rank * i) as u8, u8::max, |it| it);
         assert_eq!(ring.last_algorithm().unwrap().name(), "ring");
     });
 }
@@ -227,7 +239,7 @@ fn closures_take_elements_of_any_size_and_alignment_and_may_borrow() {
     for net in Net::ALL {
         Job::new(3, net).run(|world| {
             let add = |a: Aligned, b: Aligned| Aligned(std::array::from_fn(|i| a.0[i] + b.0[i]));
-            check(world, Custom::commutative(add), |rank, i| Aligned([(rank + i) as u64; 16]), add, |it| it);
+            check(world, &Custom::commutative(add), |rank, i| Aligned([(rank + i) as u64; 16]), add, |it| it);
 
             // Seven bytes divide no piece of a message.
             let (calls, cut) = (AtomicUsize::new(0), 3);
