@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use allhands::{Allreduce, Custom, Sum};
 
@@ -51,6 +52,9 @@ fn repeated_calls_allocate_nothing() {
     for net in Net::ALL {
         Job::new(3, net).run(|world| {
             assert_eq!(allocations(|| Ok(drop(std::hint::black_box(vec![0u8])))), 20);
+            // Each series is long enough for the helper thread to sleep, and to do its chores.
+            let leisurely = || world.barrier().map(|()| std::thread::sleep(Duration::from_millis(2)));
+            assert_eq!(allocations(leisurely), 0);
             for length in [1, 40_000] {
                 let (mut one, mut other) = (vec![1u32; 3 * length], vec![1u32; 3 * length]);
                 let mut owned = Some(one.clone());

@@ -227,6 +227,12 @@ impl Teams {
         self.table.iter().enumerate().filter(|(_, team)| team.is_some()).map(|(index, _)| TeamSlot(index))
     }
 
+    /// Steps through [`slots`](Self::slots) without borrowing or allocating, so teams may retire meanwhile.
+    pub(super) fn slot_after(&self, previous: Option<TeamSlot>) -> Option<TeamSlot> {
+        let first = previous.map_or(0, |slot| slot.0 + 1);
+        (first..self.table.len()).find(|&index| self.table[index].is_some()).map(TeamSlot)
+    }
+
     /// The application is done with the team. Its tasks run on.
     pub fn drop_handle(&mut self, slot: TeamSlot) {
         self[slot].dropped = true;

@@ -92,7 +92,9 @@ impl Engine {
             }
         }
         self.pass();
-        for slot in self.teams.slots().collect::<Vec<_>>() {
+        let mut previous = None;
+        while let Some(slot) = self.teams.slot_after(previous) {
+            previous = Some(slot);
             if self.teams[slot].council.is_busy() {
                 self.tend_council(slot, now);
             }
