@@ -7,7 +7,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// After [`InvalidArgument`](Self::InvalidArgument) and [`Unsupported`](Self::Unsupported) no buffer was
 /// touched. After any other failure of an operation its output is unspecified, it may have succeeded on
-/// other ranks, and its team is revoked: later operations on that team fail at once.
+/// other ranks, and its team is revoked: later operations on that team fail at once. A message between two
+/// ranks spares the team if its peer has only left, or if a receive's deadline passes with nothing matched.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each `message` is the error's text")]
