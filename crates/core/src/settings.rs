@@ -235,7 +235,7 @@ impl Settings {
 
     fn join_rules(&mut self) {
         let first = self.values.first_rules.clone();
-        self.values.tune = first.then(self.further_rules.clone()).then(self.file_rules.clone());
+        self.values.tune = first.then(self.further_rules.clone()).then(self.file_rules.clone().advisory());
     }
 
     /// The rules that choose algorithms.

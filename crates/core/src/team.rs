@@ -117,7 +117,7 @@ impl Team {
     pub unsafe fn run(&self, operation: &Operation) -> Result<()> {
         let mut engine = self.shared.enter()?;
         // SAFETY: the caller vouches for the buffers.
-        match unsafe { engine.start(self.slot, operation, 0) }? {
+        match unsafe { engine.start(self.slot, operation, 0, true) }? {
             None => Ok(()),
             Some(ticket) => self.shared.wait(engine, ticket),
         }
@@ -130,7 +130,7 @@ impl Team {
     /// reduction stay valid for any thread, nothing else writes to them, and nothing else reads the output.
     pub unsafe fn start(&self, operation: &Operation) -> Result<Request> {
         // SAFETY: the caller vouches for the buffers.
-        let ticket = unsafe { self.shared.enter()?.start(self.slot, operation, 0) }?;
+        let ticket = unsafe { self.shared.enter()?.start(self.slot, operation, 0, false) }?;
         if ticket.is_some() && self.shared.dormant.load(Relaxed) && self.shared.dormant.swap(false, Relaxed) {
             self.shared.ring();
         }
@@ -138,15 +138,18 @@ impl Team {
     }
 
     /// Starts an operation whose end [`Context::progress`] reports with `token`. True if it has ended
-    /// already; then, as after an error, there is no report.
+    /// already; then, as after an error, there is no report. If the caller `will_wait` for it at once, this
+    /// may itself wait for a moment.
     ///
     /// # Safety
     /// As for [`start`](Self::start).
     #[inline]
-    pub unsafe fn post(&self, operation: &Operation, token: usize) -> Result<bool> {
+    pub unsafe fn post(&self, operation: &Operation, token: usize, will_wait: bool) -> Result<bool> {
         let mut engine = self.shared.enter()?;
         // SAFETY: the caller vouches for the buffers.
-        let Some(ticket) = unsafe { engine.start(self.slot, operation, 0) }? else { return Ok(true) };
+        let Some(ticket) = unsafe { engine.start(self.slot, operation, 0, will_wait) }? else {
+            return Ok(true);
+        };
         engine.tasks.report(ticket, token);
         self.shared.reporting.store(true, Relaxed);
         Ok(false)
@@ -282,7 +285,7 @@ impl Team {
         let ticket = self
             .shared
             .enter()
-            .and_then(|mut engine| unsafe { engine.start(self.slot, &operation, Call::SETUP) });
+            .and_then(|mut engine| unsafe { engine.start(self.slot, &operation, Call::SETUP, false) });
         let pending = ticket.map(|ticket| Pending(Some(Request::new(&self.shared, ticket)), all));
         async move {
             let mut pending = pending?;

@@ -131,18 +131,15 @@ pub fn select(shape: &Shape, topology: &Topology, tuning: &Tuning) -> Result<Cho
         return Err(SelectError::Disabled { collective: shape.collective, rule: rule.to_string() });
     }
 
-    let forced =
-        rules.clone().find_map(|rule| Some((rule, rule.algorithm.filter(|it| it.fits(topology.size()))?)));
-    let (algorithm, radix) = match forced {
-        None => default(shape, topology),
-        Some((rule, algorithm)) => {
-            let radix = rule.radix.unwrap_or_else(|| usual_radix(algorithm, shape));
-            if !algorithm.keeps_order(shape, topology, radix) {
-                return Err(order_error(rule.to_string(), shape, topology));
-            }
-            (algorithm, radix)
+    let forced = rules.clone().find_map(|rule| {
+        let algorithm = rule.algorithm.filter(|it| it.fits(topology.size()))?;
+        let radix = rule.radix.unwrap_or_else(|| usual_radix(algorithm, shape));
+        match algorithm.keeps_order(shape, topology, radix) {
+            true => Some(Ok((algorithm, radix))),
+            false => (!rule.yields).then(|| Err(order_error(rule.to_string(), shape, topology))),
         }
-    };
+    });
+    let (algorithm, radix) = forced.unwrap_or_else(|| Ok(default(shape, topology)))?;
 
     let settings = rules.filter(|rule| rule.algorithm.or(rule.when).is_none_or(|named| named == algorithm));
     let mut radices = settings.clone().filter_map(|rule| rule.radix);

@@ -49,6 +49,8 @@ pub(crate) struct Rule {
     pub radix: Option<u32>,
     pub segment: Option<usize>,
     pub depth: Option<u32>,
+    /// Whether it gives way where its algorithm cannot keep a reduction's order.
+    pub yields: bool,
 }
 
 impl Tuning {
@@ -74,6 +76,13 @@ impl Tuning {
     #[must_use]
     pub fn then(mut self, other: Self) -> Self {
         self.rules.extend(other.rules);
+        self
+    }
+
+    /// Makes the rules advice: one whose algorithm cannot keep a call's order is passed over, not an error.
+    #[must_use]
+    pub fn advisory(mut self) -> Self {
+        self.rules.iter_mut().for_each(|rule| rule.yields = true);
         self
     }
 

@@ -156,3 +156,12 @@ fn defaults_keep_the_order_and_use_only_what_ranks_share() {
         }
     }
 }
+
+#[test]
+fn advice_gives_way_to_a_reductions_order() {
+    let (rules, topology) = (Tuning::parse("allreduce:@ring").unwrap(), Topology::uniform(4, 4));
+    let ordered = Shape { order: Order::Ranks, ..shape(Allreduce, 8) };
+    assert!(select(&ordered, &topology, &rules).is_err());
+    assert_eq!(select(&ordered, &topology, &rules.clone().advisory()).unwrap().name(), "flat");
+    assert_eq!(select(&shape(Allreduce, 8), &topology, &rules.advisory()).unwrap().name(), "ring");
+}

@@ -46,6 +46,8 @@ pub(super) struct Compiled {
     /// How many bytes a send may be ahead of its round's receive. Two ranks that mirror each other then
     /// pass the same few chunks back and forth, which stay in their caches.
     pub lead: usize,
+    /// Whether ranks outnumber cores, so that a sender and its receiver seldom run at once.
+    pub crowded: bool,
     choice: Choice,
     extents: [Vec<Extent>; 2],
 }
@@ -58,6 +60,7 @@ impl Compiled {
             streams: false,
             workers: None,
             lead: usize::MAX,
+            crowded: false,
             call: Call::default(),
             signature: 0,
             schedule: Schedule::default(),
@@ -215,7 +218,7 @@ impl TeamState {
             schedule.depth = 1;
         }
         schedule.depth = schedule.depth.max(1);
-        sprint.compile(&schedule, kernel.is_some(), &self.members, peers);
+        sprint.compile(&schedule, kernel.is_some(), self.topology.is_crowded(), &self.members, peers);
         operation.extents.input.clone_into(&mut extents[0]);
         operation.extents.output.clone_into(&mut extents[1]);
         let mirrored = self.members.len() == 2
@@ -233,6 +236,7 @@ impl TeamState {
             grain: shape.element as usize * if shape.widen { 2 } else { 1 },
             remote: self.topology.hosts() > 1,
             streams: operation.output_bytes(self.members.len()) >= STREAM_FROM,
+            crowded: self.topology.is_crowded(),
             lead: if mirrored { LEAD } else { usize::MAX },
             choice: if call.has(Call::ONESIDED) { Choice::ONESIDED } else { choice },
             extents,

@@ -40,7 +40,14 @@ pub(crate) use self::post::{Event, Trigger};
 pub(crate) use self::tasks::{Deferred, Notify, Ticket};
 pub(crate) use self::teams::{Member, Roster, TeamSlot};
 pub(crate) use self::trace::Trace;
-use self::{io::Io, post::Post, run::Job, sprint::Position, tasks::Tasks, teams::Teams};
+use self::{
+    io::Io,
+    post::Post,
+    run::Job,
+    sprint::{Patience, Position},
+    tasks::Tasks,
+    teams::Teams,
+};
 use crate::call::Call;
 use crate::helper::Descriptors;
 use crate::settings::Values;
@@ -67,6 +74,7 @@ pub(crate) struct Engine {
     pub alarms: Vec<(Instant, Waker)>,
     pub vigil: watch::Vigil,
     pub trace: Option<Box<Trace>>,
+    /// Fruitless calls in a row.
     idle: u32,
 }
 
@@ -92,7 +100,8 @@ impl Engine {
         }
     }
 
-    /// Starts an operation. Without a ticket, it has finished already.
+    /// Starts an operation. Without a ticket, it has finished already. If the caller `will_wait` for it at
+    /// once, this may itself wait for a moment.
     ///
     /// # Safety
     /// As for [`crate::Team::start`].
@@ -102,6 +111,7 @@ impl Engine {
         slot: TeamSlot,
         operation: &Operation,
         flags: u8,
+        will_wait: bool,
     ) -> Result<Option<Ticket>> {
         if self.trace.is_some() {
             // SAFETY: the caller makes the same promise.
@@ -121,9 +131,13 @@ impl Engine {
             }
         };
         let key = Key { team: team.id, seq: team.next_seq(), tag: 0 };
-        let patient = !self.crowded && self.tasks.active.is_empty();
+        let patience = match (will_wait && self.tasks.active.is_empty(), self.crowded) {
+            (false, _) => Patience::NONE,
+            (true, false) => Patience::SPINNING,
+            (true, true) => Patience::YIELDING,
+        };
         // SAFETY: the caller vouches for the buffers.
-        let rest = unsafe { sprint::run(&mut self.io, &team.cache[plan], key, operation, patient) };
+        let rest = unsafe { sprint::run(&mut self.io, &team.cache[plan], key, operation, patience) };
         team.record(call);
         let Some(position) = rest else { return Ok(None) };
         let job = Job::new(key, team.cache[plan].clone(), operation);
@@ -180,12 +194,13 @@ impl Engine {
         let mut moved = false;
         for _ in 0..if self.crowded || self.tasks.remote > 0 { 1 } else { BURST } {
             if moved || enough(self) {
+                self.idle = 0;
                 return true;
             }
             moved = self.pass();
         }
+        self.idle = if moved { 0 } else { self.idle.wrapping_add(1) };
         if !moved {
-            self.idle = self.idle.wrapping_add(1);
             moved = self.idle.is_multiple_of(SWEEP_EVERY) && self.sweep();
             std::hint::spin_loop();
         }
@@ -194,7 +209,7 @@ impl Engine {
 
     /// After a fruitless [`advance`](Self::advance): whether it is time to let another rank have the core.
     pub fn is_wasting_the_core(&self) -> bool {
-        self.idle.is_multiple_of(if self.crowded { 4 } else { 256 })
+        self.idle.is_multiple_of(if self.crowded { 64 } else { 4096 })
     }
 
     /// The same for a caller that has found nothing to do by other means.

@@ -35,7 +35,7 @@ pub(super) struct Manner {
     pub alone: bool,
     /// This rank has other work meanwhile, and so presumably has the receiver.
     pub busy: bool,
-    /// The receiver reduces it or writes it past the cache, which the kernel's copy cannot do.
+    /// The kernel's copy would not do: receivers share one copy, or reduce it, or write it past the cache.
     pub staged: bool,
 }
 
@@ -123,7 +123,7 @@ impl Outbound {
         if len > LEAST_PIECE {
             let most = match route {
                 Route::Ucp(_) => io.ucp().max_payload(),
-                _ => self.local_piece(),
+                _ => self.local_piece(job),
             };
             len = if len > most { most - most % job.plan.grain } else { len };
         }
@@ -160,8 +160,8 @@ impl Outbound {
     }
 
     /// A receiver with nothing else to do should read one piece while we write the next.
-    fn local_piece(&self) -> usize {
-        if self.manner.busy {
+    fn local_piece(&self, job: &Job) -> usize {
+        if self.manner.busy || job.plan.crowded {
             CHUNK
         } else {
             (self.len / PIECES).next_power_of_two().clamp(LEAST_PIECE, CHUNK)
@@ -169,10 +169,10 @@ impl Outbound {
     }
 
     /// Two copies through shuttles are faster than the kernel's one.
-    fn is_better_staged(&self, io: &mut Io, link: LinkId) -> bool {
+    fn is_better_staged(&self, io: &mut Io, job: &Job, link: LinkId) -> bool {
         let Manner { alone, busy, staged } = self.manner;
-        let fits = alone && (!busy || self.len <= EXCHANGE_LIMIT);
-        staged || fits && self.len.div_ceil(self.local_piece()) <= io.shm().shuttles(link)
+        let fits = alone && (!busy || self.len <= EXCHANGE_LIMIT && !job.plan.crowded);
+        staged || fits && self.len.div_ceil(self.local_piece(job)) <= io.shm().shuttles(link)
     }
 
     fn send_over_ucp(&self, io: &mut Io, job: &Job, key: u64, piece: &[u8]) -> bool {
@@ -210,7 +210,9 @@ impl Outbound {
         let route = io.peers[self.peer].route;
         let bytes = ptr::slice_from_raw_parts(self.data, self.len);
         let single_copy_from = match (self.state, route) {
-            (State::Undecided, Route::Shm(link)) if !self.is_better_staged(io, link) => io.single_copy_from,
+            (State::Undecided, Route::Shm(link)) if !self.is_better_staged(io, job, link) => {
+                io.single_copy_from
+            }
             _ => usize::MAX,
         };
         self.state = match (self.state, route) {

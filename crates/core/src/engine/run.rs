@@ -79,7 +79,7 @@ impl Job {
             alone: receivers == 1,
             busy: round.len() > 1,
             // Threads need longer pieces than chunks are.
-            staged: reduces && self.plan.workers.is_none() || self.plan.streams && receives,
+            staged: receivers > 1 || reduces && self.plan.workers.is_none() || self.plan.streams && receives,
         }
     }
 

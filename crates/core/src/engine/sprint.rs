@@ -16,13 +16,29 @@ use super::run::OWN_SCRATCH;
 use crate::wire::{Header, Key};
 use crate::{Operation, faults};
 
-/// How often a receive looks for its message before a task takes over: about a microsecond.
-pub(super) const LOOKS: u32 = 1024;
 /// A rank that only sends cuts longer messages up, so that the receiver reads while it writes.
 const ONE_WAY_LIMIT: usize = 4096;
 /// The most steps in a sprint, which bounds the work of compiling one.
 const MOST_STRIDES: usize = 128;
 const MOST_OPERANDS: usize = 32;
+
+/// How often a message is looked for before giving up on having it at once: about a microsecond.
+pub(super) const LOOKS: u32 = 1024;
+
+/// How long a sprint waits for its messages before a task takes over.
+#[derive(Clone, Copy)]
+pub(super) struct Patience {
+    looks: u32,
+    yields: u32,
+}
+
+impl Patience {
+    /// The caller or other tasks have things to do.
+    pub const NONE: Self = Self { looks: 1, yields: 0 };
+    pub const SPINNING: Self = Self { looks: LOOKS, yields: 0 };
+    /// The peer needs this core. Code runs cold after a switch, so it pays to come back to so little of it.
+    pub const YIELDING: Self = Self { looks: 1, yields: 16 };
+}
 
 /// A place in a plan.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,7 +82,14 @@ pub(super) struct Sprint {
 
 impl Sprint {
     /// Resolves as many of a schedule's first steps as are small and local.
-    pub fn compile(&mut self, schedule: &Schedule, has_kernel: bool, members: &[PeerId], peers: &Peers) {
+    pub fn compile(
+        &mut self,
+        schedule: &Schedule,
+        has_kernel: bool,
+        crowded: bool,
+        members: &[PeerId],
+        peers: &Peers,
+    ) {
         self.strides.clear();
         self.sources.clear();
         self.scratch = 0;
@@ -83,7 +106,7 @@ impl Sprint {
                         None
                     }
                 };
-                self.resolve(&stage.plan, has_kernel, end).err()
+                self.resolve(&stage.plan, has_kernel, if crowded { CHUNK } else { ONE_WAY_LIMIT }, end).err()
             }
             _ => Some(Position::default()),
         };
@@ -94,6 +117,7 @@ impl Sprint {
         &mut self,
         plan: &Plan,
         has_kernel: bool,
+        one_way_limit: usize,
         end: impl Fn(Link) -> Option<End>,
     ) -> Result<(), Position> {
         let mut start = 0;
@@ -105,7 +129,7 @@ impl Sprint {
                 let stride = match *step {
                     _ if self.strides.len() > MOST_STRIDES => return Err(at),
                     Step::Send { from, ref to }
-                        if from.len <= if two_way { CHUNK } else { ONE_WAY_LIMIT } =>
+                        if from.len <= if two_way { CHUNK } else { one_way_limit } =>
                     {
                         for (sent, link) in to.clone().enumerate() {
                             let at = Position { sent: sent as u32, ..at };
@@ -157,7 +181,7 @@ pub(super) unsafe fn run(
     plan: &Compiled,
     key: Key,
     operation: &Operation,
-    patient: bool,
+    mut patience: Patience,
 ) -> Option<Position> {
     let sprint = &plan.sprint;
     io.sprint_scratch.grow_to(sprint.scratch);
@@ -165,7 +189,7 @@ pub(super) unsafe fn run(
     let at = |span: Span| bases[span.buffer as usize].wrapping_add(span.offset);
     let header = |end: End, len: usize| Header::data(Key { tag: end.tag, ..key }, plan.signature, len);
     let Some(shm) = &mut io.shm else { return sprint.strides.first().map(|_| Position::default()) };
-    let (peers, mut staged, mut looks) = (&mut io.peers, Staged::default(), if patient { LOOKS } else { 1 });
+    let (peers, mut staged) = (&mut io.peers, Staged::default());
 
     // All unsafe code here has one reason: the verifier proves that a plan's spans lie within its buffers and
     // do not conflict, and a payload is used only if it has its span's length. No empty span is touched.
@@ -193,7 +217,8 @@ pub(super) unsafe fn run(
                 faults::reach("message sent");
             }
             Stride::Recv { into, from } => {
-                let Some(payload) = arrival(shm, peers, from, &header(from, into.len), into.len, &mut looks)
+                let Some(payload) =
+                    arrival(shm, peers, from, &header(from, into.len), into.len, &mut patience)
                 else {
                     return Some(position);
                 };
@@ -213,7 +238,8 @@ pub(super) unsafe fn run(
                     operand.write(match *source {
                         Source::Local(span) => at(span).cast_const(),
                         Source::Remote(from) => {
-                            match arrival(shm, peers, from, &header(from, into.len), into.len, &mut looks) {
+                            match arrival(shm, peers, from, &header(from, into.len), into.len, &mut patience)
+                            {
                                 Some(payload) => payload,
                                 None => return Some(position),
                             }
@@ -253,10 +279,14 @@ fn arrival(
     from: End,
     header: &shm::Header,
     len: usize,
-    looks: &mut u32,
+    patience: &mut Patience,
 ) -> Option<*const u8> {
-    if !peers[from.peer].early.is_empty() || !shm.look(from.link, looks) {
+    if !peers[from.peer].early.is_empty() {
         return None;
+    }
+    while !shm.look(from.link, &mut patience.looks) {
+        patience.yields = patience.yields.checked_sub(1)?;
+        std::thread::yield_now();
     }
     match shm.peek(from.link)? {
         (found, Body::Bytes(payload)) if Header::same(found, header) && payload.len() == len => {

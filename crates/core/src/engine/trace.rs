@@ -153,7 +153,7 @@ impl Engine {
     ) -> Result<Option<Ticket>> {
         let (mut trace, seq, start) = (self.trace.take(), self.teams[slot].next_seq(), Instant::now());
         // SAFETY: the caller makes the same promise.
-        let started = unsafe { self.start(slot, operation, flags) };
+        let started = unsafe { self.start(slot, operation, flags, false) };
         let team = &self.teams[slot];
         if let Some((trace, call)) = trace.as_mut().zip(team.recall(seq)) {
             let (ordinal, choice) = (team.ordinal(seq), team.latest_choice());

@@ -65,7 +65,7 @@ impl Engine {
             ..Operation::new(Collective::Alltoall)
         };
         // SAFETY: each half of the vector has a block for each rank, and it is kept until the alltoall ends.
-        let berthing = unsafe { self.start(slot, &operation, Call::ONESIDED) }?;
+        let berthing = unsafe { self.start(slot, &operation, Call::ONESIDED, false) }?;
         let whole = self.open(slot, Summary::named(collective.name()), timeout);
         self.post.operations[whole.ticket].collective = true;
         let (window, blocks) = (window.to_vec(), extents.input.to_vec());
