@@ -235,6 +235,12 @@ fn a_death_fails_whoever_needs_the_rank_and_whoever_waits_for_them() {
     for job in each_way(3) {
         job.dies(2).run(|world| {
             let teams = [(); 4].map(|()| world.duplicate().unwrap());
+            // UCX 1.13 can abort if a peer dies while a zero-copy endpoint connects, so connect them first.
+            let (next, previous) = neighbours(world);
+            for (to, from) in [(next, previous), (previous, next)] {
+                world.sendrecv(&pattern(100_000, 0), to, &mut vec![0u8; 100_000], from, 0).unwrap();
+            }
+            world.barrier().unwrap();
             if world.rank() != 1 {
                 // With zero copy forced on, UCX 1.13 aborts a rank whose peer dies while a first offer connects.
                 let other = 2 - world.rank();

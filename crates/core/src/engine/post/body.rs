@@ -106,7 +106,7 @@ impl Bodies {
         let sending = self.sending.iter_mut().map(|it| (it.part, &mut it.outcome));
         for (part, outcome) in sending.chain(self.receiving.iter_mut().map(|it| (it.part, &mut it.outcome))) {
             if let Some(cause @ Cause::Revoked) = doom(part, false) {
-                outcome.get_or_insert(Err(cause));
+                *outcome = Some(Err(cause));
             }
         }
     }
@@ -199,6 +199,16 @@ impl Post {
                         break;
                     }
                 }
+            }
+            // A receiver that has refused a body also declines UCX's offer of it. To cancel that instead would
+            // force an endpoint shut, perhaps while it connects.
+            let refused = matches!(body.outcome, Some(Ok(()) | Err(Cause::Left(_))));
+            if refused
+                && body.way.is_transferring()
+                && io.peers[peer].gone.is_none()
+                && matches!(body.way.advance(io, &body.job, &mut LastPiece::default()), Ok(false))
+            {
+                return true;
             }
             body.outcome.take_if(|_| body.way.stop(io)).map(|it| operations.end(body.part, it)).is_none()
         });
