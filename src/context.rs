@@ -47,7 +47,8 @@ impl Context {
     /// ```
     /// use allhands::{Context, Sum};
     ///
-    /// let contexts = [Context::builder().without_oob().build()?, Context::builder().without_oob().build()?];
+    /// let create = || Context::builder().without_oob().devices("lo").build();
+    /// let contexts = [create()?, create()?];
     /// let addresses = [contexts[0].address(), contexts[1].address()];
     /// std::thread::scope(|threads| {
     ///     for context in &contexts {

@@ -117,7 +117,7 @@ pub fn kibibytes(file: &str, field: &str) -> usize {
 /// Says that this test cannot run here, in a way that the test runner does not hide.
 pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "\nSKIPPED {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("\nSKIPPED {test}: {why}\n").as_bytes()).unwrap();
 }
 
 /// Asserts that a result is this variant of `Error`, with each of these texts in its message.

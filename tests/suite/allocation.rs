@@ -51,7 +51,12 @@ pub fn allocations(mut call: impl FnMut() -> allhands::Result<()>) -> usize {
 fn repeated_calls_allocate_nothing() {
     for net in Net::ALL {
         Job::new(3, net).run(|world| {
-            assert_eq!(allocations(|| Ok(drop(std::hint::black_box(vec![0u8])))), 20);
+            assert_eq!(
+                allocations(|| world
+                    .bcast(&mut std::hint::black_box(vec![0u8]), 0)
+                    .and_then(|()| world.barrier())),
+                20
+            );
             // Each series is long enough for the helper thread to sleep, and to do its chores.
             let leisurely = || world.barrier().map(|()| std::thread::sleep(Duration::from_millis(2)));
             assert_eq!(allocations(leisurely), 0);

@@ -18,7 +18,8 @@ fn counts_past_two_to_the_31_are_reduced_in_little_extra_memory() {
         return skip("it needs 5 GiB of memory");
     }
     for net in [Net::Shm, Net::Tcp] {
-        Job::new(2, net).run(|world| {
+        // Touching this much memory is slow on a busy machine.
+        Job::new(2, net).limit(std::time::Duration::from_secs(400)).run(|world| {
             let mut data = pattern(world.rank() as u8 + 1).repeat(EDGE / PERIOD + 1);
             data.truncate(EDGE + 16);
             let holds = |data: &[u8], pattern: Vec<u8>| data.chunks(PERIOD).all(|it| pattern.starts_with(it));

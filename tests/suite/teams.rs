@@ -116,7 +116,7 @@ fn teams_and_contexts_that_come_and_go_leave_nothing_behind() {
                 entries("/proc/self/fd")
             };
             let first = cycle();
-            assert_eq!((0..10).map(|_| cycle()).last(), Some(first));
+            assert_eq!([(); 10].map(|()| cycle())[9], first);
         });
     }
 }
