@@ -1,7 +1,6 @@
 //! Describes a job, and plays either its launcher or one of its ranks.
 
 use std::cell::Cell;
-use std::path::Path;
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 use std::{env, fs};
@@ -113,30 +112,19 @@ impl Job {
         }
     }
 
-    /// Runs another program as each rank.
-    #[track_caller]
-    pub fn run_program(self, program: &Path) -> Outcome {
-        self.supervise(&[program.to_str().unwrap()], None)
-    }
-
     #[track_caller]
     fn launch(&self, number: &str) -> Outcome {
         let (binary, thread) = (env::current_exe().unwrap(), std::thread::current());
         let test = thread.name().expect("a job is started from its test's own thread");
-        self.supervise(&[binary.to_str().unwrap(), test, "--exact", "--nocapture", "--quiet"], Some(number))
-    }
-
-    #[track_caller]
-    fn supervise(&self, program: &[&str], number: Option<&str>) -> Outcome {
+        let program = &[binary.to_str().unwrap(), test, "--exact", "--nocapture", "--quiet"];
         let folder = tempfile::tempdir().unwrap();
         let server = Server::on_loopback().unwrap();
         let mut processes = Processes::new(folder.path());
         for rank in 0..if self.mpirun { 1 } else { self.size } {
             let mut command = self.command(rank, program, &server);
-            processes.spawn(command.env(FOLDER, folder.path()).envs(number.map(|number| (JOB, number))));
+            processes.spawn(command.env(FOLDER, folder.path()).env(JOB, number));
         }
-        let finished =
-            |rank| number.is_none() || fs::exists(folder.path().join(format!("finished-{rank}"))).unwrap();
+        let finished = |rank| fs::exists(folder.path().join(format!("finished-{rank}"))).unwrap();
         let mut faults = Vec::new();
         let in_time = processes.wait(self.limit, |rank, status| {
             server.rank_ended(rank, &status.to_string());
