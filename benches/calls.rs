@@ -1,5 +1,7 @@
 //! What a call costs with no transport under it, and with one peer in a loop.
 
+#![allow(missing_docs, reason = "criterion's macros make public functions")]
+
 use std::hint::black_box;
 use std::time::Instant;
 

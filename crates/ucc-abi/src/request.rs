@@ -273,7 +273,11 @@ pub unsafe extern "C" fn ucc_collective_post(request: *const Request) -> Status 
                 report::served(operation.collective);
             }
             (*request).status.store(INPROGRESS, Relaxed);
-            match (*(*request).core).post(operation, request.expose_provenance(), (*request).callback.cb.is_none()) {
+            match (*(*request).core).post(
+                operation,
+                request.expose_provenance(),
+                (*request).callback.cb.is_none(),
+            ) {
                 Ok(true) => end(request, Ok(())),
                 Ok(false) => {}
                 Err(error) => {

@@ -34,7 +34,8 @@ pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm,
 fn one_host(shape: &Shape, n: usize) -> (Algorithm, u32) {
     match shape.collective {
         Allreduce if shape.bytes > 32 * KIB / n => (FlatSra, 0),
-        Reduce if n > 2 && shape.bytes > 64 * KIB => (FlatSra, 0),
+        Reduce if shape.bytes > if n == 2 { 256 * KIB } else { 64 * KIB } => (FlatSra, 0),
+        Scan if n == 2 && shape.bytes > 128 * KIB => (Knomial, 2),
         _ => (Flat, 0),
     }
 }
@@ -55,9 +56,11 @@ fn network(shape: &Shape, n: u32) -> (Algorithm, u32) {
         _ if n == 2 => (Flat, 0),
         Allreduce if shape.bytes > 64 * KIB => (FlatSra, 0),
         Allreduce | Barrier => (Knomial, 2),
-        Bcast | Reduce if shape.bytes > 64 * KIB => (Knomial, 2),
+        Bcast if shape.bytes > 64 * KIB => (Knomial, 3),
+        Reduce if shape.bytes > 64 * KIB => (Knomial, 2),
         Allgather if shape.bytes <= 8 * KIB => (Bruck, 2),
         ReduceScatter if shape.bytes <= 8 * KIB => (Circulant, 0),
+        Alltoall if shape.bytes > 256 * KIB => (Pairwise, 2),
         Alltoall if n > 4 && shape.bytes <= KIB => (Bruck, 2),
         _ => (Flat, 0),
     }
@@ -85,7 +88,11 @@ pub(super) fn pipeline(algorithm: Algorithm, shape: &Shape, topology: &Topology)
     let n = topology.size() as usize;
     match (shape.collective, algorithm) {
         // Pieces that stay in the cache from the reduction to the allgather.
-        (Allreduce, FlatSra) if n == 2 && topology.hosts() == 1 => (128 * KIB, 1),
+        (Allreduce, FlatSra) if topology.hosts() == 1 => (64 * KIB * n, 1),
+        (ReduceScatter, Flat) if topology.hosts() == 1 => (64 * KIB, 1),
+        (Allgather, Flat) if topology.hosts() == 1 && n > 2 => (128 * KIB, 1),
+        // Sockets then hold no more than the cache does.
+        (Alltoall, Pairwise) if topology.is_crowded() => (256 * KIB, 1),
         (Allreduce | Reduce, FlatSra) => (256 * KIB * n, 2),
         // These cut each segment up further, so they want long ones.
         (Allreduce | Reduce, SraKnomial | Srg | Ring | Circulant | HierMulti) => (1024 * KIB, 2),
