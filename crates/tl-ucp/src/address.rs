@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use crate::Error;
-use crate::inquest::Door;
+use crate::sockets::{Door, ip, socket_address};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"ah-ucp\x00\x01");
 
@@ -17,7 +17,7 @@ pub(crate) struct Address {
     /// UCX's minor version.
     pub(crate) version: u64,
     pub(crate) segments: [u64; 2],
-    /// Where the data worker listens for TCP connections.
+    /// Where its workers listen for TCP connections.
     pub(crate) doors: Vec<Door>,
     pub(crate) data: Vec<u8>,
     /// Empty when there is no service worker.
@@ -68,6 +68,14 @@ impl Address {
             Some((what, show)) => Err(Error::Incompatible { what, ours: show(self), theirs: show(peer) }),
             None => Ok(()),
         }
+    }
+
+    /// The peer's doors, less those that would lead back to this host: its loopback, or a bridge like ours.
+    pub(crate) fn doors_to<'a>(&self, peer: &'a Self) -> impl Iterator<Item = &'a Door> {
+        let is_ours = |door: &Door| {
+            socket_address(door).ip().is_loopback() || self.doors.iter().any(|own| ip(own) == ip(door))
+        };
+        peer.doors.iter().filter(move |door| self.shares_stack_with(peer) || !is_ours(door))
     }
 
     /// Whether no network lies between the two, so that no partition can part them.

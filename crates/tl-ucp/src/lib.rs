@@ -27,6 +27,7 @@ mod outlet;
 mod peers;
 mod selection;
 mod settings;
+mod sockets;
 mod transport;
 mod watch;
 mod worker;
@@ -37,6 +38,7 @@ pub use bulk::{Offer, Transfer};
 pub use discovery::{Device, DeviceKind, Discovery, Domain, discover};
 pub use error::Error;
 pub use inquest::Fate;
+pub use sockets::seal_sockets;
 pub use transport::Transport;
 
 /// The size of a [`Header`].

@@ -32,6 +32,8 @@ pub(crate) struct Vigil {
     /// Whether the goodbye was abrupt, once it has been said.
     pub goodbye: Option<bool>,
     last_seen: Option<Instant>,
+    /// A count that grows with UCX's connections, and the rounds of chores since it last did.
+    connections: (usize, u32),
 }
 
 /// Joins the first few parts, and counts the others.
@@ -101,6 +103,20 @@ impl Engine {
             self.teams.retire_if_done(slot);
         }
         self.ring_alarms(now);
+        self.seal_sockets();
+    }
+
+    /// Keeps new connections from child processes. Some take a while to be made, so it looks twice.
+    fn seal_sockets(&mut self) {
+        const SECOND_LOOK: u32 = 20;
+        let Some(stats) = self.io.ucp.as_ref().map(allhands_tl_ucp::Transport::stats) else { return };
+        let contacts = self.io.peers.ids().filter(|&peer| self.io.peers[peer].contacted).count();
+        let count = 1 + contacts + stats.endpoints + stats.service_endpoints;
+        let (before, rounds) = self.vigil.connections;
+        self.vigil.connections = (count, if count == before { rounds.saturating_add(1) } else { 0 });
+        if matches!(self.vigil.connections.1, 0 | SECOND_LOOK) {
+            allhands_tl_ucp::seal_sockets();
+        }
     }
 
     pub(super) fn note_absence(&mut self, now: Instant) {

@@ -14,13 +14,13 @@ use crate::address::{Address, network_stack};
 use crate::bulk::Bulk;
 use crate::endpoint::Endpoint;
 use crate::inbox::{Envelope, Inbox, MESSAGE, on_message};
-use crate::inquest::{self, Fate, Inquest};
+use crate::inquest::{Fate, Inquest};
 use crate::peers::{Health, Peers};
 use crate::selection::Selection;
 use crate::settings::Settings;
 use crate::watch::Watch;
 use crate::worker::Worker;
-use crate::{Config, Error, Header, Lane, Offer, Sent, Stats, Transfer, log};
+use crate::{Config, Error, Header, Lane, Offer, Sent, Stats, Transfer, log, sockets};
 
 /// From this size a transfer is better offered than sent, where offers are used at all.
 const RENDEZVOUS_FROM: usize = 32 << 10;
@@ -96,14 +96,16 @@ impl Transport {
         );
         let data = open(&mut for_data)?;
         let service = config.service.as_ref().map(|_| open(&mut for_service)).transpose()?;
+        let addresses =
+            [data.address()?, service.as_ref().map_or(Ok(Vec::new()), |worker| worker.address())?];
         let ours = Address {
             id: config.id,
             stack: network_stack().unwrap_or(0),
             version: ucx.version.minor.into(),
             segments: settings.segments.map(|size| size as u64),
-            doors: inquest::doors_of(&data.address()?),
-            data: data.address()?,
-            service: service.as_ref().map_or(Ok(Vec::new()), |worker| worker.address())?,
+            doors: sockets::doors_of([&addresses[0], &addresses[1]]),
+            data: addresses[0].clone(),
+            service: addresses[1].clone(),
         };
         let mut inner = Inner {
             peers: Peers::new(config.ranks),
@@ -124,6 +126,7 @@ impl Transport {
             warnings,
         };
         inner.enlist_workers();
+        sockets::enrol(config.id, inner.ours.doors.iter());
         Ok(Self { inner: ManuallyDrop::new(inner), process: process::id() })
     }
 
@@ -263,6 +266,7 @@ impl Drop for Transport {
         if self.process == process::id() {
             let _capture = log::capture();
             self.inner.shut_all();
+            sockets::forget(self.inner.ours.id);
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.inner) };
         }
@@ -305,6 +309,7 @@ impl Inner {
         let endpoint = Endpoint::new(worker, address, Some(key))
             .map_err(|cause| self.selections[lane as usize].unreachable("any device", &cause))?;
         *made += 1;
+        sockets::enrol(self.ours.id, self.ours.doors_to(&peer.address));
         if endpoint.over_tcp && peer.watch.is_none() && !self.ours.shares_stack_with(&peer.address) {
             match self.watches[lane as usize].connect(worker, key, address) {
                 Ok(watch) => peer.watch = Some(watch),
