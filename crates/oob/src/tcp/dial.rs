@@ -189,6 +189,9 @@ impl Dialer {
     }
 
     fn stumble(&mut self, to: SocketAddr, error: &io::Error) -> io::Result<State> {
+        if Errno::from_io_error(error) == Some(Errno::MFILE) {
+            return Err(io::Error::other(format!("{error}. Raise the limit on descriptors (ulimit -n)")));
+        }
         let was_listening = self.place.host != Host::RankZero && self.place.ips.len() == 1;
         if was_listening && error.kind() == ErrorKind::ConnectionRefused {
             return Err(self.server_lost(error));
