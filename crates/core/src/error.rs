@@ -134,6 +134,10 @@ impl FailureKind {
 }
 
 impl Failure {
+    pub fn dropped_by(rank: u32) -> Self {
+        FailureKind::Peer.of(rank, format!("rank {rank} dropped the team without making this call"))
+    }
+
     /// The failure as other ranks are told it.
     pub fn for_others(&self) -> Self {
         let kind = if self.kind == FailureKind::Excluded { FailureKind::Peer } else { self.kind };

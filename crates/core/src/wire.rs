@@ -45,6 +45,7 @@ const REVOKE: u8 = 6;
 const GOODBYE: u8 = 7;
 const FAREWELL: u8 = 8;
 const ACCORD: u8 = 9;
+const REBUFF: u8 = 10;
 /// The kinds from this one up are the post's.
 pub(crate) const FIRST_LETTER: u8 = 32;
 
@@ -121,6 +122,8 @@ pub(crate) enum Control {
     Goodbye { abrupt: bool },
     /// All up to the goodbye has arrived.
     Farewell,
+    /// The sender could not reach the receiver, and has given up on it for good.
+    Rebuff,
     /// A message of the team's agreement `key.seq`, from its rank `key.tag`.
     Accord { key: Key, body: Vec<u8> },
 }
@@ -149,6 +152,7 @@ impl Control {
             }
             Self::Goodbye { abrupt } => (GOODBYE, none, usize::from(*abrupt), &[]),
             Self::Farewell => (FAREWELL, none, 0, &[]),
+            Self::Rebuff => (REBUFF, none, 0, &[]),
             Self::Accord { key, body } => (ACCORD, *key, 0, body),
         };
         (bytemuck::cast(Header { key, word: u64::from(kind) << 56 | value as u64, signature: 0 }), payload)
@@ -173,6 +177,7 @@ impl Control {
             }
             GOODBYE => Self::Goodbye { abrupt: value != 0 },
             FAREWELL => Self::Farewell,
+            REBUFF => Self::Rebuff,
             ACCORD => Self::Accord { key, body: payload.to_vec() },
             _ => return None,
         })

@@ -38,7 +38,6 @@ pub use bulk::{Offer, Transfer};
 pub use discovery::{Device, DeviceKind, Discovery, Domain, discover};
 pub use error::Error;
 pub use inquest::Fate;
-pub use sockets::seal_sockets;
 pub use transport::Transport;
 
 /// The size of a [`Header`].

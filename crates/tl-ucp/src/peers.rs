@@ -23,6 +23,8 @@ pub(crate) struct Peer {
     pub(crate) endpoints: [Option<Endpoint>; 2],
     pub(crate) watch: Option<Endpoint>,
     pub(crate) inquest: Option<Inquest>,
+    /// Carries the last word to a peer that has failed and yet lives.
+    pub(crate) rebuff: Option<Endpoint>,
 }
 
 impl Peer {
@@ -33,7 +35,7 @@ impl Peer {
 
     pub(crate) fn disconnect(&mut self) {
         self.endpoints = [None, None];
-        self.watch = None;
+        (self.watch, self.rebuff) = (None, None);
     }
 }
 
@@ -55,8 +57,14 @@ impl Peers {
         if let Some(known) = self.get(key) {
             return if known.address == address { Ok(()) } else { Err(Error::KeyTaken(key)) };
         }
-        let peer =
-            Peer { address, health: Health::Sound, endpoints: [None, None], watch: None, inquest: None };
+        let peer = Peer {
+            address,
+            health: Health::Sound,
+            endpoints: [None, None],
+            watch: None,
+            inquest: None,
+            rebuff: None,
+        };
         match self {
             Self::ByRank(peers) => {
                 let ranks = peers.len();

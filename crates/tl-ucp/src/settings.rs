@@ -74,6 +74,7 @@ impl Settings {
     pub(crate) fn for_watching(&self, selection: &Selection) -> Vec<(&'static str, String)> {
         let mut keys = self.common(&Selection::new(Some("tcp".into()), selection.devices.clone()));
         keys.extend([("RESOLVE_REMOTE_EP_ID", "off".into()), ("KEEPALIVE_INTERVAL", "inf".into())]);
+        keys.push(("TCP_RCVBUF", crate::sockets::WATCH_BUFFER.to_string()));
         keys
     }
 

@@ -14,6 +14,9 @@ use rustix::fs::{Mode, OFlags, RawDir};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{self, SocketAddrAny, sockopt};
 
+/// The size of the receive buffer of the watch's sockets, by which they are known.
+pub(crate) const WATCH_BUFFER: usize = 7777;
+
 /// Where a worker listens: sixteen bytes of IPv6 address and two of port.
 pub(crate) type Door = [u8; 18];
 
@@ -114,9 +117,24 @@ pub(crate) fn forget(id: u64) {
     DOORS.lock().unwrap_or_else(PoisonError::into_inner).retain(|&(_, owner)| owner != id);
 }
 
-/// Marks UCX's sockets close-on-exec. Call it a moment after new connections have been made.
-pub fn seal_sockets() {
+/// Marks the sockets of the transport `id` close-on-exec, and gives those of the watch a time limit.
+///
+/// The kernel sends no keepalive probes while data is unacknowledged. Without the limit, a cut that catches the
+/// end of a watch's handshake would go unnoticed for a quarter of an hour.
+pub(crate) fn adjust(id: u64, peer_timeout: u64) {
     // A fork during the search must find the lock free.
-    let doors = DOORS.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    each_socket_of_ucx(&doors, |socket| _ = fcntl_setfd(socket, FdFlags::CLOEXEC));
+    let doors = DOORS
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .iter()
+        .filter(|it| it.1 == id)
+        .copied()
+        .collect();
+    each_socket_of_ucx(&doors, |socket| {
+        let _ = fcntl_setfd(socket, FdFlags::CLOEXEC);
+        // The kernel doubles the size that it is given.
+        if sockopt::socket_recv_buffer_size(socket) == Ok(2 * WATCH_BUFFER) {
+            let _ = sockopt::set_tcp_user_timeout(socket, peer_timeout as u32 * 1000);
+        }
+    });
 }

@@ -10,6 +10,7 @@ use super::peers::{Gone, PeerId, Route};
 use super::run::Fault;
 use super::teams::{Suspicion, TeamSlot, TeamState, is_posted};
 use crate::call::Call;
+use crate::consensus::Standing;
 use crate::error::{Failure, FailureKind};
 use crate::faults;
 use crate::wire::{Control, Key, Stand};
@@ -65,7 +66,17 @@ impl Engine {
     }
 
     fn act(&mut self, from: PeerId, control: Control) {
+        if control != Control::Rebuff
+            && self.standing(from) == Standing::Suspected
+            && let (Route::Ucp(key), Some(ucp)) = (self.io.peers[from].route, &mut self.io.ucp)
+        {
+            ucp.rebuff(key, &Control::Rebuff.encode().0);
+        }
         match control {
+            Control::Rebuff => {
+                let cause = "could not be reached for a while, and has given up on that connection".into();
+                self.io.peers[from].gone.get_or_insert(Gone { cause, crashed: true, silent: true });
+            }
             Control::Probe { key, call, certain } => {
                 let answer = self.answer(from, key, call, certain);
                 self.io.peers.post(from, answer);
@@ -135,10 +146,7 @@ impl Engine {
             return match &tombstone.failure {
                 Some(failure) => revoked(failure),
                 None if posted => status(Stand::Finished, None),
-                None => revoked(
-                    &FailureKind::Peer
-                        .of(rank, format!("rank {rank} dropped the team without making this call")),
-                ),
+                None => revoked(&Failure::dropped_by(rank)),
             };
         };
         let team = &self.teams[slot];

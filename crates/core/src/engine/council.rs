@@ -153,6 +153,10 @@ impl TeamState {
 impl Engine {
     /// Starts an agreement, once the team's earlier ones have ended.
     pub fn convene(&mut self, slot: TeamSlot, purpose: Purpose, flags: u32) -> Result<Claim> {
+        // Word of an exclusion may wait here, and must count before the deaths of those who sent it.
+        self.note_absence(Instant::now());
+        self.io.check_local_peers();
+        self.sweep();
         let team = &mut self.teams[slot];
         if self.closing {
             return Err(Error::after_close(&team.subject(purpose.call(), None)));
@@ -172,10 +176,6 @@ impl Engine {
         let claim = claims.last;
         claims.open.insert(claim, None);
         self.teams[slot].council.agenda.push_back((claim, purpose, flags));
-        // Word of an exclusion may wait here, and must count before the deaths of those who sent it.
-        self.note_absence(Instant::now());
-        self.io.check_local_peers();
-        self.sweep();
         self.proceed(slot);
         Ok(claim)
     }

@@ -259,8 +259,8 @@ impl Teams {
 
     /// Has a team that other ranks make, and this one will not, count as dropped.
     pub(super) fn bury_unborn(&mut self, id: u64, rank: Rank, next_seq: u32) {
-        let minutes = Minutes::default();
-        self.bury(id, Tombstone { next_seq, rank, failure: None, minutes, calls: 0, latest: None });
+        let (minutes, failure) = (Minutes::default(), Some(Rc::new(Failure::dropped_by(rank))));
+        self.bury(id, Tombstone { next_seq, rank, failure, minutes, calls: 0, latest: None });
     }
 
     fn bury(&mut self, id: u64, tombstone: Tombstone) {

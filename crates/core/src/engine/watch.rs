@@ -25,15 +25,20 @@ const MOST_LISTED: usize = 8;
 const ABSENT_AFTER: Duration = Duration::from_millis(100);
 
 /// What the engine remembers of its own fortunes.
-#[derive(Default)]
 pub(crate) struct Vigil {
     /// Whether ranks have given up on one that may live, which may therefore never come to the closing barrier.
     pub impatient: bool,
     /// Whether the goodbye was abrupt, once it has been said.
     pub goodbye: Option<bool>,
-    last_seen: Option<Instant>,
+    last_seen: Instant,
     /// A count that grows with UCX's connections, and the rounds of chores since it last did.
     connections: (usize, u32),
+}
+
+impl Default for Vigil {
+    fn default() -> Self {
+        Self { impatient: false, goodbye: None, last_seen: Instant::now(), connections: (0, 0) }
+    }
 }
 
 /// Joins the first few parts, and counts the others.
@@ -103,26 +108,29 @@ impl Engine {
             self.teams.retire_if_done(slot);
         }
         self.ring_alarms(now);
-        self.seal_sockets();
+        self.adjust_sockets();
     }
 
-    /// Keeps new connections from child processes. Some take a while to be made, so it looks twice.
-    fn seal_sockets(&mut self) {
+    /// Has the options of new connections set. Some take a while to be made, so it looks twice.
+    fn adjust_sockets(&mut self) {
         const SECOND_LOOK: u32 = 20;
-        let Some(stats) = self.io.ucp.as_ref().map(allhands_tl_ucp::Transport::stats) else { return };
+        let Some(ucp) = &self.io.ucp else { return };
+        let stats = ucp.stats();
         let contacts = self.io.peers.ids().filter(|&peer| self.io.peers[peer].contacted).count();
         let count = 1 + contacts + stats.endpoints + stats.service_endpoints;
         let (before, rounds) = self.vigil.connections;
         self.vigil.connections = (count, if count == before { rounds.saturating_add(1) } else { 0 });
         if matches!(self.vigil.connections.1, 0 | SECOND_LOOK) {
-            allhands_tl_ucp::seal_sockets();
+            ucp.adjust_sockets();
         }
     }
 
     pub(super) fn note_absence(&mut self, now: Instant) {
-        let absence = self.vigil.last_seen.replace(now).map(|before| now - before);
-        if let Some(absence) = absence.filter(|&it| it > ABSENT_AFTER) {
-            for slot in self.teams.slots().collect::<Vec<_>>() {
+        let absence = now - std::mem::replace(&mut self.vigil.last_seen, now);
+        if absence > ABSENT_AFTER {
+            let mut previous = None;
+            while let Some(slot) = self.teams.slot_after(previous) {
+                previous = Some(slot);
                 self.teams[slot].council.note_absence(absence);
             }
         }

@@ -248,6 +248,27 @@ impl Transport {
         peer.inquest.get_or_insert_with(|| Inquest::open(&inner.ours, &peer.address)).advance()
     }
 
+    /// Tries to send an empty message to a peer that has failed and is heard again. It may not know that we have
+    /// given up on it, and would wait for us for ever.
+    pub fn rebuff(&mut self, key: u64, header: &Header) {
+        let _capture = log::capture();
+        let inner = &mut *self.inner;
+        let Some(peer) = inner.peers.get_mut(key).filter(|_| matches!(inner.phase, Phase::Open)) else {
+            return;
+        };
+        if peer.rebuff.as_ref().is_none_or(|endpoint| endpoint.failure().is_some()) {
+            peer.rebuff =
+                Endpoint::new(&inner.data, &peer.address.data, None).map(Endpoint::for_messages).ok();
+        }
+        peer.rebuff.iter().for_each(|endpoint| _ = endpoint.send(&Envelope::new(inner.ours.id, header), &[]));
+    }
+
+    /// Sets the options on new connections that UCX has no settings for. It looks at all of the process's
+    /// descriptors, so call it seldom: a moment after connections have been made.
+    pub fn adjust_sockets(&self) {
+        sockets::adjust(self.inner.ours.id, self.inner.settings.peer_timeout);
+    }
+
     /// What has been done so far.
     pub fn stats(&self) -> Stats {
         self.inner.stats
