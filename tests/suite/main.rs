@@ -10,6 +10,7 @@ mod bad_input;
 mod collectives;
 mod endpoints;
 mod examples;
+mod failures;
 mod foreign_code;
 mod large;
 mod launching;

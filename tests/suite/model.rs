@@ -97,6 +97,11 @@ impl Case {
     }
 
     pub fn check(self, team: &Team) {
+        self.attempt(team).unwrap_or_else(|error| panic!("{self:?}: {error}"));
+    }
+
+    /// The collective may fail, but must not give a wrong result.
+    pub fn attempt(self, team: &Team) -> Result<()> {
         use Collective::*;
         let (me, size, kind) = (team.rank(), team.size(), self.collective);
         let is_root = me == self.root;
@@ -159,7 +164,7 @@ impl Case {
                 output
             }),
         };
-        let output = outcome.unwrap_or_else(|error| panic!("{self:?}: {error}")).open();
+        let output = outcome?.open();
         let specified = match (kind, own) {
             (ReduceScatter | ReduceScatterv, Some(own)) => own,
             _ => 0..expected.len(),
@@ -170,6 +175,7 @@ impl Case {
                 "{self:?} by {algorithm:?} on rank {me} of {size}: element {i} is {got:#x}, not {wanted:#x}"
             );
         }
+        Ok(())
     }
 
     fn run<B>(

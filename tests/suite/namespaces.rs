@@ -13,14 +13,14 @@ const PLACES: [usize; 5] = [0, 1, 1, 0, 1];
 
 /// Two namespaces that reach each other and nothing else. They last as long as this value.
 #[derive(Default)]
-struct Hosts {
+pub struct Hosts {
     ids: [String; 2],
     _holders: Option<(Processes, tempfile::TempDir)>,
 }
 
 impl Hosts {
     /// `None` if the system does not allow it. The ranks themselves get a stand-in.
-    fn new(script: &str) -> Option<Self> {
+    pub fn new(script: &str) -> Option<Self> {
         const UNSHARE: [&str; 4] = ["--user", "--map-root-user", "--net", "--mount"];
         // UCX finds devices in sysfs, which shows those of the namespace that it was mounted in.
         const SYSFS: &str = "mount -t sysfs sysfs /sys";
@@ -74,7 +74,7 @@ impl Hosts {
     }
 
     /// Nothing tells the ranks which of them share a host, or which device to use.
-    fn job(&self) -> Job {
+    pub fn job(&self) -> Job {
         let job =
             Job::new(PLACES.len(), Net::Shm).env("UCX_NET_DEVICES", "").env("ALLHANDS_LAUNCHER_PID", "");
         let job = job.env("ALLHANDS_RENDEZVOUS", "10.77.0.1:7700");
@@ -85,7 +85,7 @@ impl Hosts {
     }
 }
 
-const NEEDS: &str = "it needs iproute2, and the right to make user and network namespaces";
+pub const NEEDS: &str = "it needs iproute2, and the right to make user and network namespaces";
 
 #[test]
 fn every_collective_crosses_a_cable() {

@@ -1,0 +1,90 @@
+//! The line of a long wait, and the trace.
+
+use allhands::{Allreduce, Context, Sum};
+use serde_json::Value;
+
+use super::*;
+use crate::assert_fails;
+use crate::common::shared_file;
+
+#[test]
+fn a_long_wait_logs_one_line_that_says_for_whom() {
+    for net in [Net::Shm, Net::Tcp] {
+        let outcome = Job::new(2, net).rank_env(0, "ALLHANDS_LONG_WAIT", "700ms").run(|world| {
+            world.allreduce(&mut [1u16; 3], Sum).unwrap();
+            pause(1600 * world.rank() as u64);
+            world.barrier().unwrap();
+            pause(1000 * world.rank() as u64);
+            world.agree(true).unwrap();
+        });
+        let Some(outcome) = outcome else { continue };
+        let lines = warnings(&outcome.outputs);
+        let [collective, agreement] = lines[..] else { panic!("{lines:?}") };
+        for part in ["barrier(), call 2 on rank 0", "for rank 1", "its last was allreduce(3 x u16, sum)"] {
+            assert!(collective.contains(part), "{collective}");
+        }
+        assert!(agreement.contains("agree() on rank 0") && agreement.ends_with("for rank 1"), "{agreement}");
+    }
+}
+
+/// A traced context, and a way to read the spans in its file.
+fn traced(rank: usize) -> (Context, impl Fn() -> Vec<Value>) {
+    let folder = shared_file(&format!("trace-{rank}"));
+    let context = Context::builder().set("TRACE", folder.display()).build().unwrap();
+    let spans = move || {
+        let files: Vec<_> = fs::read_dir(&folder).unwrap().map(|it| it.unwrap().path()).collect();
+        assert_eq!(files.len(), 1);
+        let events: Vec<Value> = serde_json::from_slice(&fs::read(&files[0]).unwrap()).unwrap();
+        assert_eq!(events[0]["args"]["name"], format!("rank {rank}"));
+        assert!(events[1..].iter().all(|span| span["ph"] == "X" && span["pid"] == rank));
+        events[1..].to_vec()
+    };
+    (context, spans)
+}
+
+#[test]
+fn the_trace_shows_each_call_with_its_time_and_outcome() {
+    Job::new(2, Net::Mixed).run_bare(|rank| {
+        let (context, spans) = traced(rank);
+        let (world, start) = (context.world(), now());
+        if rank == 1 {
+            lookup("started");
+            pause(50);
+        }
+        let first = world.start(Allreduce::new(vec![1f64; 5], Sum)).unwrap();
+        let second = world.start(allhands::Barrier::new()).unwrap();
+        stamp(["started", "followed"][rank]);
+        first.wait().and_then(|_| Ok(second.wait().unwrap())).unwrap();
+        if rank == 1 {
+            lookup("waiting");
+            return world.revoke("a \"quoted\"\nreason");
+        }
+        let third = world.start(allhands::Barrier::new()).unwrap();
+        stamp("waiting");
+        assert_fails!(third.wait(), Revoked);
+
+        // A failure writes the file, without waiting for the close.
+        let spans = spans();
+        let names: Vec<_> = spans.iter().map(|span| span["name"].as_str().unwrap()).collect();
+        assert_eq!(names, ["allreduce(5 x f64, sum)", "barrier()", "barrier()"]);
+        let time = |field| Duration::from_secs_f64(spans[0][field].as_f64().unwrap() / 1e6);
+        assert!(time("ts") + Duration::from_millis(1) > start && time("ts") + time("dur") < now());
+        assert!(time("dur") >= Duration::from_millis(50));
+        assert_ne!(spans[0]["tid"], spans[1]["tid"], "calls that overlap share a track");
+        assert_eq!(spans[0]["args"]["outcome"], "done");
+        assert_ne!(spans[0]["args"]["algorithm"], "");
+        assert!(spans[2]["args"]["outcome"].as_str().unwrap().contains("a \"quoted\"\nreason"));
+    });
+}
+
+#[test]
+fn the_trace_keeps_only_the_latest_calls() {
+    Job::new(1, Net::Shm).run_bare(|rank| {
+        let (context, spans) = traced(rank);
+        (0..70_000).for_each(|_| context.world().barrier().unwrap());
+        context.close().unwrap();
+        let spans = spans();
+        assert_eq!((spans.len(), spans[65_535]["args"]["call"].as_u64()), (65_536, Some(70_000)));
+        assert_fails!(Context::builder().set("TRACE", "/dev/null/trace").build(), Settings, "ALLHANDS_TRACE");
+    });
+}
