@@ -26,6 +26,14 @@ pub(crate) fn check(ucx: &Ucx, action: &'static str, status: ucs_status_t) -> Re
     }
 }
 
+/// UCX aborts the process if descriptors run out while it starts its own thread.
+fn check_descriptors() -> Result<(), Error> {
+    const SPARE: usize = 24;
+    let spare = (0..SPARE).map(|_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC));
+    let lack = |cause: rustix::io::Errno| Error::Ucx { action: "get descriptors", cause: cause.to_string() };
+    spare.collect::<Result<Vec<_>, _>>().map(drop).map_err(lack)
+}
+
 /// What one of UCX's `print_info` functions writes. In 1.13 nothing else tells which devices are in use.
 pub(crate) fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
     let (mut text, mut length) = (ptr::null_mut(), 0);
@@ -69,6 +77,7 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn new(ucx: &'static Ucx, keys: &[(&str, String)]) -> Result<Rc<Self>, Error> {
+        check_descriptors()?;
         let params = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES.into(),
             features: (UCP_FEATURE_AM | UCP_FEATURE_WAKEUP).into(),
@@ -145,6 +154,7 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(crate) fn new(context: Rc<Context>, inbox: Rc<Inbox>) -> Result<Rc<Self>, Error> {
+        check_descriptors()?;
         let ucx = context.ucx;
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),

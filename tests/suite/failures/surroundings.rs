@@ -146,7 +146,7 @@ fn ranks_need_not_be_root_nor_the_same_user() {
 #[test]
 fn too_few_descriptors_end_in_an_error_that_says_so() {
     for (net, spares) in
-        [(Net::Shm, &[0, 1, 2, 3, 8][..]), (Net::Tcp, &[1, 3, 5, 7, 9, 11, 12, 13, 14, 15, 16, 18, 64])]
+        [(Net::Shm, &[0, 1, 2, 3, 8][..]), (Net::Tcp, &[1, 3, 5, 7, 9, 12, 16, 24, 26, 28, 32, 64])]
     {
         for &spare in spares {
             let job = Job::new(2, net).env("ALLHANDS_BOOTSTRAP_TIMEOUT", "2s").limit(Duration::from_secs(30));
