@@ -37,7 +37,7 @@ fn deaf_context() -> Context {
 
 #[test]
 fn a_barrier_and_then_a_close_always_ends_well() {
-    for run in 0..wanted("SOAK_RUNS", 12) {
+    for run in (wanted("SOAK_SEED", 0)..).take(wanted("SOAK_RUNS", 12) as usize) {
         let outcome = Job::new(4, Net::ALL[run as usize % 3]).run(|world| {
             let mut random = fastrand::Rng::with_seed(run * 4 + world.rank() as u64);
             if run % 4 != 3 {

@@ -54,7 +54,8 @@ fn the_trace_shows_each_call_with_its_time_and_outcome() {
         let first = world.start(Allreduce::new(vec![1f64; 5], Sum)).unwrap();
         let second = world.start(allhands::Barrier::new()).unwrap();
         stamp(["started", "followed"][rank]);
-        first.wait().and_then(|_| Ok(second.wait().unwrap())).unwrap();
+        first.wait().unwrap();
+        second.wait().unwrap();
         if rank == 1 {
             lookup("waiting");
             return world.revoke("a \"quoted\"\nreason");

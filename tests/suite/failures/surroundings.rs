@@ -96,10 +96,9 @@ fn deny_cross_process_copy() {
     let program = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
     // SAFETY: the kernel copies the program, which is whole.
-    assert_eq!(
-        unsafe { syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program) },
-        0
-    );
+    let status =
+        unsafe { syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program) };
+    assert_eq!(status, 0);
 }
 
 #[test]
