@@ -13,10 +13,10 @@ mod tree;
 mod verdict;
 
 use std::ffi::OsString;
+use std::io;
 use std::os::unix::process::CommandExt;
-use std::process::{self, Command, ExitCode, Stdio};
+use std::process::{self, Command, ExitCode};
 use std::time::Duration;
-use std::{io, thread};
 
 use rustix::process::{Pid, kill_process};
 
@@ -60,7 +60,6 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0 to 1000000")
 }
 
-#[allow(dead_code, reason = "for the subcommands that start copies of this command")]
 impl Job {
     /// A job of `ranks` ranks with the defaults of `allhands run`.
     pub fn new(ranks: usize) -> Job {
@@ -79,26 +78,8 @@ impl Job {
         Ok([std::env::current_exe()?.into()].into_iter().chain(args.into_iter().map(Into::into)).collect())
     }
 
-    /// Like [`run`](Self::run), but returns the ranks' standard output, or an error if the job fails.
-    pub fn output(&self, command: &[OsString]) -> io::Result<String> {
-        let (reader, writer) = io::pipe()?;
-        let mut collector = None;
-        let collect = || collector = Some(thread::spawn(|| io::read_to_string(reader)));
-        match self.launch(command, writer.into(), collect)? {
-            0 => collector.and_then(|thread| thread.join().ok()).unwrap_or(Err(io::ErrorKind::Other.into())),
-            status => Err(io::Error::other(format!("the ranks failed with status {status}"))),
-        }
-    }
-}
-
-impl Job {
     /// Runs `command`, a program and its arguments, on every rank, and returns the job's status.
     pub fn run(&self, command: &[OsString]) -> io::Result<ExitCode> {
-        self.launch(command, Stdio::inherit(), || {}).map(ExitCode::from)
-    }
-
-    /// Calls `started` while signals are blocked, so that threads which it spawns do not take them.
-    fn launch(&self, command: &[OsString], stdout: Stdio, started: impl FnOnce()) -> io::Result<u8> {
         if let Some(nodes) = self.nodes.filter(|&nodes| nodes > self.ranks) {
             let ranks = self.ranks;
             return Err(io::Error::other(format!(
@@ -107,8 +88,7 @@ impl Job {
         }
         let signals = Signals::catch()?;
         let unrelated = tree::adopt_orphans()?;
-        let mut supervisor = self.supervisor(command)?.stdout(stdout).spawn()?;
-        started();
+        let mut supervisor = self.supervisor(command)?.spawn()?;
         let status = loop {
             if let Some(status) = supervisor.try_wait()? {
                 break status;
@@ -121,7 +101,7 @@ impl Job {
             }
         };
         match status.code() {
-            Some(code) => Ok(code as u8),
+            Some(code) => Ok(ExitCode::from(code as u8)),
             None => {
                 tree::kill_descendants(&unrelated);
                 Err(io::Error::other(format!("the ranks' supervisor {}", verdict::describe(status))))
