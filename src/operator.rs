@@ -15,10 +15,21 @@ use crate::{Complex, Element, Located, bf16, f16};
 /// | `f32`, `f64`, [`struct@f16`], [`bf16`] | [`Sum`], [`Product`], [`Avg`], [`Min`], [`Max`] |
 /// | [`Complex`] | [`Sum`], [`Product`], [`Avg`] |
 /// | [`Located`] | [`MinLoc`], [`MaxLoc`] |
+/// | arrays of any of these, such as `[f64; 3]` | the same, place by place |
 /// | any | [`Custom`] |
 ///
 /// Integers wrap. 16-bit floats accumulate in `f32` and are rounded once. All ranks get the same bits, in
 /// every run; a [reproducible](crate::Team::reproducible) team promises more.
+///
+/// ```
+/// allhands::threads(2, |world| {
+///     let mut forces = vec![[1.0, 2.0, world.rank() as f64]; 100];
+///     world.allreduce(&mut forces, allhands::Sum)?;
+///     assert_eq!(forces, [[2.0, 4.0, 1.0]; 100]);
+///     Ok(())
+/// })?;
+/// # Ok::<(), allhands::Error>(())
+/// ```
 ///
 /// Any other pair does not compile:
 ///
@@ -86,6 +97,14 @@ macro_rules! kernels {
     (@each [$($operator:ident),*] $element:ty => $datatype:ident) => {
         const _: () = assert!(size_of::<$element>() == Datatype::$datatype.size());
         $(impl Operator<$element> for $operator {
+            #[inline]
+            fn reduction(&self) -> Reduction {
+                Reduction::Builtin(Datatype::$datatype, Op::$operator)
+            }
+        }
+
+        #[doc(hidden)]
+        impl<const N: usize> Operator<[$element; N]> for $operator {
             #[inline]
             fn reduction(&self) -> Reduction {
                 Reduction::Builtin(Datatype::$datatype, Op::$operator)

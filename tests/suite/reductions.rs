@@ -274,3 +274,18 @@ fn a_closure_that_panics_or_calls_the_library_fails_only_its_team() {
         });
     }
 }
+
+#[test]
+fn arrays_are_reduced_place_by_place() {
+    Job::new(3, Net::Mixed).run(|world| {
+        let point = |rank: usize, index: usize| [rank as f64, index as f64, 1.0];
+        let input: Vec<_> = (0..30_003).map(|index| point(world.rank(), index)).collect();
+        let mut own = vec![[0.0; 3]; 10_001];
+        world.run(ReduceScatter::new((&input, &mut own), Avg)).unwrap();
+        assert!(own.iter().zip(10_001 * world.rank()..).all(|(&got, index)| got == point(1, index)));
+
+        let mut corners = [[world.rank() as i8, -(world.rank() as i8)]];
+        world.allreduce(&mut corners, Max).unwrap();
+        assert_eq!(corners, [[2, 0]]);
+    });
+}
