@@ -15,9 +15,9 @@ mod halo;
 #[path = "../../examples/hash_table.rs"]
 mod hash_table;
 
-/// On both sides of each boundary: a cell, a chunk, a TCP segment, a single copy, and the window.
+/// On both sides of each boundary: a cell, a chunk, a single copy, a TCP segment, and the window.
 pub const SIZES: [usize; 10] =
-    [0, 1, 96, 97, 32 << 10, (32 << 10) + 1, 65_000, 70_001, 1 << 20, (5 << 20) + 3];
+    [0, 1, 96, 97, 32 << 10, (32 << 10) + 1, 70_001, 256 << 10, (256 << 10) + 1, (5 << 20) + 3];
 pub const LONG: usize = 6 << 20;
 
 /// Bytes that differ with their place and their seed.
@@ -235,17 +235,7 @@ fn a_death_fails_whoever_needs_the_rank_and_whoever_waits_for_them() {
     for job in each_way(3) {
         job.dies(2).run(|world| {
             let teams = [(); 4].map(|()| world.duplicate().unwrap());
-            // UCX 1.13 can abort if a peer dies while a zero-copy endpoint connects, so connect them first.
-            let (next, previous) = neighbours(world);
-            for (to, from) in [(next, previous), (previous, next)] {
-                world.sendrecv(&pattern(100_000, 0), to, &mut vec![0u8; 100_000], from, 0).unwrap();
-            }
             world.barrier().unwrap();
-            if world.rank() != 1 {
-                // With zero copy forced on, UCX 1.13 aborts a rank whose peer dies while a first offer connects.
-                let other = 2 - world.rank();
-                world.sendrecv(&pattern(LONG, 0), other, &mut vec![0u8; LONG], other, 0).unwrap();
-            }
             if world.rank() == 2 {
                 let _never_received = teams[3].start(SendTo::new(pattern(LONG, 0), 0, 0));
                 lookup("waiting");

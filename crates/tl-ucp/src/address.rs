@@ -59,7 +59,7 @@ impl Address {
     pub(crate) fn check(&self, peer: &Self) -> Result<(), Error> {
         type Show = fn(&Address) -> String;
         let shared: [(&str, Show); 4] = [
-            ("UCX's version", |of| format!("1.{}", of.version)),
+            ("UCX's version (ALLHANDS_UCX_PATH chooses it)", |of| format!("1.{}", of.version)),
             ("UCX_TCP_TX_SEG_SIZE", |of| of.segments[0].to_string()),
             ("UCX_TCP_RX_SEG_SIZE", |of| of.segments[1].to_string()),
             ("the service worker", |of| if of.service.is_empty() { "off" } else { "on" }.into()),

@@ -62,7 +62,7 @@ pub struct Config {
     /// A host that is cut off fails within about this time; a stopped or slow process never does.
     /// Zero means 30 s, and the kernel's granularity makes 3 s the shortest.
     pub peer_timeout: Duration,
-    /// Whether large transfers should be offers. `None` means: on RDMA lanes only.
+    /// Whether large transfers should be offers. `None` means: on RDMA lanes only. So does `Some(true)` on UCX 1.13.
     pub rendezvous: Option<bool>,
 }
 

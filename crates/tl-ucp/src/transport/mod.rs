@@ -26,9 +26,9 @@ use crate::{Config, Error, Header, Lane, Offer, Sent, Stats, Transfer, log, sock
 const RENDEZVOUS_FROM: usize = 32 << 10;
 
 /// An assertion of UCX 1.13 fails if a connection ends while its reply to a handshake is queued. Messages need
-/// no such handshake, but the first offer on an endpoint does.
-const FRAGILE_OFFERS: &str = "rendezvous is forced on: over TCP, UCX 1.13 can abort a rank if it or its peer \
-    leaves while a first offer connects; leave rendezvous automatic, or use a newer UCX";
+/// no such handshake, but the first offer on an endpoint does, and over TCP the reply waits for the connection.
+const FRAGILE_OFFERS: &str = "ALLHANDS_ZERO_COPY=on has no effect over TCP on UCX 1.13, which would abort a rank \
+    whose peer leaves at the wrong moment; use a newer UCX";
 
 /// Messages and offers between contexts, over UCX.
 ///
@@ -73,7 +73,8 @@ impl Transport {
         let _capture = log::capture();
         let settings = Settings::new(ucx, config);
         let mut warnings = settings.warnings();
-        if config.rendezvous == Some(true) && ucx.version.minor == 13 {
+        let rendezvous = config.rendezvous.filter(|&forced| !forced || ucx.version.minor > 13);
+        if rendezvous != config.rendezvous {
             warnings.push(FRAGILE_OFFERS.into());
         }
         let inbox = Rc::new(Inbox::default());
@@ -121,7 +122,7 @@ impl Transport {
             ours,
             selections: [for_data, for_service],
             settings,
-            rendezvous: config.rendezvous,
+            rendezvous,
             stats: Stats { by_rank: config.ranks.is_some(), ..Stats::default() },
             warnings,
         };

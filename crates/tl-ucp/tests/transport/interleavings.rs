@@ -4,7 +4,7 @@
 use std::thread;
 use std::time::Duration;
 
-use allhands_tl_ucp::{Config, Lane, Sent, Transport, discover};
+use allhands_tl_ucp::{Lane, Sent};
 
 use crate::support::*;
 
@@ -33,16 +33,6 @@ fn settle(ranks: &mut [Rank; 2], mut done: impl FnMut(&mut [Rank; 2]) -> bool) {
         done(ranks)
     });
     assert!(settled, "gave up");
-}
-
-/// Connects an endpoint for offers, by making one and declining it.
-fn warm_up(ranks: &mut [Rank; 2]) {
-    // SAFETY: the data is static.
-    let offer = unsafe { ranks[0].transport.offer(1, &header(0), b"x".as_ptr(), 1) };
-    settle(ranks, |[sender, receiver]| {
-        receiver.seen.offers.drain(..).for_each(|(_, offer)| receiver.transport.decline(offer));
-        sender.transport.test(offer).is_some()
-    });
 }
 
 fn stages() -> impl Iterator<Item = (usize, usize)> {
@@ -78,19 +68,13 @@ fn a_rank_leaves_at_any_stage_of_connecting() {
 
 #[test]
 fn an_offer_is_cancelled_or_left_at_any_stage() {
+    if !can_break_off_offers() {
+        return;
+    }
     alone(&[("UCX_MEM_EVENTS", "n")], || {
-        let forced = Transport::new(&Config { rendezvous: Some(true), ..config(0) }).unwrap();
-        let first_offer_is_fragile = forced.warnings().iter().any(|line| line.contains("first offer"));
-        assert_eq!(first_offer_is_fragile, discover().unwrap().version.starts_with("1.13."));
-        if first_offer_is_fragile {
-            cannot_run("leaving during the first offer over TCP, which UCX 1.13 does not survive");
-        }
         let (data, mut buffer) = (pattern(0, 1 << 20), vec![0; 1 << 20]);
         for ((turns, stride), ending) in stages().flat_map(|stage| [0, 1, 2].map(|ending| (stage, ending))) {
             let mut ranks = pair();
-            if ending != 0 && first_offer_is_fragile {
-                warm_up(&mut ranks);
-            }
             // SAFETY: the data outlives the ranks.
             let offer = unsafe { ranks[0].transport.offer(1, &header(0), data.as_ptr(), data.len()) };
             take_turns(&mut ranks, turns, stride);

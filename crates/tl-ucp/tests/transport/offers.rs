@@ -39,7 +39,8 @@ fn many_offers_cross_at_once() {
         let mut received: Vec<_> = sizes.iter().map(|&len| vec![UNTOUCHED; len]).collect();
         let (peer, config) = (1 - rank, Config { rendezvous: Some(true), ..config(rank) });
         let mut rank = Rank::joined(&config, peer, link);
-        assert!(rank.transport.rendezvous_from(peer).is_some());
+        assert_eq!(rank.transport.rendezvous_from(peer).is_none(), is_ucx_1_13());
+        assert_eq!(rank.transport.warnings().iter().any(|line| line.contains("ZERO_COPY")), is_ucx_1_13());
         let mut transfers: Vec<_> =
             (0..sent.len()).map(|number| offer(&mut rank, peer, number, &sent[number])).collect();
         transfers.extend(sizes.iter().map(|_| fetch(&mut rank, &mut received)));
@@ -78,6 +79,9 @@ fn an_offer_ends_when_it_is_declined_or_its_receiver_closes() {
 
 #[test]
 fn a_sender_cancels_at_any_stage_while_the_receiver_is_stopped() {
+    if !can_break_off_offers() {
+        return;
+    }
     const UNSEEN: u8 = 0;
     const SEEN: u8 = 1;
     const FLOWING: u8 = 2;
@@ -127,6 +131,9 @@ fn a_sender_cancels_at_any_stage_while_the_receiver_is_stopped() {
 
 #[test]
 fn cancelling_one_offer_spares_the_others() {
+    if !can_break_off_offers() {
+        return;
+    }
     role(1, |link| {
         let mut buffers = [vec![0; 100_000], vec![0; 100_000]];
         let mut rank = Rank::joined(&config(1), 0, link);
@@ -177,6 +184,9 @@ fn nothing_is_written_after_a_fetch_was_cancelled() {
 
 #[test]
 fn transfers_in_both_directions_end_when_the_peer_is_killed() {
+    if !can_break_off_offers() {
+        return;
+    }
     role(1, |link| {
         let (data, mut buffers) = (pattern(0, HUGE), [vec![UNTOUCHED; HUGE]]);
         let mut rank = Rank::joined(&config(1), 0, link);
@@ -212,6 +222,9 @@ fn transfers_in_both_directions_end_when_the_peer_is_killed() {
 
 #[test]
 fn a_rank_can_be_dropped_in_the_middle_of_transfers() {
+    if !can_break_off_offers() {
+        return;
+    }
     fn abandon(rank: u64, link: &mut Link) {
         let (data, mut buffers) = (pattern(0, HUGE), [vec![UNTOUCHED; HUGE]]);
         let peer = 1 - rank;

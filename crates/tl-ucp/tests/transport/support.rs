@@ -331,3 +331,15 @@ impl Drop for Other {
 pub fn cannot_run(why: &str) {
     let _ = writeln!(std::io::stderr(), "\n*** NOT RUN: {}: {why} ***", thread::current().name().unwrap());
 }
+
+pub fn is_ucx_1_13() -> bool {
+    allhands_ucx_sys::load().unwrap().version.minor == 13
+}
+
+/// UCX 1.13 aborts if an offer over TCP is broken off while it connects, which is why the engine makes none there.
+pub fn can_break_off_offers() -> bool {
+    if is_ucx_1_13() {
+        cannot_run("breaking off offers over TCP, which needs a newer UCX than 1.13");
+    }
+    !is_ucx_1_13()
+}
