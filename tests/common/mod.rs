@@ -114,6 +114,11 @@ pub fn kibibytes(file: &str, field: &str) -> usize {
     line.trim().trim_end_matches(" kB").parse().unwrap()
 }
 
+/// The number in one of `scripts/soak`'s variables, or else the one for a short run.
+pub fn wanted(variable: &str, short: u64) -> u64 {
+    std::env::var(variable).map_or(short, |number| number.parse().unwrap())
+}
+
 /// Says that this test cannot run here, in a way that the test runner does not hide.
 pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();

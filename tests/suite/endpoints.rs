@@ -1,6 +1,6 @@
 //! When UCX's endpoints are made, where they are kept, and how they close.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allhands::{Barrier, Context, Sum, Team, Transport};
 
@@ -13,7 +13,7 @@ fn meet_in_files(name: &str, rank: usize, size: usize) {
     (0..size).for_each(|rank| drop(lookup(&format!("{name}-{rank}"))));
 }
 
-fn team_from_addresses(rank: usize, size: usize) -> Team {
+pub fn team_from_addresses(rank: usize, size: usize) -> Team {
     let context = Context::builder().without_oob().build().unwrap();
     publish(&format!("address-{rank}"), context.address());
     let addresses: Vec<_> = (0..size).map(|rank| lookup(&format!("address-{rank}"))).collect();
@@ -22,15 +22,22 @@ fn team_from_addresses(rank: usize, size: usize) -> Team {
 
 #[test]
 fn there_are_none_after_creation_and_few_after_a_barrier() {
-    for size in [8, 32] {
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;
+    for size in [8, 16, 32] {
         Job::new(size, Net::Tcp).run(|world| {
             assert_eq!(count(world, "endpoints"), 0);
+            let (open, exchanged) = (descriptors(), count(world, "oob_bytes"));
+            assert!(open < 40, "{open} descriptors are open among {size} ranks");
+            assert!((1..1024 * size as u64).contains(&exchanged), "{size} ranks exchanged {exchanged} bytes");
             meet_in_files("counted", world.rank(), size);
             world.barrier().unwrap();
             // In each round a rank may talk to one peer and hear from another.
             let endpoints = count(world, "endpoints");
             let algorithm = world.last_algorithm().unwrap();
             assert!((1..=2 * u64::from(size.ilog2())).contains(&endpoints), "{endpoints} after {algorithm}");
+            // Either end may connect, and a slow answer adds a connection that watches the peer.
+            assert!(descriptors() <= open + 8 + 4 * endpoints, "{} after {open}", descriptors());
+            assert_eq!(count(world, "oob_bytes"), exchanged);
             meet_in_files("counted-again", world.rank(), size);
         });
     }
@@ -83,6 +90,26 @@ fn without_a_channel_they_are_kept_by_hash_and_closed_by_force_at_once() {
             "{:?}",
             team.context().statistics()
         );
+    });
+}
+
+#[test]
+fn a_goodbye_does_not_overtake_what_the_service_worker_carries() {
+    let job = Job::new(2, Net::Tcp).env("ALLHANDS_SERVICE_WORKER", "on");
+    job.env("ALLHANDS_SERVICE_THROTTLE", 1_000_000).run_bare(|rank| {
+        for _ in 0..20 {
+            let context = Context::from_env().unwrap();
+            let world = context.world();
+            world.split(0, 0).unwrap();
+            world.barrier().unwrap();
+            // Rank 1 falls asleep, and so attends to both workers. Rank 0 stays awake, and so attends to one.
+            let start = Instant::now();
+            while rank == 0 && start.elapsed() < Duration::from_millis(5) {
+                context.statistics();
+            }
+            assert_eq!(world.split(0, 0).unwrap().size(), 2);
+            context.close().unwrap();
+        }
     });
 }
 
@@ -140,12 +167,16 @@ fn what_was_sent_just_before_closing_still_arrives() {
 }
 
 #[test]
-fn large_messages_can_go_by_rendezvous() {
-    Job::new(3, Net::Tcp).run_bare(|_| {
+fn large_messages_can_go_by_rendezvous_except_on_ucx_1_13() {
+    let is_refused = || allhands::discovery::discover().ucx.unwrap().version.starts_with("1.13.");
+    let outcome = Job::new(3, Net::Tcp).run_bare(|_| {
         let world = Context::builder().set("ZERO_COPY", "on").build().unwrap().world();
         Collective::ALL.into_iter().for_each(|collective| Case::new(collective, 300_007).check(&world));
-        assert!(count(&world, "ucx_rendezvous") > 0);
+        assert_eq!(count(&world, "ucx_rendezvous") == 0, is_refused());
     });
+    if let Some(outcome) = outcome {
+        assert_eq!(outcome.outputs[0].contains("ALLHANDS_ZERO_COPY=on has no effect"), is_refused());
+    }
 }
 
 #[test]

@@ -80,6 +80,7 @@ mod tests {
                 |((team, rank), kind, text)| Control::Revoke { team, failure: kind.of(rank, text) }
             ),
             any::<bool>().prop_map(|abrupt| Control::Goodbye { abrupt }),
+            any::<bool>().prop_map(|service| Control::Fence { service }),
             select(vec![Control::Farewell, Control::Rebuff]),
             (key(), accord()).prop_map(|(key, message)| Control::Accord { key, body: message.encode() }),
         ]

@@ -1,7 +1,8 @@
 //! The few lines that the library prints: through `tracing` if the application uses it, else to stderr.
 
 use std::fmt::Display;
-use std::io::Write;
+
+use crate::shared::contain;
 
 /// How much is printed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,6 +23,18 @@ impl Level {
         self.print(Self::Warn, &line);
     }
 
+    /// The same from within the engine. A subscriber may need a lock that a thread holds while it waits for
+    /// the engine, such as that of standard output, so it is called from a thread of its own.
+    #[cold]
+    pub(crate) fn warn_aside(self, line: impl Display) {
+        if self >= Self::Warn && tracing::dispatcher::has_been_set() {
+            let line = line.to_string();
+            drop(std::thread::Builder::new().spawn(move || self.warn(line)));
+        } else {
+            self.warn(line);
+        }
+    }
+
     /// Prints a note, if this level shows them.
     #[cold]
     pub fn info(self, line: impl Display) {
@@ -29,12 +42,18 @@ impl Level {
     }
 
     fn print(self, level: Self, line: &dyn Display) {
-        match level {
-            _ if self < level => {}
-            Self::Warn if tracing::dispatcher::has_been_set() => tracing::warn!(target: "allhands", "{line}"),
-            _ if tracing::dispatcher::has_been_set() => tracing::info!(target: "allhands", "{line}"),
-            // One write, so that the lines of several ranks do not mix. A closed stderr is no error of ours.
-            _ => drop(std::io::stderr().write_all(format!("allhands: {line}\n").as_bytes())),
+        if self < level {
+            return;
+        }
+        if tracing::dispatcher::has_been_set() {
+            contain(|| match level {
+                Self::Warn => tracing::warn!(target: "allhands", "{line}"),
+                _ => tracing::info!(target: "allhands", "{line}"),
+            });
+        } else {
+            // One write, so that the lines of several ranks do not mix, and past Rust's lock on the stream,
+            // which the application may hold. A closed stderr is no error of ours.
+            let _ = rustix::io::write(std::io::stderr(), format!("allhands: {line}\n").as_bytes());
         }
     }
 }

@@ -62,6 +62,7 @@ impl Team {
         let engine = &mut *guard;
         let slot = engine.teams.add(id, rank as Rank, Arc::clone(&roster), &engine.settings);
         engine.teams[slot].timeout = engine.teams[self.slot].timeout;
+        engine.catch_up(slot, self.slot);
         engine.preconnect(&roster);
         Ok(Self {
             shared: Arc::clone(&self.shared),
@@ -248,16 +249,31 @@ impl Team {
 
     /// The team of the ranks with this colour, ordered by key and then by rank. It starts at the call.
     pub fn split(&self, colour: Option<u64>, key: i64) -> impl Future<Output = Result<Option<Self>>> + Send {
-        let id = self.shared.enter().map(|mut engine| engine.teams[self.slot].child_id(digest(&"split")));
+        /// The split may succeed on other ranks alone. Those must not wait for this one in their new team.
+        struct Unborn<'a>(&'a Shared, Option<u64>);
+        impl Drop for Unborn<'_> {
+            fn drop(&mut self) {
+                if let Some(id) = self.1
+                    && let Ok(mut engine) = self.0.enter()
+                {
+                    let first = engine.settings.first_sequence;
+                    engine.teams.bury_unknown(id, first);
+                }
+            }
+        }
+
+        let split = self.shared.enter().map(|mut engine| engine.teams[self.slot].child_id(digest(&"split")));
+        let unborn = Unborn(&self.shared, split.ok().zip(colour).map(|recipe| digest(&recipe)));
         let all = self.exchange([u64::from(colour.is_some()), colour.unwrap_or(0), key as u64], None);
         async move {
+            let mut unborn = unborn;
             let all = all.await?;
-            let Some(colour) = colour else { return Ok(None) };
+            let (Some(colour), Some(id)) = (colour, unborn.1.take()) else { return Ok(None) };
             let mut ranks: Vec<usize> =
                 (0..self.size()).filter(|&rank| all[rank][..2] == [1, colour]).collect();
             ranks.sort_by_key(|&rank| all[rank][2] as i64);
             let (rank, roster) = self.select(&ranks)?;
-            self.adopt(digest(&(id?, colour)), rank, roster).map(Some)
+            self.adopt(id, rank, roster).map(Some)
         }
     }
 

@@ -46,6 +46,7 @@ const GOODBYE: u8 = 7;
 const FAREWELL: u8 = 8;
 const ACCORD: u8 = 9;
 const REBUFF: u8 = 10;
+const FENCE: u8 = 11;
 /// The kinds from this one up are the post's.
 pub(crate) const FIRST_LETTER: u8 = 32;
 
@@ -126,12 +127,23 @@ pub(crate) enum Control {
     Rebuff,
     /// A message of the team's agreement `key.seq`, from its rank `key.tag`.
     Accord { key: Key, body: Vec<u8> },
+    /// One of a pair, of which the other takes the other lane. What [vouches for data](Self::vouches_for_data)
+    /// behind the data lane's waits for the service lane's, and so for the set-up data ahead of that.
+    Fence { service: bool },
 }
 
 impl Control {
     /// Whether it must stay in order with the data.
     pub fn follows_data(&self) -> bool {
-        !matches!(self, Self::Probe { .. } | Self::Revoke { .. } | Self::Accord { .. })
+        !matches!(
+            self,
+            Self::Probe { .. } | Self::Revoke { .. } | Self::Accord { .. } | Self::Fence { service: true }
+        )
+    }
+
+    /// Whether its receiver concludes that data which has not come never will.
+    pub fn vouches_for_data(&self) -> bool {
+        matches!(self, Self::Status { .. } | Self::Goodbye { .. })
     }
 
     pub fn encode(&self) -> (RawHeader, &[u8]) {
@@ -154,6 +166,7 @@ impl Control {
             Self::Farewell => (FAREWELL, none, 0, &[]),
             Self::Rebuff => (REBUFF, none, 0, &[]),
             Self::Accord { key, body } => (ACCORD, *key, 0, body),
+            Self::Fence { service } => (FENCE, none, usize::from(*service), &[]),
         };
         (bytemuck::cast(Header { key, word: u64::from(kind) << 56 | value as u64, signature: 0 }), payload)
     }
@@ -179,6 +192,7 @@ impl Control {
             FAREWELL => Self::Farewell,
             REBUFF => Self::Rebuff,
             ACCORD => Self::Accord { key, body: payload.to_vec() },
+            FENCE => Self::Fence { service: value != 0 },
             _ => return None,
         })
     }

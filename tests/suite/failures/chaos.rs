@@ -11,6 +11,7 @@ use allhands::{Allreduce, Sum};
 use fastrand::Rng;
 
 use super::*;
+use crate::common::wanted;
 use crate::model::{Case, Collective, Form};
 
 const ROUNDS: usize = 16;
@@ -35,11 +36,6 @@ const STATES: [&str; 15] = [
     "barrier passed",
 ];
 const ANY_MOMENT: &str = "a random moment";
-
-/// The number in a variable, or else the one for a short run.
-pub fn wanted(variable: &str, short: u64) -> u64 {
-    std::env::var(variable).map_or(short, |number| number.parse().unwrap())
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Harm {

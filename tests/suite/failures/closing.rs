@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use allhands::{Context, Oob};
 
-use super::chaos::wanted;
 use super::*;
 use crate::assert_fails;
+use crate::common::wanted;
 
 /// A channel that never reports a failure, as an MPI library's would not.
 struct Deaf(Box<dyn Oob>);

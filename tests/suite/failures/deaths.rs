@@ -32,6 +32,27 @@ fn a_rank_that_dies_before_first_contact_is_named() {
 }
 
 #[test]
+fn a_death_is_named_without_an_out_of_band_channel_too() {
+    for net in [Net::Shm, Net::Tcp] {
+        for has_talked in [false, true] {
+            Job::new(3, net).dies(1).run_bare(|rank| {
+                let team = crate::endpoints::team_from_addresses(rank, 3);
+                if has_talked {
+                    team.allgather(&[rank], &mut [0; 3]).unwrap();
+                }
+                meet(&team, "ready");
+                if rank == 1 {
+                    die();
+                }
+                assert_lost(team.allreduce(&mut [1], Sum), 1);
+                team.context().close().unwrap();
+                assert_soon_after("death", 3 * PROMPTLY);
+            });
+        }
+    }
+}
+
+#[test]
 fn a_death_reaches_ranks_that_wait_for_others_and_spares_other_teams() {
     for net in Net::ALL {
         Job::new(6, net).dies(4).run(|world| {

@@ -1,4 +1,4 @@
-//! The line of a long wait, and the trace.
+//! The line of a long wait, the recent calls in errors, and the trace.
 
 use allhands::{Allreduce, Context, Sum};
 use serde_json::Value;
@@ -11,6 +11,7 @@ use crate::common::shared_file;
 fn a_long_wait_logs_one_line_that_says_for_whom() {
     for net in [Net::Shm, Net::Tcp] {
         let outcome = Job::new(2, net).rank_env(0, "ALLHANDS_LONG_WAIT", "700ms").run(|world| {
+            let _the_library_must_not_need_this = std::io::stderr().lock();
             world.allreduce(&mut [1u16; 3], Sum).unwrap();
             pause(1600 * world.rank() as u64);
             world.barrier().unwrap();
@@ -25,6 +26,27 @@ fn a_long_wait_logs_one_line_that_says_for_whom() {
         }
         assert!(agreement.contains("agree() on rank 0") && agreement.ends_with("for rank 1"), "{agreement}");
     }
+}
+
+#[test]
+fn mismatches_and_timeouts_quote_the_calls_before() {
+    const BEFORE: &str =
+        "it came after allreduce(3 x u8, sum), after allreduce(2 x u8, sum), after barrier())";
+    Job::new(2, Net::Shm).run(|world| {
+        let [differing, late] = [(); 2].map(|()| {
+            let team = world.duplicate().unwrap();
+            team.allreduce(&mut [0u8], Sum).unwrap();
+            team.barrier().unwrap();
+            (2..4).for_each(|length| team.allreduce(&mut vec![0u8; length], Sum).unwrap());
+            team
+        });
+        assert_fails!(differing.allreduce(&mut vec![0u8; 4 + world.rank()], Sum), Mismatch, BEFORE);
+        if world.rank() == 0 {
+            late.set_timeout(Some(Duration::from_millis(50)));
+            assert_fails!(late.barrier(), Timeout, BEFORE);
+        }
+        world.barrier().unwrap();
+    });
 }
 
 /// A traced context, and a way to read the spans in its file.

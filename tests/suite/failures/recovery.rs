@@ -168,6 +168,62 @@ fn a_stopped_rank_is_excluded_by_a_majority_and_stays_out() {
 }
 
 #[test]
+fn a_rank_that_was_excluded_before_it_made_the_team_stays_out() {
+    for net in Net::ALL {
+        Job::new(3, net).run(|world| {
+            world.set_timeout(Some(Duration::from_millis(400)));
+            if world.rank() == 2 {
+                lookup("closed-0");
+                lookup("closed-1");
+                return assert_fails!(world.duplicate().unwrap().shrink(), Excluded);
+            }
+            assert_works(&world.duplicate().unwrap().shrink().unwrap(), &[0, 1]);
+            world.context().close().unwrap();
+            stamp(&format!("closed-{}", world.rank()));
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_was_stopped_in_one_shrink_does_not_go_on_alone_after_the_next() {
+    for net in Net::ALL {
+        Job::new(3, net).run(|world| {
+            world.barrier().unwrap();
+            meet(world, "start");
+            world.set_timeout(Some(Duration::from_millis(400)));
+            if world.rank() == 2 {
+                strike_at(&["agreement accepted"], 1, stop);
+                return assert_fails!(world.shrink().and_then(|team| team.shrink()), Excluded);
+            }
+            assert_works(&world.shrink().unwrap().shrink().unwrap(), &[0, 1]);
+            world.context().close().unwrap();
+            stamp(&format!("closed-{}", world.rank()));
+            if world.rank() == 0 {
+                lookup("closed-1");
+                wake();
+            }
+        });
+    }
+}
+
+#[test]
+fn nobody_waits_for_a_rank_that_did_not_finish_a_split() {
+    for net in Net::ALL {
+        Job::new(3, net).run(|world| {
+            if world.rank() == 0 {
+                drop(world.split_async(0, 9));
+            } else {
+                let team = world.split(0, 0).unwrap();
+                let error = team.barrier().unwrap_err();
+                assert!(matches!(error, Error::PeerFailed { rank: 2, .. }), "{error}");
+                assert_works(&team.shrink().unwrap(), &[1, 2]);
+            }
+            assert!(world.agree(true).unwrap());
+        });
+    }
+}
+
+#[test]
 fn half_of_a_team_is_no_majority() {
     for net in [Net::Shm, Net::Tcp] {
         Job::new(2, net).run(|world| {

@@ -47,6 +47,16 @@ fn a_hundred_thousand_teams_leave_nothing_behind() {
 }
 
 #[test]
+fn teams_made_over_their_own_channels_leave_nothing_behind() {
+    Job::new(1, Net::Shm).run(|world| {
+        let (context, channel) = (world.context(), &mut allhands::Threads::group(1)[0]);
+        let mut cycle = |_| assert_eq!(context.team_from_oob(channel).unwrap().size(), 1);
+        (0..10_000).for_each(&mut cycle);
+        assert_flat(|| (0..200_000).for_each(cycle));
+    });
+}
+
+#[test]
 fn a_hundred_contexts_leave_nothing_behind() {
     for net in [Net::Shm, Net::Tcp] {
         Job::new(2, net).run_bare(|_| {
@@ -140,6 +150,8 @@ fn crowded_ranks_lose_no_time_slices_and_blocked_ones_are_idle() {
 fn ranks_that_wait_to_agree_or_to_close_are_idle() {
     Job::new(3, Net::Mixed).run(|world| {
         world.barrier().unwrap();
+        // A wake-up that is left over from something else.
+        thread::current().unpark();
         assert_idle(world, 1500, || assert!(world.agree(true).unwrap()));
         assert_idle(world, 2000, || world.context().close().unwrap());
     });

@@ -77,6 +77,11 @@ impl Message {
         matches!(bytes.first(), Some(&(HELLO | PREPARE | ACCEPT)))
     }
 
+    /// Whether these bytes tell an agreement's result.
+    pub fn is_decision(bytes: &[u8]) -> bool {
+        bytes.first() == Some(&DECIDED)
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let decision = |it: &Decision| [&it.flags.to_le_bytes()[..], &it.members.0].concat();
         let (kind, body) = match self {

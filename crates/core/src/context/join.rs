@@ -16,19 +16,29 @@ use crate::{Error, Result, Team};
 impl Context {
     /// The team of the contexts with these addresses, in this order. All of them call it alike.
     pub async fn team_from_addresses(&self, addresses: &[impl AsRef<[u8]> + Sync]) -> Result<Team> {
-        self.salted_team(addresses, 0).await
+        self.team_of(addresses, None).await
     }
 
-    /// The n-th calls with the same addresses and `salt` make the same team.
-    async fn salted_team(&self, addresses: &[impl AsRef<[u8]> + Sync], salt: u64) -> Result<Team> {
+    /// Calls with the same addresses and ticket make the same team. With no ticket, the n-th calls do.
+    async fn team_of(&self, addresses: &[impl AsRef<[u8]> + Sync], ticket: Option<&[u8]>) -> Result<Team> {
         let settings = &self.0.settings.values;
         let read =
             addresses.iter().enumerate().map(|(rank, address)| Card::read(address.as_ref(), rank, settings));
         let (cards, reaches): (Vec<Card>, Vec<&[u8]>) = read.collect::<Result<_>>()?;
+        let (rank, roster) = match self.0.has_oob {
+            true => self.world().select(&self.world_ranks(&cards)?)?,
+            false => self.join(&cards, &reaches)?,
+        };
+        // Each member may have a world of its own, so the id comes from the list alone.
+        let recipe = digest(&(cards.iter().map(|card| card.id).collect::<Vec<_>>(), ticket));
+        let count = match ticket {
+            Some(_) => 0,
+            None => self.0.shared.enter()?.teams[self.0.world.0].count_child(recipe),
+        };
+        let team = self.world().adopt(digest(&(recipe, count)), rank, roster)?;
         if self.0.has_oob {
-            return self.world().subset(&self.world_ranks(&cards)?, salt);
+            return Ok(team);
         }
-        let team = self.join(&cards, &reaches, salt)?;
         // Until all have attached, a rank that ended would take its messages with it.
         team.exchange(0u8, Some(settings.bootstrap_timeout)).await?;
         Ok(team)
@@ -50,7 +60,7 @@ impl Context {
         let parts = meeting.allgather_unequal([&ticket[..], &self.0.address].concat()).await?;
         let (tickets, addresses): (Vec<_>, Vec<_>) =
             parts.iter().map(|part| part.split_at(ticket.len())).unzip();
-        self.salted_team(&addresses, digest(&tickets[0])).await
+        self.team_of(&addresses, Some(tickets[0])).await
     }
 
     fn world_ranks(&self, cards: &[Card]) -> Result<Vec<usize>> {
@@ -63,7 +73,8 @@ impl Context {
         cards.iter().enumerate().map(find).collect()
     }
 
-    fn join(&self, cards: &[Card], reaches: &[&[u8]], salt: u64) -> Result<Team> {
+    /// Finds the way to each of these contexts. Returns this rank's place among them, and their roster.
+    fn join(&self, cards: &[Card], reaches: &[&[u8]]) -> Result<(usize, Arc<Roster>)> {
         let settings = &self.0.settings.values;
         let (own, _) = Card::read(&self.0.address, 0, settings)?;
         let ids: Vec<u64> = cards.iter().map(|card| card.id).collect();
@@ -97,10 +108,6 @@ impl Context {
             }
             engine.io.peers[peer].credit += card.window as isize;
         }
-        // Each member has a world of its own here, so the id comes from the list alone.
-        let recipe = digest(&(&ids, salt));
-        let id = digest(&(recipe, engine.teams[self.0.world.0].count_child(recipe)));
-        drop(engine);
-        self.world().adopt(id, rank, Arc::new(Roster::new(settings, cards, &peers, true)))
+        Ok((rank, Arc::new(Roster::new(settings, cards, &peers, true))))
     }
 }

@@ -8,7 +8,7 @@ use allhands_algorithms::Rank;
 use super::Engine;
 use super::peers::{Gone, PeerId, Route};
 use super::run::Fault;
-use super::teams::{Suspicion, TeamSlot, TeamState, is_posted};
+use super::teams::{Suspicion, TeamSlot, TeamState, UNKNOWN_RANK, is_posted};
 use crate::call::Call;
 use crate::consensus::Standing;
 use crate::error::{Failure, FailureKind};
@@ -94,6 +94,13 @@ impl Engine {
             }
             Control::Revoke { team, failure } => {
                 match (self.teams.find(team), self.teams.tombstones.get_mut(&team)) {
+                    (Some(slot), _) if failure.rank == UNKNOWN_RANK => {
+                        if let Some(rank) = self.teams[slot].rank_of(from) {
+                            let text =
+                                format!("rank {rank} failed or gave up in the split that made the team");
+                            self.revoke(slot, FailureKind::Peer.of(rank, text));
+                        }
+                    }
                     (Some(slot), _) => self.revoke(slot, failure),
                     (None, Some(tombstone)) if tombstone.failure.is_none() => {
                         let failure = Rc::clone(tombstone.failure.insert(Rc::new(failure)));
@@ -113,7 +120,7 @@ impl Engine {
                 self.io.peers[from].gone = Some(Gone::closed(silent || abrupt));
             }
             Control::Farewell => self.io.peers[from].farewell = true,
-            Control::Credit(_) | Control::Ask(_) | Control::Grant(_) => {}
+            Control::Credit(_) | Control::Ask(_) | Control::Grant(_) | Control::Fence { .. } => {}
         }
     }
 

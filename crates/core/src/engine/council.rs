@@ -10,7 +10,7 @@ use allhands_tl_ucp::Fate;
 use hashbrown::HashMap;
 
 use super::peers::{PeerId, Route};
-use super::teams::{TeamSlot, TeamState};
+use super::teams::{TeamSlot, TeamState, UNKNOWN_RANK};
 use super::{Engine, Notify};
 use crate::call::{Call, digest};
 use crate::consensus::{Consensus, Decision, MOST_RANKS, Message, Outcome, RankSet, Standing};
@@ -21,6 +21,8 @@ use crate::{Error, Result};
 
 /// The longest time between repetitions of a request.
 const REPEAT_EVERY: Duration = Duration::from_millis(200);
+/// How many decisions are kept for teams that do not exist here yet.
+const EARLY_DECISIONS: usize = 256;
 
 /// Why ranks agree. Each purpose has a bit above the application's flags, so their AND shows a mismatch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +59,8 @@ pub(super) struct Claims {
     last: Claim,
     open: HashMap<Claim, Option<Waker>>,
     settled: HashMap<Claim, Result<Verdict>>,
+    /// What others have decided without this rank, in teams that it has yet to make.
+    early: VecDeque<(PeerId, Key, Vec<u8>)>,
 }
 
 /// What a team's past agreements leave behind.
@@ -83,7 +87,7 @@ impl Minutes {
 #[derive(Default)]
 pub(super) struct Council {
     pub minutes: Minutes,
-    /// The longest that this rank's engine has stood still since the last agreement.
+    /// The longest that this rank's engine has stood still since the last agreement began.
     pub absence: Duration,
     /// The agreements that the application has asked for. The first is the one that runs.
     agenda: VecDeque<(Claim, Purpose, u32)>,
@@ -94,6 +98,8 @@ struct Sitting {
     consensus: Consensus,
     /// Since when each awaited rank has been silent.
     silences: HashMap<Rank, Instant>,
+    /// The longest that this rank's engine has stood still in it. The others may have gone on to the next.
+    absence: Duration,
     began: Instant,
     repeated: Instant,
     logged: bool,
@@ -107,7 +113,10 @@ impl Council {
     /// This rank has stood still, so it is no fault of the others that it has not heard them.
     pub fn note_absence(&mut self, absence: Duration) {
         self.absence = self.absence.max(absence);
-        self.sitting.iter_mut().for_each(|sitting| sitting.silences.clear());
+        if let Some(sitting) = &mut self.sitting {
+            sitting.absence = sitting.absence.max(absence);
+            sitting.silences.clear();
+        }
     }
 }
 
@@ -187,14 +196,14 @@ impl Engine {
             return Poll::Ready(result);
         }
         let stale = claims.open.insert(claim, waker.cloned()).flatten();
-        stale.into_iter().for_each(|waker| self.deferred.push(Notify::Drop(Some(Box::new(waker)))));
+        stale.into_iter().for_each(|waker| self.deferred.discard(waker));
         Poll::Pending
     }
 
     /// Spends the claim. The agreement runs on, and a team that it makes counts as dropped here.
     pub fn waive(&mut self, slot: TeamSlot, claim: Claim) {
         let stale = self.teams.claims.open.remove(&claim).flatten();
-        stale.into_iter().for_each(|waker| self.deferred.push(Notify::Drop(Some(Box::new(waker)))));
+        stale.into_iter().for_each(|waker| self.deferred.discard(waker));
         if let Some(Ok(verdict)) = self.teams.claims.settled.remove(&claim) {
             self.forgo(slot, &verdict);
         }
@@ -253,8 +262,14 @@ impl Engine {
             _ => Consensus::new(team.rank, size, &RankSet::of(size, |_| true), flags),
         };
         let now = Instant::now();
-        let sitting =
-            Sitting { consensus, silences: HashMap::new(), began: now, repeated: now, logged: false };
+        let sitting = Sitting {
+            consensus,
+            silences: HashMap::new(),
+            absence: Duration::ZERO,
+            began: now,
+            repeated: now,
+            logged: false,
+        };
         team.council.sitting = Some(Box::new(sitting));
         self.judge_members(slot);
     }
@@ -265,7 +280,7 @@ impl Engine {
             !matches!(&outcome, Outcome::Member(it) if it.members.len() == team.members.len());
         let council = &mut team.council;
         council.minutes = Minutes { count: council.minutes.count.wrapping_add(1), last: Some(outcome) };
-        (council.sitting, council.absence) = (None, Duration::ZERO);
+        council.absence = council.sitting.take().map_or(Duration::ZERO, |sitting| sitting.absence);
         if let Some(failure) = team.banishment() {
             self.revoke(slot, failure);
         }
@@ -294,7 +309,7 @@ impl Engine {
         let (minutes, rank) = match (slot, self.teams.tombstones.get(&key.team)) {
             (Some(slot), _) => (&self.teams[slot].council.minutes, self.teams[slot].rank),
             (None, Some(tombstone)) => (&tombstone.minutes, tombstone.rank),
-            (None, None) => return,
+            (None, None) => return self.keep_if_decision(from, key, body),
         };
         let current = key.seq == minutes.count && matches!(minutes.last, None | Some(Outcome::Member(_)));
         let answer = minutes.answer(key.seq, slot.is_none()).filter(|_| Message::is_request(body));
@@ -305,7 +320,8 @@ impl Engine {
         }
         let Some(slot) = slot else { return };
         let team = &mut self.teams[slot];
-        let member = team.members.get(key.tag as usize) == Some(&from);
+        let sender = if key.tag == UNKNOWN_RANK { team.rank_of(from).unwrap_or(key.tag) } else { key.tag };
+        let member = team.members.get(sender as usize) == Some(&from);
         let Some(message) = Message::decode(body, team.members.len()).filter(|_| member) else { return };
         // The others may make a team with this rank in it, and must not wait for it there.
         let left_out = match &message {
@@ -314,8 +330,8 @@ impl Engine {
         };
         match (&mut team.council.sitting, message) {
             (Some(sitting), message) if current => {
-                sitting.silences.remove(&key.tag);
-                sitting.consensus.receive(key.tag, message);
+                sitting.silences.remove(&sender);
+                sitting.consensus.receive(sender, message);
             }
             (None, Message::Decided(decision)) if current => self.minute(slot, Outcome::Excluded(decision)),
             _ => {}
@@ -327,6 +343,24 @@ impl Engine {
             && !matches!(minutes.last, Some(Outcome::Member(_)))
         {
             self.teams.bury_unborn(shrunk_id(key.team, key.seq), rank as Rank, self.settings.first_sequence);
+        }
+    }
+
+    fn keep_if_decision(&mut self, from: PeerId, key: Key, body: &[u8]) {
+        let early = &mut self.teams.claims.early;
+        if Message::is_decision(body) && early.iter().all(|(_, known, _)| known.team != key.team) {
+            early.truncate(EARLY_DECISIONS - 1);
+            early.push_front((from, key, body.to_vec()));
+        }
+    }
+
+    /// Has a new team learn what may have happened in it while this rank was late or away.
+    pub fn catch_up(&mut self, slot: TeamSlot, parent: TeamSlot) {
+        self.teams[slot].council.absence = self.teams[parent].council.absence;
+        let (id, early) = (self.teams[slot].id, &mut self.teams.claims.early);
+        let position = early.iter().position(|(_, key, _)| key.team == id);
+        if let Some((from, key, body)) = position.and_then(|position| early.remove(position)) {
+            self.hear_accord(from, key, &body);
         }
     }
 
@@ -379,7 +413,7 @@ impl Engine {
         {
             let ranks = super::watch::listed(awaited.iter().map(|rank| format!("rank {rank}")));
             let subject = team.subject(purpose.call(), None);
-            self.settings.log.warn(format_args!("{subject} has waited {waited:.1?} for {ranks}"));
+            self.settings.log.warn_aside(format_args!("{subject} has waited {waited:.1?} for {ranks}"));
         }
         self.proceed(slot);
     }

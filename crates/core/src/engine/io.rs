@@ -85,6 +85,7 @@ pub(crate) struct Io {
     pub counts: Statistics,
     /// Whether the transports have been released, though routes still name them.
     pub(super) is_shut: bool,
+    pub(super) has_service_lane: bool,
     pub(super) single_copy_from: usize,
     /// Set when a task gets anything done.
     pub(super) moved: bool,
@@ -105,6 +106,7 @@ impl Io {
             local: Vec::new(),
             counts: Statistics::default(),
             is_shut: false,
+            has_service_lane: settings.service_worker,
             single_copy_from: if settings.single_copy {
                 settings.single_copy_from.max(1)
             } else {

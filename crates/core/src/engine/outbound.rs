@@ -176,8 +176,10 @@ impl Outbound {
     }
 
     fn send_over_ucp(&self, io: &mut Io, job: &Job, key: u64, piece: &[u8]) -> bool {
-        let lane = if job.plan.is_setup() { Lane::Service } else { Lane::Data };
+        let aside = io.has_service_lane && job.plan.is_setup();
+        let lane = if aside { Lane::Service } else { Lane::Data };
         io.peers[self.peer].contacted = true;
+        io.peers[self.peer].unfenced |= aside;
         let sent = matches!(io.ucp().send(key, lane, &self.header(job), piece), Sent::Done);
         io.counts.ucp_messages += u64::from(sent);
         sent

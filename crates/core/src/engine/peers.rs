@@ -70,6 +70,10 @@ pub(crate) struct Peer {
     /// Control messages that the transport has had no room for yet.
     pub(super) outbox: VecDeque<Control>,
     pub(super) obstructed: bool,
+    /// Whether we have sent it data on the service lane since the last [`Control::Fence`].
+    pub(super) unfenced: bool,
+    /// How many of its fences have come on the data lane alone, and the messages that wait behind them.
+    fenced: (i32, Vec<Control>),
 }
 
 pub(crate) struct Peers {
@@ -146,6 +150,8 @@ impl Peers {
                 asked: Vec::new(),
                 outbox: VecDeque::new(),
                 obstructed: false,
+                unfenced: false,
+                fenced: (0, Vec::new()),
             });
             self.table.len() as PeerId - 1
         })
@@ -171,6 +177,9 @@ impl Peers {
         }
         if peer.outbox.is_empty() {
             self.writing.push(to);
+        }
+        if control.vouches_for_data() && std::mem::take(&mut peer.unfenced) {
+            peer.outbox.extend([true, false].map(|service| Control::Fence { service }));
         }
         peer.outbox.push_back(control);
     }
@@ -237,6 +246,14 @@ impl Peers {
             Some(Control::Grant(key)) => {
                 peer.asked.iter_mut().filter(|it| it.0 == key).for_each(|it| it.1 = true)
             }
+            Some(Control::Fence { service }) => {
+                let (open, held) = &mut peer.fenced;
+                *open = open.saturating_add(if service { -1 } else { 1 });
+                if *open <= 0 {
+                    self.inbox.extend(held.drain(..).map(|control| (from, control)));
+                }
+            }
+            Some(control) if peer.fenced.0 > 0 && control.vouches_for_data() => peer.fenced.1.push(control),
             Some(control) => self.inbox.push_back((from, control)),
             None => {}
         }

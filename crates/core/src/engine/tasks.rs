@@ -54,6 +54,11 @@ impl Deferred {
         self.0.push((notify, true));
     }
 
+    /// Drops a waker without waking it.
+    pub(super) fn discard(&mut self, waker: Waker) {
+        self.0.push((Notify::Wake(waker), false));
+    }
+
     #[cold]
     pub fn run(self) {
         for entry in self.0 {
@@ -208,9 +213,9 @@ impl Tasks {
     /// Says what happens at the task's end, which may have come already.
     pub(super) fn notify(&mut self, Ticket(index): Ticket, notify: Notify, deferred: &mut Deferred) {
         self.sleepers += usize::from(matches!(notify, Notify::Wake(_)));
-        if let stale @ Notify::Wake(_) = std::mem::replace(&mut self.table[index].notify, notify) {
+        if let Notify::Wake(stale) = std::mem::replace(&mut self.table[index].notify, notify) {
             self.sleepers -= 1;
-            deferred.0.push((stale, false));
+            deferred.discard(stale);
         }
         if self.table[index].ended {
             self.announce(index, deferred);

@@ -22,6 +22,8 @@ use crate::wire::Key;
 const HISTORY: usize = 64;
 /// How many retired teams are remembered, to answer ranks that still wait on them.
 const TOMBSTONES: usize = 4096;
+/// What a rank calls itself in a team that it never made, and whose order it never learnt. Members know better.
+pub(super) const UNKNOWN_RANK: Rank = Rank::MAX;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TeamSlot(usize);
@@ -261,6 +263,11 @@ impl Teams {
     pub(super) fn bury_unborn(&mut self, id: u64, rank: Rank, next_seq: u32) {
         let (minutes, failure) = (Minutes::default(), Some(Rc::new(Failure::dropped_by(rank))));
         self.bury(id, Tombstone { next_seq, rank, failure, minutes, calls: 0, latest: None });
+    }
+
+    /// The same, if this rank does not know its place there.
+    pub fn bury_unknown(&mut self, id: u64, next_seq: u32) {
+        self.bury_unborn(id, UNKNOWN_RANK, next_seq);
     }
 
     fn bury(&mut self, id: u64, tombstone: Tombstone) {

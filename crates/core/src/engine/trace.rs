@@ -194,7 +194,7 @@ impl Engine {
         if let Err(cause) = trace.write() {
             self.settings
                 .log
-                .warn(format_args!("the trace {} was not written: {cause}", trace.path.display()));
+                .warn_aside(format_args!("the trace {} was not written: {cause}", trace.path.display()));
         }
         trace.written = Some(Instant::now());
     }

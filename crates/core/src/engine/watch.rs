@@ -233,9 +233,10 @@ impl Engine {
             && !std::mem::replace(&mut task.watch.logged, true)
         {
             let subject = team.subject(call, Some(key.seq));
-            self.settings
-                .log
-                .warn(format_args!("{subject} has waited {stood:.1?} for {}", self.awaited_ranks(index)));
+            self.settings.log.warn_aside(format_args!(
+                "{subject} has waited {stood:.1?} for {}",
+                self.awaited_ranks(index)
+            ));
             self.write_trace_in_trouble();
         }
         None

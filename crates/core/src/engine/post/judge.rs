@@ -148,7 +148,7 @@ impl Engine {
                 && !std::mem::replace(&mut record.logged, true)
             {
                 let subject = team.subject(summary, None);
-                self.settings.log.warn(format_args!("{subject} has waited {stood:.1?} for {}", whom()));
+                self.settings.log.warn_aside(format_args!("{subject} has waited {stood:.1?} for {}", whom()));
             }
             if let Some((_, limit)) = record.deadline.filter(|(at, _)| now >= *at) {
                 let text = format!(
