@@ -23,7 +23,7 @@ lint:
 	scripts/lint
 
 interop: build
-	scripts/interop
+	scripts/interop $(FLAGS)
 
 soak:
 	scripts/soak

@@ -11,7 +11,7 @@ use allhands::{
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::assert_fails;
-use crate::common::{Job, Net, count, lookup, publish};
+use crate::common::{Job, Net, count, lookup, publish, wanted};
 use crate::messages::{SIZES, die, neighbours, pattern};
 
 const NETS: [Net; 2] = [Net::Shm, Net::Tcp];
@@ -339,7 +339,7 @@ fn a_onesided_alltoall_ends_with_all_data_visible_and_rounds_never_mix() {
         Job::new(3, net).env("ALLHANDS_TUNE", "alltoall,alltoallv:@onesided").run(|world| {
             let rank = world.rank();
             let window = world.window::<u32>(3 << 18).unwrap();
-            for (block, rounds) in [(0, 2), (1, 300), (1 << 18, 15)] {
+            for (block, rounds) in [(0, 2), (1, 300), (1 << 18, wanted("SOAK_ROUNDS", 15) as usize)] {
                 let mut step = world.prepare(WindowAlltoall::new(vec![0; 3 * block], &window)).unwrap();
                 for round in 0..rounds {
                     let value = |from, to| (100 * round + 10 * from + to) as u32;

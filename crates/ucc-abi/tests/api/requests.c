@@ -4,6 +4,8 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
+#include <time.h>
+#include <unistd.h>
 
 CASE(persistent_requests_run_again) {
     int value;
@@ -114,6 +116,23 @@ CASE(a_timeout_ends_a_call_that_a_rank_never_makes) {
     meet();
 }
 
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+/* The harness then destroys the context, although its OOB can no longer complete. */
+CASE(a_death_fails_this_call_and_the_next) {
+    int value = 1;
+    open_world();
+    meet();
+    if (rank == 1) _exit(0);
+    double death = seconds();
+    for (int i = 0; i < 2; i++) EXPECT(run(sum_in_place(&value, 1), world) == UCC_ERR_NO_MESSAGE);
+    EXPECT(seconds() - death < 1);
+}
+
 CASE(a_running_request_cannot_be_posted_or_freed) {
     open_world();
     if (rank == 0) {
@@ -144,6 +163,27 @@ CASE(threads_share_a_context) {
     for (int i = 0; i < THREADS; i++) open_world(), teams[i] = world, world = NULL;
     for (int i = 0; i < THREADS; i++) EXPECT(!pthread_create(&threads[i], NULL, add_up, teams[i]));
     for (int i = 0; i < THREADS; i++) EXPECT(!pthread_join(threads[i], NULL)), OK(ucc_team_destroy(teams[i]));
+}
+
+static void *gather_tagged(void *tag) {
+    int count = (long)tag == 1 ? 2 : 10, mine[10], all[10 * MAX_RANKS];
+    for (int round = 0; round < 100; round++) {
+        ucc_coll_args_t args = args_for(UCC_COLL_TYPE_ALLGATHER);
+        args.mask = UCC_COLL_ARGS_FIELD_TAG, args.tag = (long)tag;
+        args.src.info = ints(mine, count), args.dst.info = ints(all, count * size);
+        for (int i = 0; i < count; i++) mine[i] = round + rank * count + i;
+        OK(run(args, world));
+        for (int i = 0; i < count * size; i++) EXPECT(all[i] == round + i);
+    }
+    return NULL;
+}
+
+CASE(threads_share_a_team_by_their_tags) {
+    pthread_t threads[2];
+    open_context(UCC_THREAD_MULTIPLE, true);
+    open_world();
+    for (long i = 0; i < 2; i++) EXPECT(!pthread_create(&threads[i], NULL, gather_tagged, (void *)(1 + (i + rank) % 2)));
+    for (int i = 0; i < 2; i++) EXPECT(!pthread_join(threads[i], NULL));
 }
 
 CASE(bad_arguments_are_refused_before_any_transfer) {
