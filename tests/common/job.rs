@@ -167,6 +167,8 @@ impl Job {
                 command.env_remove(name);
             }
         }
+        // By default this depends on the processor, and tests must cover the same ways on all.
+        command.env("ALLHANDS_SINGLE_COPY", "on");
         command.env("UCX_NET_DEVICES", "lo").env("HARNESS_RANK", rank.to_string());
         if !self.mpirun {
             command.envs(rank_variables(server, rank, self.size));

@@ -36,8 +36,8 @@ fn exercise(world: &Team, input: &mut [u32], output: &mut [u32], len: usize) {
 
 #[test]
 fn unaligned_buffers_are_right_at_the_edges_of_every_tier() {
-    for size in [2, 3] {
-        Job::new(size, Net::Shm).run(|world| {
+    for (size, single_copy) in [(2, "on"), (2, "off"), (3, "on"), (3, "off")] {
+        Job::new(size, Net::Shm).env("ALLHANDS_SINGLE_COPY", single_copy).run(|world| {
             let edges = [24, 1024, 8192, 16_384, 32_768, 65_536, 1 << 20];
             let room = ((1 << 20) + 1) * world.size() + 3;
             let (mut input, mut output) = (vec![0; room], vec![0; room]);
@@ -46,6 +46,15 @@ fn unaligned_buffers_are_right_at_the_edges_of_every_tier() {
             }
         });
     }
+}
+
+#[test]
+fn by_default_the_kernel_copies_except_on_amd_processors() {
+    Job::new(2, Net::Shm).env("ALLHANDS_SINGLE_COPY", "").run(|world| {
+        exercise(world, &mut vec![0; 1 << 19], &mut vec![0; 1 << 19], 1 << 18);
+        let is_amd = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("AuthenticAMD");
+        assert_eq!(count(world, "single_copies") == 0, is_amd);
+    });
 }
 
 #[test]

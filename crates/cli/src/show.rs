@@ -50,8 +50,8 @@ pub fn counted(count: usize, noun: &str) -> String {
 pub fn transport(team: &Team, peer: usize) -> allhands::Result<String> {
     Ok(match team.transport(peer)? {
         Transport::Myself => "self".into(),
-        Transport::SharedMemory { single_copy: true, .. } => "shared memory".into(),
-        Transport::SharedMemory { .. } => "shared memory without single copy".into(),
+        Transport::SharedMemory { single_copy: true, .. } => "shared memory with single copy".into(),
+        Transport::SharedMemory { .. } => "shared memory".into(),
         Transport::Ucx { lanes: Some(lanes), .. } => format!("UCX {lanes}"),
         _ => "UCX".into(),
     })

@@ -22,7 +22,7 @@ const READ_ELSEWHERE: &[&str] =
 pub(crate) struct Values {
     pub file: Option<String>,
     pub shm: bool,
-    pub single_copy: bool,
+    pub single_copy: Option<bool>,
     pub single_copy_from: usize,
     pub node_id: Option<String>,
     pub transports: Option<String>,
@@ -73,7 +73,7 @@ macro_rules! settings {
 settings! {
     "FILE" = "", file: optional, "A settings file or tuning table to load";
     "SHM" = "on", shm: switch, "Use shared memory between ranks of one host";
-    "SINGLE_COPY" = "on", single_copy: switch, "Let the kernel copy large messages between processes";
+    "SINGLE_COPY" = "auto", single_copy: automatic, "Let the kernel copy large messages; auto: except on AMD processors";
     "SINGLE_COPY_FROM" = "64 KiB", single_copy_from: size, "The smallest message that is copied so";
     "NODE_ID" = "", node_id: optional, "Ranks with different values count as different hosts";
     "TRANSPORTS" = "", transports: list, "UCX transports, as in UCX_TLS";
@@ -103,6 +103,11 @@ settings! {
 pub(crate) const AGREED: usize = 6;
 
 impl Values {
+    /// Whether the kernel is to copy large messages. Threads need longer pieces than chunks are.
+    pub fn wants_single_copy(&self) -> bool {
+        self.single_copy.unwrap_or_else(|| self.threads > 1 || !crate::host::stages_faster())
+    }
+
     /// The settings that all ranks must agree on: each one's name, and a digest of its value.
     pub fn agreed(&self) -> [(&'static str, u32); AGREED] {
         [

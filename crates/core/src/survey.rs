@@ -35,8 +35,15 @@ impl Survey {
         };
         let single_copy = match readable {
             _ if shared_memory.is_err() => Err(Error::unsupported("it needs shared memory")),
-            _ if !settings.values.single_copy => Err(Error::unsupported("ALLHANDS_SINGLE_COPY is off")),
-            Ok(true) => check_tracing(),
+            _ if settings.values.single_copy == Some(false) => {
+                Err(Error::unsupported("ALLHANDS_SINGLE_COPY is off"))
+            }
+            Ok(true) => check_tracing().and_then(|()| match settings.values.wants_single_copy() {
+                true => Ok(()),
+                false => Err(Error::unsupported(
+                    "it would work, but is slower on this processor; ALLHANDS_SINGLE_COPY=on uses it",
+                )),
+            }),
             _ => Err(Error::transport(
                 "the kernel refuses process_vm_readv, as a seccomp filter makes it do; in a container, add the \
                  capability SYS_PTRACE",

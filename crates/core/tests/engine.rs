@@ -8,7 +8,7 @@ use allhands_core::wait::block_on;
 use allhands_core::{Collective, Context, Datatype, Error, Op, Operation, Reduction, Settings, Team};
 
 const WAYS: &[&[(&str, &str)]] = &[
-    &[],
+    &[("SINGLE_COPY", "on")],
     &[("SINGLE_COPY", "off"), ("WINDOW", "4k")],
     &[("SHM", "off")],
     &[("SHM", "off"), ("WINDOW", "4k"), ("SERVICE_WORKER", "on")],

@@ -86,11 +86,16 @@ pub(super) fn radix(algorithm: Algorithm) -> u32 {
 /// Selection then shortens segments that would need too much scratch.
 pub(super) fn pipeline(algorithm: Algorithm, shape: &Shape, topology: &Topology) -> (usize, u32) {
     let n = topology.size() as usize;
+    let is_staged = topology.hosts() == 1 && !topology.has_single_copy();
     match (shape.collective, algorithm) {
         // Pieces that stay in the cache from the reduction to the allgather.
         (Allreduce, FlatSra) if topology.hosts() == 1 => (64 * KIB * n, 1),
         (ReduceScatter, Flat) if topology.hosts() == 1 => (64 * KIB, 1),
         (Allgather, Flat) if topology.hosts() == 1 && n > 2 => (128 * KIB, 1),
+        // The kernel copies best in one go, but chunks should be read while they are in the cache.
+        (Allgather, Flat) if is_staged && n == 2 => (32 * KIB, 1),
+        (Alltoall, Flat) if is_staged && n > 1 => (64 * KIB, 1),
+        (Bcast, Flat) if topology.hosts() == 1 && topology.is_crowded() && n > 2 => (128 * KIB, 1),
         // Sockets then hold no more than the cache does.
         (Alltoall, Pairwise) if topology.is_crowded() => (256 * KIB, 1),
         (Allreduce | Reduce, FlatSra) => (256 * KIB * n, 2),

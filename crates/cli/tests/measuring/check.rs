@@ -8,7 +8,7 @@ fn it_reports_the_transport_between_each_pair() {
     let report = json("ALLHANDS_SINGLE_COPY=off allhands check -n 4 --nodes 2 --json", 0);
     assert_eq!(report["passed"], true);
     assert_eq!(report["tests"].as_array().unwrap().len(), 19);
-    let near = "shared memory without single copy";
+    let near = "shared memory";
     assert_eq!(report["ranks"][0]["peers"], json!({ near: [1], "UCX tcp/lo": [2, 3] }));
     assert_eq!(report["ranks"][3]["peers"], json!({ near: [2], "UCX tcp/lo": [0, 1] }));
 }

@@ -44,7 +44,7 @@ impl Card {
             intended_host: shared(cores.machine),
             shm: shm.unwrap_or_default(),
             cores,
-            single_copy: settings.single_copy.into(),
+            single_copy: settings.wants_single_copy().into(),
             agreed: settings.agreed().map(|(_, digest)| digest),
             ..Self::zeroed()
         }

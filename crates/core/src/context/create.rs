@@ -120,7 +120,7 @@ impl Open {
         };
         let wanted = has_peers && settings.shm && transports_allow_shm(settings);
         let (shm, presence) = wanted
-            .then(|| shm::Transport::new(id, settings.single_copy).inspect_err(without).ok())
+            .then(|| shm::Transport::new(id, settings.wants_single_copy()).inspect_err(without).ok())
             .flatten()
             .unzip();
         let address = shm.as_ref().map(shm::Transport::address);

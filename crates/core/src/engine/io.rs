@@ -107,7 +107,7 @@ impl Io {
             counts: Statistics::default(),
             is_shut: false,
             has_service_lane: settings.service_worker,
-            single_copy_from: if settings.single_copy {
+            single_copy_from: if settings.wants_single_copy() {
                 settings.single_copy_from.max(1)
             } else {
                 usize::MAX
