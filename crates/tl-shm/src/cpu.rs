@@ -29,19 +29,29 @@ pub unsafe fn copy(from: *const u8, into: *mut u8, len: usize) {
     }
 }
 
-/// Asks for these bytes' cache lines, to be written soon. It does not wait for them.
-#[inline(always)]
-pub(crate) fn claim(start: *const u8, len: usize) {
-    for line in (0..len).step_by(64).map(|offset| start.wrapping_add(offset)) {
-        // SAFETY: a prefetch changes nothing that a program can see, and never faults.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+/// Defines a function that asks for some bytes' cache lines, by an instruction for each processor.
+macro_rules! prefetch {
+    ($(#[$about:meta])* $name:ident, $x86:literal, $arm:literal) => {
+        $(#[$about])*
+        #[inline(always)]
+        pub(crate) fn $name(start: *const u8, len: usize) {
+            for line in (0..len).step_by(64).map(|offset| start.wrapping_add(offset)) {
+                // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+                #[cfg(target_arch = "x86_64")]
+                unsafe { std::arch::asm!($x86, in(reg) line, options(nostack, readonly, preserves_flags)) };
+                // SAFETY: as above.
+                #[cfg(target_arch = "aarch64")]
+                unsafe { std::arch::asm!($arm, in(reg) line, options(nostack, readonly, preserves_flags)) };
+            }
         }
-        // SAFETY: as above.
-        #[cfg(target_arch = "aarch64")]
-        unsafe {
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-    }
+    };
 }
+
+prefetch!(
+    /// Asks for these bytes' cache lines, to be written soon. It does not wait for them.
+    claim, "prefetchw [{}]", "prfm pstl1keep, [{}]"
+);
+prefetch!(
+    /// The same, to be read soon.
+    fetch, "prefetcht0 [{}]", "prfm pldl1keep, [{}]"
+);

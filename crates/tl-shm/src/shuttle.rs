@@ -23,11 +23,13 @@ pub(crate) struct Shuttles {
     held: Vec<Shuttle>,
     /// How many this rank has given to the link.
     given: usize,
+    /// The last two that left, latest first.
+    sent: [Option<Shuttle>; 2],
 }
 
 impl Shuttles {
     pub fn new() -> Self {
-        Self { held: Vec::with_capacity(2 * PER_LINK), given: 0 }
+        Self { held: Vec::with_capacity(2 * PER_LINK), given: 0, sent: [None; 2] }
     }
 
     /// How many messages could leave in shuttles now, if so much of the budget is left.
@@ -43,11 +45,20 @@ impl Shuttles {
     /// Takes a shuttle, or makes one of a chunk from `spare`.
     #[inline]
     pub fn take(&mut self, spare: impl FnOnce() -> Option<u32>) -> Option<Shuttle> {
-        self.held.pop().or_else(|| {
+        let shuttle = self.held.pop().or_else(|| {
             let chunk = (self.given < PER_LINK).then(spare)??;
             self.given += 1;
             Some(Shuttle { chunk, own: true })
-        })
+        })?;
+        self.sent = [Some(shuttle), self.sent[0]];
+        Some(shuttle)
+    }
+
+    /// The one that the peer's next message probably comes in. In an exchange it crosses the latest that left,
+    /// and in a ping-pong the same one leaves each time.
+    #[inline]
+    pub fn expected(&self) -> Option<Shuttle> {
+        self.sent[1]
     }
 
     #[inline]

@@ -31,6 +31,9 @@ const CHUNKS_PER_PEER: usize = 16;
 /// About as many bytes as a core can have on their way without waiting.
 const PRIMED: usize = 1024;
 
+/// The longest payload that is fetched while its cell is awaited. Beyond that, this holds up the sender.
+const FETCHED_AHEAD: usize = 512;
+
 /// All that a peer needs to attach a transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -324,17 +327,25 @@ impl Transport {
     }
 
     /// Whether a peer has a message for us, or sends one within so many looks, which are counted down.
+    ///
+    /// A short payload of `len` bytes is fetched meanwhile, so that its cache misses do not follow the cell's.
     #[inline(always)]
-    pub fn look(&self, from: LinkId, looks: &mut u32) -> bool {
+    pub fn look(&self, from: LinkId, looks: &mut u32, len: usize) -> bool {
         let (reader, queue) = (&self.link(from).reader, &self.inbox(from).queue);
-        // SAFETY: each inbox has one link, and so one reader.
-        while unsafe { reader.peek(queue) }.is_none() {
+        let shuttle =
+            (INLINE + 1..=FETCHED_AHEAD).contains(&len).then(|| self.link(from).shuttles.expected());
+        let place = shuttle.flatten().map(|shuttle| self.place(from, shuttle));
+        loop {
+            place.inspect(|&place| cpu::fetch(place, len));
+            // SAFETY: each inbox has one link, and so one reader.
+            if unsafe { reader.peek(queue) }.is_some() {
+                return true;
+            }
             if *looks <= 1 {
                 return false;
             }
             *looks -= 1;
         }
-        true
     }
 
     /// Fetches the lines that the next message will be staged in, if it is like the last one. Peers

@@ -284,7 +284,7 @@ fn arrival(
     if !peers[from.peer].early.is_empty() {
         return None;
     }
-    while !shm.look(from.link, &mut patience.looks) {
+    while !shm.look(from.link, &mut patience.looks, len) {
         patience.yields = patience.yields.checked_sub(1)?;
         std::thread::yield_now();
     }

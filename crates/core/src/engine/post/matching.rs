@@ -291,7 +291,7 @@ impl Engine {
         };
         let (Route::Shm(link), Some(shm)) = (io.peers[peer].route, &mut io.shm) else { return false };
         let mut looks = if self.crowded || !self.tasks.active.is_empty() { 1 } else { LOOKS };
-        let next = (shm.has_sent(link) && shm.look(link, &mut looks)).then(|| shm.peek(link)).flatten();
+        let next = (shm.has_sent(link) && shm.look(link, &mut looks, 0)).then(|| shm.peek(link)).flatten();
         let Some((header, shm::Body::Bytes(payload))) = next else { return false };
         let taken = Letter::decode(&Header::read(header)).is_some_and(
             |Letter { kind, long, team: id, name, .. }| {
