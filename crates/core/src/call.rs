@@ -113,7 +113,7 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(collective) = self.collective() else { return f.write_str("an unknown call") };
         if self.has(Self::REFUSED) {
-            return write!(f, "{}(arguments that were refused)", collective.name());
+            return write!(f, "{}(refused: see its own error)", collective.name());
         }
         if self.has(Self::RECOVERY) {
             return f.write_str(if self.op == 0 { "agree()" } else { "shrink()" });

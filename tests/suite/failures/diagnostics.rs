@@ -49,6 +49,22 @@ fn mismatches_and_timeouts_quote_the_calls_before() {
     });
 }
 
+#[test]
+fn a_stuck_message_points_to_one_that_nobody_receives() {
+    let outcome = Job::new(2, Net::Shm).env("ALLHANDS_LONG_WAIT", "100ms").run(|world| {
+        let other = 1 - world.rank();
+        world.barrier().unwrap();
+        let request = world.start(allhands::SendTo::new(vec![0u8; 8 << 20], other, 7)).unwrap();
+        meet(world, "sent");
+        pause(600);
+        meet(world, "logged");
+        world.recv_vec::<u8>(other, 7).unwrap();
+        request.wait().unwrap();
+    });
+    let hint = "for rank 1 (a message from rank 1 with tag 7 waits here for a receive)";
+    outcome.inspect(|it| assert!(it.outputs[0].contains(hint), "{}", it.outputs[0]));
+}
+
 /// A traced context, and a way to read the spans in its file.
 fn traced(rank: usize) -> (Context, impl Fn() -> Vec<Value>) {
     let folder = shared_file(&format!("trace-{rank}"));

@@ -52,7 +52,8 @@ pub struct Job {
 }
 
 fn count(text: &str) -> Result<usize, &'static str> {
-    text.parse().ok().filter(|count| (1..=65536).contains(count)).ok_or("give a whole number from 1 to 65536")
+    let hint = if text == "p" { "write -n, not -np" } else { "give a whole number from 1 to 65536" };
+    text.parse().ok().filter(|count| (1..=65536).contains(count)).ok_or(hint)
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

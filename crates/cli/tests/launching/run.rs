@@ -179,6 +179,7 @@ fn mistakes_are_explained() {
     sh("allhands run -n 2 no-such-program").exits(127).says(1, "cannot start no-such-program");
     sh("allhands run -n 2 /dev/null").exits(126).says(1, "executable file");
     sh("allhands run -n 0 true").exits(2).says(1, "from 1 to");
+    sh("allhands run -np 2 true").exits(2).says(1, "write -n, not -np");
     sh("allhands run -n 2 --nodes 3 true").exits(1).says(1, "needs at least 3 ranks");
     sh("allhands run -n 2 --keep-goin true").exits(2).says(1, "unexpected argument");
 }

@@ -140,7 +140,10 @@ impl Engine {
             let Some(slot) = self.teams.find(part.team).filter(|_| record.parts > 0) else { continue };
             let (team, summary) = (&self.teams[slot], record.summary);
             let stood = now - *record.since.get_or_insert(now);
-            let whom = || part.rank.map_or("any rank".into(), |rank| format!("rank {rank}"));
+            let whom = || {
+                let rank = part.rank.map_or("any rank".into(), |rank| format!("rank {rank}"));
+                rank + &self.post.mailboxes.get(&part.team).and_then(Mailbox::hint).unwrap_or_default()
+            };
             if stood >= QUERY_AFTER {
                 stuck.entry(part.team).or_default().insert(part.rank);
             }

@@ -107,6 +107,13 @@ pub(super) struct Mailbox {
 }
 
 impl Mailbox {
+    /// Mentions a message that nobody has asked for. A wrong tag leaves one, and so do ranks that all send first.
+    pub fn hint(&self) -> Option<String> {
+        let oldest = self.arrived.iter().find(|it| it.envelope.kind == Kind::Tagged)?;
+        let Status { source, tag, .. } = oldest.envelope.status;
+        Some(format!(" (a message from rank {source} with tag {tag} waits here for a receive)"))
+    }
+
     /// Puts a message back in the order of arrival.
     pub fn insert(&mut self, arrival: Arrival) {
         let position = self.arrived.partition_point(|it| it.envelope.serial < arrival.envelope.serial);

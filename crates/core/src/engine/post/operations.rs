@@ -216,8 +216,9 @@ impl Engine {
             Cause::Left(Some(rank)) | Cause::Broken(rank, _) => {
                 let closed = self.io.peers[team.members[rank as usize]].gone.is_some();
                 let what = if closed { "closed its context" } else { "dropped the team" };
-                let message =
-                    failed(format!("rank {rank} has {what}. A barrier keeps it until all are done"));
+                let message = failed(format!(
+                    "rank {rank} has {what}. If it failed, see its output; else a barrier keeps it until all are done"
+                ));
                 Error::PeerFailed { rank: rank as usize, message }
             }
             Cause::Left(None) => Error::PeerFailed {
