@@ -23,7 +23,7 @@ pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm,
     let (n, hosts) = (topology.size(), topology.hosts());
     let flat_limit = if topology.is_crowded() { CROWDED_FLAT_LIMIT } else { FLAT_LIMIT };
     match hosts {
-        1 if n <= flat_limit => Some(one_host(shape, n as usize)),
+        1 if n <= flat_limit => Some(one_host(shape, n as usize, topology.is_crowded())),
         1 => by_tiers(shape),
         _ if n > NETWORK_LIMIT => None,
         _ if hosts < n => by_tiers(shape).or(Some(network(shape, n))),
@@ -31,11 +31,14 @@ pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm,
     }
 }
 
-fn one_host(shape: &Shape, n: usize) -> (Algorithm, u32) {
+fn one_host(shape: &Shape, n: usize, crowded: bool) -> (Algorithm, u32) {
     match shape.collective {
-        Allreduce if shape.bytes > 32 * KIB / n => (FlatSra, 0),
+        // A second round costs crowded ranks another turn on the core.
+        Allreduce if shape.bytes > 32 * KIB / if crowded { 2 } else { n } => (FlatSra, 0),
         Reduce if shape.bytes > if n == 2 { 256 * KIB } else { 64 * KIB } => (FlatSra, 0),
         Scan if n == 2 && shape.bytes > 128 * KIB => (Knomial, 2),
+        Scan | Exscan if n > 2 && shape.bytes > 128 * KIB * if crowded { 1 } else { n } => (Linear, 0),
+        Scan if n > 3 && shape.bytes > 32 * KIB => (Knomial, 2),
         _ => (Flat, 0),
     }
 }
@@ -90,7 +93,7 @@ pub(super) fn pipeline(algorithm: Algorithm, shape: &Shape, topology: &Topology)
     match (shape.collective, algorithm) {
         // Pieces that stay in the cache from the reduction to the allgather.
         (Allreduce, FlatSra) if topology.hosts() == 1 => (64 * KIB * n, 1),
-        (ReduceScatter, Flat) if topology.hosts() == 1 => (64 * KIB, 1),
+        (ReduceScatter | ReduceScatterv, Flat) if topology.hosts() == 1 => (64 * KIB, 1),
         (Allgather, Flat) if topology.hosts() == 1 && n > 2 => (128 * KIB, 1),
         // The kernel copies best in one go, but chunks should be read while they are in the cache.
         (Allgather, Flat) if is_staged && n == 2 => (32 * KIB, 1),
