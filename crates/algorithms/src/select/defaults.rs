@@ -37,7 +37,7 @@ fn one_host(shape: &Shape, n: usize, crowded: bool) -> (Algorithm, u32) {
         Allreduce if shape.bytes > 32 * KIB / if crowded { 2 } else { n } => (FlatSra, 0),
         Reduce if shape.bytes > if n == 2 { 256 * KIB } else { 64 * KIB } => (FlatSra, 0),
         Scan if n == 2 && shape.bytes > 128 * KIB => (Knomial, 2),
-        Scan | Exscan if n > 2 && shape.bytes > 128 * KIB * if crowded { 1 } else { n } => (Linear, 0),
+        Scan if n > 2 && shape.bytes > 128 * KIB * if crowded { 1 } else { n } => (Linear, 0),
         Scan if n > 3 && shape.bytes > 32 * KIB => (Knomial, 2),
         _ => (Flat, 0),
     }
