@@ -28,6 +28,8 @@ const DOZE: Duration = Duration::from_millis(10);
 const SECOND_LOOK: Duration = Duration::from_micros(200);
 /// How long the helper goes on looking after something has happened, while a thread waits for it.
 const LINGER: Duration = Duration::from_micros(100);
+/// The same while the application is at other work. It covers a peer's next piece, which saves a wake-up for each.
+const LINGER_ALONE: Duration = Duration::from_micros(20);
 /// The time between rounds of chores, and so the precision of deadlines.
 const CHORES: Duration = Duration::from_millis(25);
 
@@ -106,21 +108,22 @@ fn serve(shared: &Shared) {
         let rung = sleep(shared, &descriptors, timeout);
         needed |= shared.summoned.swap(false, Relaxed);
         let away = mem::replace(&mut calls, shared.calls.load(Relaxed)) == calls || needed;
+        // An application that starts operations and stays gets to ring only once in each long watch.
+        if !rung && (away || timeout >= WATCH) {
+            shared.listening.store(true, Relaxed);
+        }
         (descriptors, timeout) = (Descriptors::new(), if rung { KEEN_WATCH } else { WATCH });
         let due = Instant::now() >= chores;
         let engine =
             if due || needed { Some(shared.lock()) } else { away.then(|| shared.try_lock()).flatten() };
-        let Some(mut engine) = engine else {
-            shared.dormant.store(false, Relaxed);
-            continue;
-        };
+        let Some(mut engine) = engine else { continue };
         if due {
             engine.chores(Instant::now());
             chores = Instant::now() + CHORES;
         }
         let mut idle = if away { drive(shared, engine, calls, chores) } else { None };
-        shared.dormant.store(idle.is_some(), Relaxed);
         if let Some(engine) = &mut idle {
+            shared.listening.store(true, Relaxed);
             let next_alarm = engine.ring_alarms(Instant::now());
             let settled = engine.prepare_to_sleep(&mut descriptors);
             timeout = if settled { DOZE } else { SECOND_LOOK }.min(next_alarm.unwrap_or(DOZE));
@@ -136,17 +139,24 @@ fn drive<'a>(shared: &'a Shared, mut engine: Locked<'a>, calls: u32, until: Inst
     let mut moved_at = None;
     loop {
         let now = Instant::now();
-        if engine.sweep() {
+        let moved = engine.sweep();
+        let awaited = engine.is_awaited();
+        let linger = match awaited {
+            true => LINGER,
+            false if engine.crowded || engine.tasks.active.is_empty() => Duration::ZERO,
+            false => LINGER_ALONE,
+        };
+        if moved {
             moved_at = Some(now);
-        } else if !engine.is_awaited() || moved_at.is_none_or(|at| now - at > LINGER) {
+        } else if moved_at.is_none_or(|at| now - at >= linger) {
             return Some(engine);
         }
-        let awaited = engine.is_awaited();
         drop(engine);
         if now >= until || !awaited && shared.calls.load(Relaxed) != calls {
             return None;
         }
-        if moved_at != Some(now) {
+        // An application that computes would keep the core for a whole time slice.
+        if awaited && !moved {
             thread::yield_now();
         }
         engine = shared.lock();

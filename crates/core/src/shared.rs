@@ -47,8 +47,8 @@ pub(crate) struct Shared {
     pub bell: OwnedFd,
     /// Set by whoever hands the engine to the helper, and cleared by the helper as it takes over.
     pub summoned: AtomicBool,
-    /// Whether the helper takes the application to be away for long.
-    pub dormant: AtomicBool,
+    /// Whether the helper wants to hear of the next operation that is left running.
+    pub listening: AtomicBool,
     pub stopping: AtomicBool,
 }
 
@@ -100,7 +100,7 @@ impl Shared {
             reporting: AtomicBool::new(false),
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             summoned: AtomicBool::new(false),
-            dormant: AtomicBool::new(false),
+            listening: AtomicBool::new(true),
             stopping: AtomicBool::new(false),
         })
     }
@@ -165,6 +165,14 @@ impl Shared {
     pub fn ring(&self) {
         // A full counter has rung already.
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    /// Has the helper look soon whether the application, which has just started an operation, went away.
+    #[inline]
+    pub fn leave_running(&self) {
+        if self.listening.load(Relaxed) && self.listening.swap(false, Relaxed) {
+            self.ring();
+        }
     }
 
     /// Hands the engine to the helper.

@@ -132,8 +132,8 @@ impl Team {
     pub unsafe fn start(&self, operation: &Operation) -> Result<Request> {
         // SAFETY: the caller vouches for the buffers.
         let ticket = unsafe { self.shared.enter()?.start(self.slot, operation, 0, false) }?;
-        if ticket.is_some() && self.shared.dormant.load(Relaxed) && self.shared.dormant.swap(false, Relaxed) {
-            self.shared.ring();
+        if ticket.is_some() {
+            self.shared.leave_running();
         }
         Ok(Request::new(&self.shared, ticket))
     }
@@ -153,6 +153,10 @@ impl Team {
         };
         engine.tasks.report(ticket, token);
         self.shared.reporting.store(true, Relaxed);
+        drop(engine);
+        if !will_wait {
+            self.shared.leave_running();
+        }
         Ok(false)
     }
 

@@ -1,7 +1,7 @@
 //! An untyped point-to-point operation, and the ways to run one on a team.
 
 use std::fmt;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 use std::time::Duration;
 
@@ -188,8 +188,8 @@ impl Team {
         }
         // SAFETY: as above.
         let ticket = unsafe { self.shared.enter()?.start_transfer(self.slot, transfer, timeout) }?;
-        if ticket.is_some() && self.shared.dormant.load(Relaxed) && self.shared.dormant.swap(false, Relaxed) {
-            self.shared.ring();
+        if ticket.is_some() {
+            self.shared.leave_running();
         }
         Ok(Request::new(&self.shared, ticket))
     }
