@@ -26,8 +26,8 @@ pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm,
         1 if n <= flat_limit => Some(one_host(shape, n as usize, topology.is_crowded())),
         1 => by_tiers(shape),
         _ if n > NETWORK_LIMIT => None,
-        _ if hosts < n => by_tiers(shape).or(Some(network(shape, n))),
-        _ => Some(network(shape, n)),
+        _ if hosts < n => by_tiers(shape).or(Some(network(shape, n, topology.is_crowded()))),
+        _ => Some(network(shape, n, topology.is_crowded())),
     }
 }
 
@@ -53,7 +53,7 @@ fn by_tiers(shape: &Shape) -> Option<(Algorithm, u32)> {
 }
 
 /// A few ranks over TCP, where each message costs microseconds of processor time.
-fn network(shape: &Shape, n: u32) -> (Algorithm, u32) {
+fn network(shape: &Shape, n: u32, crowded: bool) -> (Algorithm, u32) {
     match shape.collective {
         Allreduce if n == 2 && shape.bytes > 256 * KIB => (FlatSra, 0),
         _ if n == 2 => (Flat, 0),
@@ -61,6 +61,8 @@ fn network(shape: &Shape, n: u32) -> (Algorithm, u32) {
         Allreduce | Barrier => (Knomial, 2),
         Bcast if shape.bytes > 64 * KIB => (Knomial, 3),
         Reduce if shape.bytes > 64 * KIB => (Knomial, 2),
+        // When ranks take turns on the cores, the number of messages counts, and not that of rounds.
+        Allgather | ReduceScatter | Bcast if crowded && n > 4 && shape.bytes <= 4 * KIB => (Knomial, 2),
         Allgather if shape.bytes <= 8 * KIB => (Bruck, 2),
         ReduceScatter if shape.bytes <= 8 * KIB => (Circulant, 0),
         Alltoall if shape.bytes > 256 * KIB => (Pairwise, 2),
