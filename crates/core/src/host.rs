@@ -21,8 +21,8 @@ pub(crate) struct Cores {
     pub domain: u32,
 }
 
-/// Whether two copies through shared memory beat the kernel's one. That was measured on AMD's EPYC, and the
-/// opposite on Intel's Xeon.
+/// Whether two copies through shared memory beat the kernel's one. That was measured on AMD's EPYC. Other
+/// processors keep the thresholds that were set on Intel's Xeon.
 pub(crate) fn stages_faster() -> bool {
     const AMD: &[u8] = b"cpu:type:x86,ven0002";
     static IS_AMD: LazyLock<bool> =
