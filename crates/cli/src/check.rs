@@ -15,8 +15,8 @@ use crate::{Fallible, Outcome, show};
 
 /// A size for each way that a message can take, and none of them round.
 const SIZES: [usize; 3] = [20, 20_004, 1_200_004];
-/// The most bytes for all blocks together.
-const ROOM: usize = 64 << 20;
+/// The most bytes for all blocks together. A host may have hundreds of ranks, with two such buffers each.
+const ROOM: usize = 8 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
