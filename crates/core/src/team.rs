@@ -153,7 +153,7 @@ impl Team {
         };
         engine.tasks.report(ticket, token);
         self.shared.reporting.store(true, Relaxed);
-        drop(engine);
+        // Once the lock is released, another thread may end the operation and drop this team.
         if !will_wait {
             self.shared.leave_running();
         }
