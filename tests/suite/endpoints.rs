@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use allhands::{Barrier, Context, Sum, Team, Transport};
+use allhands_core::faults::{self, Hooks};
 
 use crate::common::{Job, Net, count, lookup, publish};
 use crate::model::{Case, Collective};
@@ -11,6 +12,21 @@ use crate::model::{Case, Collective};
 fn meet_in_files(name: &str, rank: usize, size: usize) {
     publish(&format!("{name}-{rank}"), "");
     (0..size).for_each(|rank| drop(lookup(&format!("{name}-{rank}"))));
+}
+
+/// Closes the context, and returns whether this is rank 0. The others keep their endpoints until it is done, since
+/// it would otherwise find some of its own gone, and have fewer to close.
+fn close_rank_0_first(world: &Team) -> bool {
+    let is_first = world.rank() == 0;
+    let reach = move |state| {
+        if state == "barrier passed" && !is_first {
+            lookup("closed");
+        }
+    };
+    faults::install(Hooks { reach: Box::new(reach), holds: Box::new(|_| false) });
+    world.context().close().unwrap();
+    publish("closed", "");
+    is_first
 }
 
 pub fn team_from_addresses(rank: usize, size: usize) -> Team {
@@ -64,10 +80,12 @@ fn with_a_channel_they_are_kept_by_rank_and_closed_gracefully_at_once() {
             matches!(&next, Transport::Ucx { lanes: Some(lanes), .. } if lanes.contains("tcp")),
             "{next:?}"
         );
-        world.context().close().unwrap();
-        let names =
-            ["endpoints_by_rank", "closes_started", "closes_started_before_first_wait", "closes_forced"];
-        assert_eq!(names.map(|name| count(world, name)), [1, 3, 3, 0]);
+        if close_rank_0_first(world) {
+            let names =
+                ["endpoints_by_rank", "closes_started", "closes_started_before_first_wait", "closes_forced"];
+            assert_eq!(names.map(|name| count(world, name)), [1, 3, 3, 0]);
+        }
+        assert_eq!(count(world, "closes_forced"), 0);
     });
 }
 
@@ -139,12 +157,11 @@ fn the_service_worker_sets_up_teams_and_is_throttled() {
         }
         request.wait().unwrap();
 
-        world.context().close().unwrap();
-        let made = count(world, "endpoints") + count(world, "service_endpoints");
-        assert_eq!(
-            [count(world, "closes_started_before_first_wait"), count(world, "closes_forced")],
-            [made, 0]
-        );
+        if close_rank_0_first(world) {
+            let made = count(world, "endpoints") + count(world, "service_endpoints");
+            assert_eq!(count(world, "closes_started_before_first_wait"), made);
+        }
+        assert_eq!(count(world, "closes_forced"), 0);
     });
     Job::new(3, Net::Tcp).run(|world| {
         world.split(0, 0).unwrap();

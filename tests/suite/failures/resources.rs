@@ -10,6 +10,9 @@ use crate::common::count;
 #[track_caller]
 fn assert_flat(work: impl FnOnce()) {
     let measure = || {
+        // What the allocator merely keeps of freed memory varies by megabytes.
+        // SAFETY: it takes no pointers.
+        unsafe { libc::malloc_trim(0) };
         let entries = |folder| fs::read_dir(folder).unwrap().count();
         let pages: usize =
             fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(1).unwrap().parse().unwrap();
