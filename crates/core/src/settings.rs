@@ -15,8 +15,13 @@ const PREFIX: &str = "ALLHANDS_";
 const FILE: &str = "FILE";
 
 /// Variables with our prefix that other parts of the product read.
-const READ_ELSEWHERE: &[&str] =
-    &["ALLHANDS_UCX_PATH", "ALLHANDS_LIBUCC", "ALLHANDS_REPORT", "ALLHANDS_UNKNOWN_MEMORY"];
+const READ_ELSEWHERE: &[&str] = &[
+    "ALLHANDS_UCX_PATH",
+    "ALLHANDS_LIBUCC",
+    "ALLHANDS_REPORT",
+    "ALLHANDS_UNKNOWN_MEMORY",
+    "ALLHANDS_MPI_DATATYPES",
+];
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Values {
