@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::offer::{Help, OFFERS, Outcome};
 use crate::presence::Standing;
 use crate::queue::Header;
+use crate::racy::racy_copy;
 use crate::transport::{Address, LinkId, OFFERED, Transport};
 
 /// The smallest message that is read in place from a shared buffer, for which its sender has to wait.
@@ -73,14 +74,13 @@ pub enum ReadError {
     Denied(io::Error),
 }
 
-/// Under Yama, only a named process and its descendants may read this one. Names our launcher.
-pub(crate) fn admit_siblings() {
-    let restricted =
-        fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"1"));
-    if let Some(parent) = rustix::process::getppid().filter(|parent| restricted && !parent.is_init()) {
-        // The probe finds out whether this has worked.
-        let _ = rustix::process::set_ptracer(rustix::process::PTracer::ProcessID(parent));
-    }
+/// Lets this user's other processes use cross-memory attach on this one under Yama, as Open MPI and UCX do.
+///
+/// The setting replaces the last one and cannot be read back. Naming only our launcher would therefore take away
+/// a permission that an MPI or UCX in this process relies on.
+pub(crate) fn allow_peers() {
+    // This fails on a kernel without Yama, which needs no permission. `probe` finds out what is allowed.
+    let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
 }
 
 /// Whether we may read the peer's memory, and its process id means the same to us.
@@ -190,7 +190,8 @@ impl Transport {
         link.crossing.open &= !(1 << offer.slot);
     }
 
-    /// Copies offered bytes from `offset` on. After an error, `into` holds nothing of use.
+    /// Copies offered bytes from `offset` on, and then checks that the offer still stands. After an error,
+    /// `into` holds nothing of use.
     ///
     /// # Safety
     /// `into` is valid for writing.
@@ -202,9 +203,18 @@ impl Transport {
         into: *mut [u8],
     ) -> Result<(), ReadError> {
         assert!(offset + into.len() <= offer.size());
-        // SAFETY: the caller vouches for `into`.
-        let read = unsafe {
-            read(self.link(from).address.pid, offer.address + offset as u64, into.cast(), into.len())
+        let read = if offer.is_shared() {
+            self.confirm(from, offer)?;
+            let mut buffers = self.link(from).buffers.borrow_mut();
+            // SAFETY: the offered bytes lie in a segment that stays attached during this call, and `into` is
+            // writable. The sender writes to them only after it has withdrawn the offer.
+            let copy = |bytes: *const u8| unsafe { racy_copy(bytes.add(offset), into.cast(), into.len()) };
+            buffers.view(offer.segment, offer.address as usize, offer.size()).map(copy)
+        } else {
+            // SAFETY: `into` is writable.
+            unsafe {
+                read(self.link(from).address.pid, offer.address + offset as u64, into.cast(), into.len())
+            }
         };
         self.confirm(from, offer)?;
         // A process that is being killed loses its memory before its beacon goes out.
@@ -218,7 +228,8 @@ impl Transport {
     /// once [`confirm`](Self::confirm) has passed after they were read.
     pub fn view(&mut self, from: LinkId, offer: &Offer) -> Result<*const u8, ReadError> {
         self.confirm(from, offer)?;
-        let view = self.link_mut(from).1.buffers.view(offer.segment, offer.address as usize, offer.size());
+        let view =
+            self.link_mut(from).1.buffers.get_mut().view(offer.segment, offer.address as usize, offer.size());
         view.or_else(|error| self.confirm(from, offer).and(Err(ReadError::Denied(error))))
     }
 

@@ -3,9 +3,11 @@
 //! System V segments do this on Linux: one that is marked for removal can still be attached by its id.
 //! They also need no descriptor and no room in `/dev/shm`.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::ffi::OsStringExt;
 use std::ptr::{self, NonNull};
 use std::{fs, io};
+
+use siphasher::sip::SipHasher13;
 
 /// An attached segment. A forked child does not inherit it.
 #[derive(Debug)]
@@ -104,17 +106,30 @@ impl Drop for Segment {
 
 /// Equal in processes that can attach each other's segments and ring each other's doorbells.
 pub fn host_key() -> u64 {
-    let mut key = DefaultHasher::new();
-    fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut key);
-    fs::read_link("/proc/thread-self/ns/ipc").ok().hash(&mut key);
-    fs::read_link("/proc/thread-self/ns/net").ok().hash(&mut key);
-    rustix::process::geteuid().as_raw().hash(&mut key);
-    key.finish()
+    let namespace = |path| fs::read_link(path).unwrap_or_default().into_os_string().into_vec();
+    hash_fields(&[
+        &fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+        &namespace("/proc/thread-self/ns/ipc"),
+        &namespace("/proc/thread-self/ns/net"),
+        &rustix::process::geteuid().as_raw().to_le_bytes(),
+    ])
+}
+
+/// SipHash-1-3 of each field's length and bytes, which is the same whichever compiler built the rank.
+fn hash_fields(fields: &[&[u8]]) -> u64 {
+    let framed = fields.iter().map(|field| [&(field.len() as u64).to_le_bytes(), *field].concat());
+    SipHasher13::new().hash(&framed.collect::<Vec<_>>().concat())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The value is from CPython's SipHash-1-3, with a key of zeroes.
+    #[test]
+    fn the_host_key_is_a_fixed_function_of_its_fields() {
+        assert_eq!(hash_fields(&[b"boot", b"ipc:[1]", b"", &1000u32.to_le_bytes()]), 0x41ff91d227ea2271);
+    }
 
     #[test]
     fn a_forked_child_keeps_what_it_has_attached_in_the_place_of_an_inherited_segment() {

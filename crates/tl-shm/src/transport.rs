@@ -1,5 +1,6 @@
 //! Links to local peers, and the two tiers that copy through shared memory.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -70,7 +71,7 @@ pub(crate) struct Link {
     lent: VecDeque<(u32, u32)>,
     shuttles: Shuttles,
     pub crossing: Crossing,
-    pub buffers: Attached,
+    pub buffers: RefCell<Attached>,
 }
 
 /// One rank's end of the shared-memory transport.
@@ -147,7 +148,7 @@ impl Transport {
         let segment = Arc::new(Segment::create(size_of::<Layout>())?);
         layout(&segment).front.id.store(id, Release);
         if single_copy {
-            cross::admit_siblings();
+            cross::allow_peers();
         }
         let presence = Presence(Arc::clone(&segment));
         let doorbell = Doorbell::new(id)?;
@@ -198,7 +199,7 @@ impl Transport {
             lent: VecDeque::with_capacity(CHUNKS_PER_PEER),
             shuttles: Shuttles::new(),
             crossing: Crossing::new(readable),
-            buffers: Attached::default(),
+            buffers: RefCell::default(),
         });
         self.alert(LinkId(index as u32));
         Ok(LinkId(index as u32))
@@ -448,12 +449,12 @@ impl Transport {
 
     /// Lets go of the buffers that peers have dropped.
     pub fn tidy(&mut self) {
-        self.links.iter_mut().for_each(|link| link.buffers.tidy(false));
+        self.links.iter_mut().for_each(|link| link.buffers.get_mut().tidy(false));
     }
 
     /// Takes back the chunks of a peer whose process or context has ended, and lets go of its buffers.
     pub fn forget(&mut self, link: LinkId) {
-        self.links[link.0 as usize].buffers.tidy(true);
+        self.links[link.0 as usize].buffers.get_mut().tidy(true);
         self.links[link.0 as usize].lent.drain(..).for_each(|(_, chunk)| self.pool.release(chunk));
     }
 }

@@ -7,9 +7,10 @@ mod racy;
 mod region;
 mod remote;
 
+pub(crate) use allhands_tl_shm::racy_copy as copy;
 pub(crate) use key::{Address, Key};
+pub(crate) use racy::apply;
 pub use racy::{Update, UpdateKind};
-pub(crate) use racy::{apply, copy};
 pub use region::Region;
 pub use remote::Remote;
 pub(crate) use remote::{Health, access_directly};

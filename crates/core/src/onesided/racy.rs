@@ -1,8 +1,6 @@
-//! Reading and writing memory that others may be writing at the same time.
+//! Atomic updates of memory that others may be writing at the same time.
 
-use std::ffi::c_void;
-use std::hint::black_box;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// An atomic change of one element of 32 or 64 bits.
@@ -69,26 +67,5 @@ pub(crate) unsafe fn apply(update: Update, place: *mut u8, width: usize) -> Opti
         4 if place.cast::<u32>().is_aligned() => Some(on!(AtomicU32).into()),
         8 if place.cast::<u64>().is_aligned() => Some(on!(AtomicU64)),
         _ => None,
-    }
-}
-
-/// Copies as if with a relaxed atomic load and store of each byte: a race tears values, and does no more.
-///
-/// Rust has no such copy of its own. This one calls the C library's in a way that the compiler cannot see
-/// through, so it assumes nothing about the bytes staying as they are.
-///
-/// # Safety
-/// Both ranges are valid.
-#[inline(always)]
-pub(crate) unsafe fn copy(from: *const u8, into: *mut u8, len: usize) {
-    type Move = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-    // SAFETY: the caller vouches for the ranges, and words are aligned.
-    unsafe {
-        if len == 8 && (from.addr() | into.addr()).is_multiple_of(8) {
-            let word = (*from.cast::<AtomicU64>()).load(Relaxed);
-            (*into.cast::<AtomicU64>()).store(word, Relaxed);
-        } else if len > 0 {
-            black_box(libc::memmove as Move)(into.cast(), from.cast(), len);
-        }
     }
 }
