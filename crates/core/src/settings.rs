@@ -21,6 +21,9 @@ const READ_ELSEWHERE: &[&str] = &[
     "ALLHANDS_REPORT",
     "ALLHANDS_UNKNOWN_MEMORY",
     "ALLHANDS_MPI_DATATYPES",
+    "ALLHANDS_LIBPRELOAD",
+    "ALLHANDS_OTHER_WORLDS",
+    "ALLHANDS_DEFER",
 ];
 
 #[derive(Clone, Debug, Default)]
