@@ -79,6 +79,8 @@ impl<T: Element> Region<T> {
     }
 
     /// Ends the region, so that its keys are stale, and returns its elements: a registered vector, or a copy.
+    ///
+    /// If there is no memory for the copy, it fails and the region ends all the same. [`read`](Self::read) needs none.
     pub fn into_vec(self) -> Result<Vec<T>> {
         self.inner.into_vec()
     }

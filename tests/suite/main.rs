@@ -20,5 +20,6 @@ mod namespaces;
 mod reductions;
 mod remote_memory;
 mod requests;
+mod shared_segments;
 mod teams;
 mod tiers;

@@ -205,11 +205,11 @@ impl Transport {
         assert!(offset + into.len() <= offer.size());
         let read = if offer.is_shared() {
             self.confirm(from, offer)?;
-            let mut buffers = self.link(from).buffers.borrow_mut();
+            let mut buffers = self.peer_buffers.borrow_mut();
             // SAFETY: the offered bytes lie in a segment that stays attached during this call, and `into` is
             // writable. The sender writes to them only after it has withdrawn the offer.
             let copy = |bytes: *const u8| unsafe { racy_copy(bytes.add(offset), into.cast(), into.len()) };
-            buffers.view(offer.segment, offer.address as usize, offer.size()).map(copy)
+            buffers.view(from, offer.segment, offer.address as usize, offer.size()).map(copy)
         } else {
             // SAFETY: `into` is writable.
             unsafe {
@@ -229,7 +229,7 @@ impl Transport {
     pub fn view(&mut self, from: LinkId, offer: &Offer) -> Result<*const u8, ReadError> {
         self.confirm(from, offer)?;
         let view =
-            self.link_mut(from).1.buffers.get_mut().view(offer.segment, offer.address as usize, offer.size());
+            self.peer_buffers.get_mut().view(from, offer.segment, offer.address as usize, offer.size());
         view.or_else(|error| self.confirm(from, offer).and(Err(ReadError::Denied(error))))
     }
 

@@ -11,6 +11,7 @@
 //!
 //! Every queue has one writer and nothing here blocks, so a peer that dies or stops holds up nobody else.
 
+mod arena;
 mod buffer;
 mod cpu;
 mod cross;
@@ -21,6 +22,7 @@ mod pool;
 mod presence;
 mod queue;
 mod racy;
+mod region;
 mod segment;
 mod shuttle;
 mod sync;
@@ -35,5 +37,6 @@ pub use pool::Staged;
 pub use presence::{Presence, Standing};
 pub use queue::{HEADER, Header};
 pub use racy::racy_copy;
-pub use segment::{Segment, host_key};
+pub use region::SharedRegion;
+pub use segment::host_key;
 pub use transport::{Address, Body, LinkId, Transport};

@@ -11,7 +11,7 @@ use siphasher::sip::SipHasher13;
 
 /// An attached segment. A forked child does not inherit it.
 #[derive(Debug)]
-pub struct Segment {
+pub(crate) struct Segment {
     id: i32,
     base: NonNull<u8>,
     len: usize,
@@ -92,16 +92,26 @@ impl Segment {
     pub fn size(&self) -> usize {
         self.len
     }
+
+    /// Whether this is a forked child, in which the address is unmapped or belongs to something else.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
 }
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        // In a forked child the address was free, and may now be another segment's.
-        if self.process == std::process::id() {
+        if !self.is_inherited() {
             // SAFETY: the address came from `shmat`, and pointers into the segment do not outlive `self`.
             unsafe { libc::shmdt(self.base.as_ptr().cast()) };
         }
     }
+}
+
+/// The kernel's page size.
+pub(crate) fn page_size() -> usize {
+    // SAFETY: it takes no pointers, and cannot fail for this name.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 /// Equal in processes that can attach each other's segments and ring each other's doorbells.

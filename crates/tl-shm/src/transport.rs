@@ -9,7 +9,8 @@ use std::{io, ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::buffer::{Attached, Own, SharedBuffer};
+use crate::arena::{Allocator, Kind};
+use crate::buffer::Attached;
 use crate::cpu;
 use crate::cross::{self, Crossing, Offer};
 use crate::doorbell::Doorbell;
@@ -17,6 +18,7 @@ use crate::layout::{CHUNK, Inbox, Layout, PEERS};
 use crate::pool::{Pool, Staged};
 use crate::presence::{Presence, Standing};
 use crate::queue::{Header, INLINE, Reader, Writer};
+use crate::region::Regions;
 use crate::segment::Segment;
 use crate::shuttle::{self, Shuttle, Shuttles};
 
@@ -71,7 +73,6 @@ pub(crate) struct Link {
     lent: VecDeque<(u32, u32)>,
     shuttles: Shuttles,
     pub crossing: Crossing,
-    pub buffers: RefCell<Attached>,
 }
 
 /// One rank's end of the shared-memory transport.
@@ -82,7 +83,9 @@ pub struct Transport {
     pool: Pool,
     doorbell: Doorbell,
     single_copy: bool,
-    pub(crate) buffers: Own,
+    pub(crate) buffers: Allocator,
+    pub(crate) peer_buffers: RefCell<Attached>,
+    pub(crate) regions: Regions,
     /// How many more chunks may become shuttles.
     shuttle_budget: usize,
     /// The length of the payload that was last staged, until it has been used for priming; and its link,
@@ -162,7 +165,9 @@ impl Transport {
                 single_copy,
                 shuttle_budget: shuttle::BUDGET,
                 last_staged: (0, None),
-                buffers: Own::default(),
+                buffers: Allocator::new(Kind::Buffers),
+                peer_buffers: RefCell::default(),
+                regions: Regions::new(),
             },
             presence,
         ))
@@ -199,7 +204,6 @@ impl Transport {
             lent: VecDeque::with_capacity(CHUNKS_PER_PEER),
             shuttles: Shuttles::new(),
             crossing: Crossing::new(readable),
-            buffers: RefCell::default(),
         });
         self.alert(LinkId(index as u32));
         Ok(LinkId(index as u32))
@@ -442,19 +446,14 @@ impl Transport {
         layout(&self.segment).front.beacon.0.leave();
     }
 
-    /// Makes a buffer that peers can read in place.
-    pub fn allocate(&mut self, len: usize) -> io::Result<SharedBuffer> {
-        self.buffers.allocate(len)
-    }
-
     /// Lets go of the buffers that peers have dropped.
     pub fn tidy(&mut self) {
-        self.links.iter_mut().for_each(|link| link.buffers.get_mut().tidy(false));
+        self.peer_buffers.get_mut().remove_retired();
     }
 
     /// Takes back the chunks of a peer whose process or context has ended, and lets go of its buffers.
     pub fn forget(&mut self, link: LinkId) {
-        self.links[link.0 as usize].buffers.get_mut().tidy(true);
+        self.peer_buffers.get_mut().remove_peer(link);
         self.links[link.0 as usize].lent.drain(..).for_each(|(_, chunk)| self.pool.release(chunk));
     }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Key {
     pub team: u64,
     pub generation: u64,
     pub len: u64,
+    /// Where the region lies in `segment`.
+    pub segment_offset: u64,
     /// The owner.
     pub rank: u32,
     pub region: u32,

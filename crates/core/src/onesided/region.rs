@@ -3,61 +3,18 @@
 use std::any::Any;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::fence;
 
-use allhands_tl_shm::Segment;
+use allhands_tl_shm::SharedRegion;
 use bytemuck::Pod;
 
 use super::{Key, Remote, copy};
 use crate::shared::Shared;
 use crate::{Error, Result, Team};
 
-/// A segment starts with a page of its own for the [`Label`].
-const LABEL: usize = 4096;
-/// Tells a region's segment from the library's other segments.
-const MARK: u64 = u64::from_be_bytes(*b"ahregion");
-
-#[repr(C)]
-struct Label {
-    /// Zero once the region has ended.
-    generation: AtomicU64,
-    mark: AtomicU64,
-}
-
-/// A region in shared memory, as its owner or a local peer has it.
-pub(super) struct Mapping(Segment);
-
-impl Mapping {
-    fn create(len: usize) -> Option<Self> {
-        Segment::create(len.checked_add(LABEL)?).ok().map(Self)
-    }
-
-    /// `None` unless the key's segment is here, and still is that region.
-    pub fn attach(key: &Key) -> Option<Self> {
-        let mapping = Self(Segment::attach(key.segment, key.len as usize + LABEL).ok()?);
-        (mapping.is(key) && mapping.label().mark.load(Relaxed) == MARK).then_some(mapping)
-    }
-
-    #[inline(always)]
-    fn label(&self) -> &Label {
-        // SAFETY: the segment starts on a page, is larger than a label, and any bytes are a valid one.
-        unsafe { self.0.base().cast().as_ref() }
-    }
-
-    #[inline(always)]
-    pub fn is(&self, key: &Key) -> bool {
-        self.label().generation.load(Acquire) == key.generation
-    }
-
-    #[inline(always)]
-    pub fn bytes(&self) -> *mut u8 {
-        self.0.base().as_ptr().wrapping_add(LABEL)
-    }
-}
-
 enum Backing {
-    Shared(Mapping),
+    Shared(SharedRegion),
     /// A vector of the region's elements.
     Private(Box<dyn Any + Send + Sync>),
 }
@@ -85,8 +42,8 @@ impl Team {
             ))
         };
         let len = count.checked_mul(size_of::<T>()).ok_or_else(too_many)?;
-        let local = self.shared.enter()?.io.shm.is_some() && align_of::<T>() <= LABEL;
-        match local.then(|| Mapping::create(len)).flatten() {
+        let mapping = self.shared.enter()?.io.shm.as_mut().and_then(|shm| shm.allocate_region(len).ok());
+        match mapping {
             Some(mapping) => self.expose(mapping.bytes(), len, size_of::<T>(), Backing::Shared(mapping)),
             None => self.register(bytemuck::allocation::try_zeroed_vec::<T>(count).map_err(|()| too_many())?),
         }
@@ -106,12 +63,15 @@ impl Team {
         let address =
             unsafe { self.shared.enter()?.expose(self.slot, ptr::slice_from_raw_parts_mut(base, len)) }?;
         let (region, generation, rank) = (address.region, address.generation, self.rank() as u32);
-        let mut key = Key { team: self.id, generation, len: len as u64, rank, region, element, segment: -1 };
-        if let Backing::Shared(mapping) = &backing {
-            mapping.label().mark.store(MARK, Relaxed);
-            mapping.label().generation.store(generation, Release);
-            key.segment = mapping.0.id();
-        }
+        let (segment, offset) = match &backing {
+            Backing::Shared(mapping) => {
+                mapping.set_generation(generation);
+                mapping.location()
+            }
+            Backing::Private(_) => (-1, 0),
+        };
+        let (len, segment_offset) = (len as u64, offset as u64);
+        let key = Key { team: self.id, generation, len, segment_offset, rank, region, element, segment };
         Ok(Region { shared: Arc::clone(&self.shared), key, base, backing })
     }
 
@@ -187,7 +147,13 @@ impl Region {
         {
             return Ok(std::mem::take(vector));
         }
-        let mut vector = vec![T::zeroed(); self.size() / size_of::<T>()];
+        let mut vector = bytemuck::allocation::try_zeroed_vec(self.size() / size_of::<T>()).map_err(|()| {
+            Error::invalid(format!(
+                "the region has ended, but there is no memory for a copy of its {} bytes; where memory is short, \
+                 take a region's elements in pieces with `read`",
+                self.size()
+            ))
+        })?;
         self.read(0, bytemuck::cast_slice_mut(&mut vector))?;
         Ok(vector)
     }
@@ -195,7 +161,7 @@ impl Region {
     fn withdraw(&self) -> Result<()> {
         self.shared.enter()?.post.regions.remove(self.key.at(0));
         if let Backing::Shared(mapping) = &self.backing {
-            mapping.label().generation.store(0, Release);
+            mapping.set_generation(0);
         }
         Ok(())
     }

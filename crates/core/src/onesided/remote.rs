@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 
-use super::region::Mapping;
+use allhands_tl_shm::SharedRegion;
+
 use super::{Key, apply, copy};
 use crate::{Error, Result, Team, Transfer};
 
@@ -23,7 +24,7 @@ pub struct Remote(Arc<Reach>);
 
 struct Reach {
     key: Key,
-    mapping: Option<Mapping>,
+    mapping: Option<SharedRegion>,
     health: Arc<Health>,
 }
 
@@ -41,8 +42,11 @@ impl Team {
             let Key { rank, element: theirs, .. } = key;
             return Err(refusal(&format!("the elements of rank {rank} have {theirs} bytes, not {element}")));
         }
-        let (health, local) = self.shared.enter()?.health(self.slot, key.rank)?;
-        let mapping = (local && key.segment >= 0).then(|| Mapping::attach(&key)).flatten();
+        let mut engine = self.shared.enter()?;
+        let (health, local) = engine.health(self.slot, key.rank)?;
+        let location = (key.segment, key.segment_offset as usize);
+        let shm = engine.io.shm.as_mut().filter(|_| local && key.segment >= 0);
+        let mapping = shm.and_then(|shm| shm.attach_region(location, key.len as usize, key.generation));
         Ok(Remote(Arc::new(Reach { key, mapping, health })))
     }
 }
@@ -81,8 +85,11 @@ impl Remote {
     fn place(&self, team: u64, offset: usize, len: usize) -> Option<*mut u8> {
         let Reach { key, mapping, health } = &*self.0;
         let mapping = mapping.as_ref()?;
-        (key.team == team && key.holds(offset, len) && mapping.is(key) && !health.broken.load(Relaxed))
-            .then(|| mapping.bytes().wrapping_add(offset))
+        (key.team == team
+            && key.holds(offset, len)
+            && mapping.generation() == key.generation
+            && !health.broken.load(Relaxed))
+        .then(|| mapping.bytes().wrapping_add(offset))
     }
 }
 
