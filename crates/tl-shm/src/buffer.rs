@@ -9,7 +9,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::arena::{Arena, Kind};
-use crate::transport::{LinkId, Transport};
+use crate::link::LinkId;
+use crate::transport::Transport;
 
 /// Zeroed memory, aligned to a page. It stays valid when its transport is dropped.
 #[derive(Debug)]
@@ -31,7 +32,7 @@ impl Drop for SharedBuffer {
     fn drop(&mut self) {
         if !self.arena.segment().is_inherited() {
             // SAFETY: the part is ours. A peer that is still copying from it discards what it gets, since the
-            // offer has been withdrawn.
+            // rendezvous has been withdrawn.
             unsafe { self.arena.release(self.offset, self.len) };
         }
     }

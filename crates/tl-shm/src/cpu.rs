@@ -1,4 +1,4 @@
-//! Moving few bytes fast.
+//! Short copies and prefetches.
 
 use std::ptr;
 
@@ -17,7 +17,7 @@ pub unsafe fn copy(from: *const u8, into: *mut u8, len: usize) {
             ptr::copy_nonoverlapping(from.add(len - N), into.add(len - N), N);
         }
     }
-    // SAFETY: the caller vouches for `len` bytes.
+    // SAFETY: both ranges are valid for `len` bytes and do not overlap.
     unsafe {
         match len {
             0 => {}
@@ -29,7 +29,7 @@ pub unsafe fn copy(from: *const u8, into: *mut u8, len: usize) {
     }
 }
 
-/// Defines a function that asks for some bytes' cache lines, by an instruction for each processor.
+/// Defines a function that prefetches some bytes' cache lines, by an instruction for each processor.
 macro_rules! prefetch {
     ($(#[$about:meta])* $name:ident, $x86:literal, $arm:literal) => {
         $(#[$about])*
@@ -48,10 +48,10 @@ macro_rules! prefetch {
 }
 
 prefetch!(
-    /// Asks for these bytes' cache lines, to be written soon. It does not wait for them.
-    claim, "prefetchw [{}]", "prfm pstl1keep, [{}]"
+    /// Prefetches these bytes' cache lines in the exclusive state.
+    prefetch_to_write, "prefetchw [{}]", "prfm pstl1keep, [{}]"
 );
 prefetch!(
-    /// The same, to be read soon.
-    fetch, "prefetcht0 [{}]", "prfm pldl1keep, [{}]"
+    /// Prefetches them in the shared state.
+    prefetch_to_read, "prefetcht0 [{}]", "prfm pldl1keep, [{}]"
 );

@@ -28,7 +28,7 @@ impl Doorbell {
         let _ = name(id).and_then(|name| self.0.send_to_addr(&[0], &name));
     }
 
-    pub fn silence(&self) {
+    pub fn drain(&self) {
         const MOST_RINGS: usize = 64;
         let _ = (0..MOST_RINGS).try_for_each(|_| self.0.recv(&mut [0]).map(drop));
     }

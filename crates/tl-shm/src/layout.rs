@@ -1,57 +1,48 @@
-//! What lies where in a rank's segment. Pages are touched only when used, so the reserve costs nothing.
+//! The layout of a rank's segment. Only the pages that are touched take memory.
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::offer::{Invitation, OFFERS, OfferState};
-use crate::presence::Beacon;
+use crate::directory::Directory;
+use crate::handshake::{CooperativeCopy, OPEN_SENDS, RendezvousState};
+use crate::liveness::Liveness;
 use crate::queue::Queue;
+use crate::segment::Segment;
 
-/// The most local peers that a context can have.
+/// The most local peers that a context can have at a time.
 pub(crate) const PEERS: usize = 2048;
-/// The most bytes in one message of the small tier.
+/// The most bytes in one eager message.
 pub const CHUNK: usize = 32 << 10;
 /// The most chunks that a rank can have in flight.
 pub(crate) const CHUNKS: usize = 1024;
 
 /// A value on cache lines of its own.
 #[repr(C, align(128))]
-pub(crate) struct Apart<T>(pub T);
+pub(crate) struct CachePadded<T>(pub T);
 
 #[repr(C)]
 pub(crate) struct Layout {
-    pub front: Front,
+    pub control: Control,
     pub inboxes: [Inbox; PEERS],
     pub chunks: [Chunk; CHUNKS],
 }
 
+/// What the owner publishes to all its peers.
 #[repr(C, align(4096))]
-pub(crate) struct Front {
+pub(crate) struct Control {
     /// The owner's random id, which proves that a peer attached the right segment.
     pub id: AtomicU64,
-    /// How many entries of the directory are filled.
-    pub peers: AtomicU32,
     /// Set while the owner sleeps and wants its doorbell rung.
-    pub asleep: Apart<AtomicU32>,
-    pub beacon: Apart<Beacon>,
-    pub directory: [Entry; PEERS],
-}
-
-/// Says whose the inbox of the same index is.
-#[repr(C)]
-pub(crate) struct Entry {
-    pub id: AtomicU64,
-    /// Whether the owner can read that peer's memory.
-    pub readable: AtomicU32,
-    /// Set by the peer before its first message, so that the owner need not touch unused inboxes.
-    pub used: AtomicU32,
+    pub asleep: CachePadded<AtomicU32>,
+    pub liveness: CachePadded<Liveness>,
+    pub directory: Directory,
 }
 
 /// All that one peer sends to the owner.
 #[repr(C, align(4096))]
 pub(crate) struct Inbox {
     pub queue: Queue,
-    pub offers: [OfferState; OFFERS],
-    pub invitation: Invitation,
+    pub rendezvous: [RendezvousState; OPEN_SENDS],
+    pub cooperative: CooperativeCopy,
 }
 
 /// The padding keeps the starts of chunks from competing for one cache set.
@@ -65,3 +56,12 @@ impl Chunk {
 }
 
 const _: () = assert!(size_of::<Inbox>() == 4096);
+
+/// The contents of a rank's segment.
+#[inline]
+pub(crate) fn layout(segment: &Segment) -> &Layout {
+    debug_assert_eq!(segment.size(), size_of::<Layout>());
+    // SAFETY: callers pass segments of this size, which start on a page. Zeroes are a valid `Layout`, and all
+    // of it is atomics or cells.
+    unsafe { segment.base().cast().as_ref() }
+}

@@ -1,42 +1,46 @@
 //! Internal to allhands: the transport between ranks of one host.
 //!
-//! Each rank owns one segment, which its local peers attach. It holds an inbox for each peer, and a pool
-//! of chunks, each with one writer at a time. A message travels in one of three tiers:
+//! Each rank owns one System V segment, which its local peers attach. It holds an inbox for each peer, and a pool
+//! of chunks (bounce buffers), each with one writer at a time. A message travels by one of three protocols:
 //!
-//! | Tier | Path |
+//! | Protocol | Path |
 //! |---|---|
-//! | tiny | inside the queue's cell, next to the flag that announces it |
-//! | small | written once to a chunk, which any number of receivers read in place |
-//! | large | offered by address, and copied once by the kernel, or read in place from a [`SharedBuffer`] |
+//! | inline (UCX's short) | inside the queue's cell, next to the flag that announces it |
+//! | eager (bcopy) | written once to a chunk, which any number of receivers read in place |
+//! | rendezvous (zcopy) | an RTS has the address; the receiver copies by cross-memory attach, or from a [`SharedBuffer`] |
 //!
 //! Every queue has one writer and nothing here blocks, so a peer that dies or stops holds up nobody else.
 
 mod arena;
 mod buffer;
+mod cma;
 mod cpu;
-mod cross;
+mod directory;
 mod doorbell;
+mod handshake;
 mod layout;
-mod offer;
+mod link;
+mod liveness;
+mod ping_pong;
 mod pool;
-mod presence;
 mod queue;
 mod racy;
 mod region;
+mod rendezvous;
 mod segment;
-mod shuttle;
 mod sync;
 mod transport;
 
 pub use buffer::SharedBuffer;
 pub use cpu::copy;
-pub use cross::{Loan, Offer, ReadError};
+pub use handshake::{Help, Outcome};
 pub use layout::CHUNK;
-pub use offer::{Help, Outcome};
+pub use link::LinkId;
+pub use liveness::{Presence, Standing};
 pub use pool::Staged;
-pub use presence::{Presence, Standing};
 pub use queue::{HEADER, Header};
 pub use racy::racy_copy;
 pub use region::SharedRegion;
+pub use rendezvous::{Loan, Offer, ReadError};
 pub use segment::host_key;
-pub use transport::{Address, Body, LinkId, Transport};
+pub use transport::{Address, Body, Transport};

@@ -1,10 +1,13 @@
-//! Keeps count of who still reads which of a rank's chunks.
+//! Reference counts for the chunks of a rank's segment.
 
 use crate::layout::CHUNKS;
 
-/// How many chunks are used between looks for free ones. A look costs a cache miss, which these share; but
-/// the fewer chunks take turns, the better they stay in the cache.
+/// How many chunks are taken between checks for consumed ones. A check costs a cache miss, which these share; but
+/// the fewer chunks are in rotation, the better they stay in the cache.
 const ROTATION: usize = 8;
+
+/// The most chunks in flight to one peer, so that a stopped peer cannot drain the pool.
+pub(crate) const CHUNKS_PER_PEER: usize = 16;
 
 /// Remembers where a payload was staged, so that sending it to further ranks does not copy it again.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,13 +17,13 @@ pub struct Staged(Option<(u32, u64)>);
 struct Use {
     readers: u32,
     /// How often the chunk was freed.
-    turn: u64,
+    generation: u64,
 }
 
 pub(crate) struct Pool {
     uses: Vec<Use>,
     free: Vec<u32>,
-    /// How many chunks were taken since the last look.
+    /// How many chunks were taken since the last check.
     taken: usize,
 }
 
@@ -32,17 +35,17 @@ impl Pool {
     /// Adds a reader to the chunk that holds the payload, if one still does.
     #[inline]
     pub fn share(&mut self, staged: Staged) -> Option<u32> {
-        let (chunk, turn) = staged.0?;
+        let (chunk, generation) = staged.0?;
         let used = &mut self.uses[chunk as usize];
-        (used.turn == turn).then(|| {
+        (used.generation == generation).then(|| {
             used.readers += 1;
             chunk
         })
     }
 
-    /// Whether it is time to look for chunks that their readers are done with.
+    /// Whether it is time to check for chunks that their readers are done with.
     #[inline]
-    pub fn wants_returns(&mut self) -> bool {
+    pub fn should_reclaim(&mut self) -> bool {
         let due = self.taken >= ROTATION || self.free.is_empty();
         self.taken = if due { 1 } else { self.taken + 1 };
         due
@@ -59,7 +62,7 @@ impl Pool {
         let chunk = self.free.pop().or_else(|| self.grow())?;
         let used = &mut self.uses[chunk as usize];
         used.readers = 1;
-        *staged = Staged(Some((chunk, used.turn)));
+        *staged = Staged(Some((chunk, used.generation)));
         Some(chunk)
     }
 
@@ -77,7 +80,7 @@ impl Pool {
         let used = &mut self.uses[chunk as usize];
         used.readers -= 1;
         if used.readers == 0 {
-            used.turn += 1;
+            used.generation += 1;
             self.free.push(chunk);
         }
     }

@@ -1,7 +1,7 @@
-//! A queue with one writer and one reader, whose cells announce themselves.
+//! A single-producer, single-consumer queue in which each cell has its own flag, called its stamp.
 //!
-//! The reader polls the next cell's stamp, so a tiny message costs one cache-line transfer. The writer
-//! looks at the reader's position only when the queue seems full. Zeroed memory is an empty queue.
+//! The reader polls the next cell's stamp, so an inline message costs one cache-line transfer. The writer
+//! reads the reader's position only when the queue seems full. Zeroed memory is an empty queue.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -124,6 +124,11 @@ impl Reader {
         // SAFETY: the stamp publishes the contents, and the writer leaves them alone until `pop`, which
         // cannot be called while the reference borrows `self`.
         (stamp & !0xff == self.next.stamp()).then(|| (stamp as u8, cell.contents.with(|at| unsafe { &*at })))
+    }
+
+    /// Makes the queue look empty for good, by expecting a stamp that the writer is never near.
+    pub fn close(&mut self) {
+        self.next.count = self.next.count.wrapping_add(1 << 23);
     }
 
     /// Gives the cell that `peek` returned back to the writer.

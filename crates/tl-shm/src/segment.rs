@@ -78,6 +78,15 @@ impl Segment {
         Ok(Self { id, base, len, process: std::process::id() })
     }
 
+    /// A second handle on this mapping, which does not detach it.
+    ///
+    /// # Safety
+    /// It is not used after `self` is dropped.
+    pub unsafe fn alias(&self) -> Self {
+        // No process has the id zero, so dropping the alias does nothing.
+        Self { process: 0, ..*self }
+    }
+
     /// What a peer passes to [`attach`](Self::attach).
     pub fn id(&self) -> i32 {
         self.id

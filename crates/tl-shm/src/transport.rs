@@ -1,41 +1,39 @@
-//! Links to local peers, and the two tiers that copy through shared memory.
+//! Creating the transport, the inline and eager protocols, and waking peers.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::{io, ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::arena::{Allocator, Kind};
 use crate::buffer::Attached;
-use crate::cpu;
-use crate::cross::{self, Crossing, Offer};
+use crate::directory::Listing;
 use crate::doorbell::Doorbell;
-use crate::layout::{CHUNK, Inbox, Layout, PEERS};
-use crate::pool::{Pool, Staged};
-use crate::presence::{Presence, Standing};
-use crate::queue::{Header, INLINE, Reader, Writer};
+use crate::layout::{CHUNK, Inbox, Layout, layout};
+use crate::link::{Link, LinkId};
+use crate::liveness::Presence;
+use crate::ping_pong::{self, Place};
+use crate::pool::{CHUNKS_PER_PEER, Pool, Staged};
+use crate::queue::{Header, INLINE};
 use crate::region::Regions;
+use crate::rendezvous::Offer;
 use crate::segment::Segment;
-use crate::shuttle::{self, Shuttle, Shuttles};
+use crate::{cma, cpu};
 
-/// The kinds of cell, beyond those whose kind is the length of their inline payload.
-const IN_SENDERS_SHUTTLE: u8 = 0xfc;
-const IN_RECEIVERS_SHUTTLE: u8 = 0xfd;
+/// The kinds of cell whose payload is elsewhere. Any other kind is the length of an inline payload.
+const IN_SENDERS_PING_PONG: u8 = 0xfc;
+const IN_RECEIVERS_PING_PONG: u8 = 0xfd;
 const IN_CHUNK: u8 = 0xfe;
-pub(crate) const OFFERED: u8 = 0xff;
+pub(crate) const RTS: u8 = 0xff;
 
-/// The most chunks that one peer may hold, so that a stopped peer cannot drain the pool.
-const CHUNKS_PER_PEER: usize = 16;
+/// The most bytes that are prefetched for the next send: about as many as a core can have in flight without stalling.
+const WRITE_PREFETCH: usize = 1024;
 
-/// About as many bytes as a core can have on their way without waiting.
-const PRIMED: usize = 1024;
-
-/// The longest payload that is fetched while its cell is awaited. Beyond that, this holds up the sender.
-const FETCHED_AHEAD: usize = 512;
+/// The longest payload that is prefetched while its cell is polled. Beyond that, prefetching slows the sender.
+const READ_PREFETCH: usize = 512;
 
 /// All that a peer needs to attach a transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -44,114 +42,59 @@ pub struct Address {
     pub(crate) id: u64,
     /// Where the owner's private memory holds `id`.
     pub(crate) probe: u64,
-    segment: i32,
+    pub(crate) segment: i32,
     pub(crate) pid: i32,
 }
-
-/// Names an attached peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkId(u32);
 
 /// What a message carries.
 pub enum Body<'a> {
     /// The payload, in shared memory.
     Bytes(&'a [u8]),
-    /// Where the sender has the payload.
+    /// An RTS, which says where the sender has the payload.
     Offer(Offer),
-}
-
-pub(crate) struct Link {
-    pub address: Address,
-    segment: Segment,
-    /// Our index in the peer's directory, once it has attached us.
-    seat: Option<usize>,
-    /// Whether the peer has told that it can read our memory.
-    reads_us: bool,
-    pub writer: Writer,
-    reader: Reader,
-    /// The messages in flight that lie in chunks: their number and the chunk.
-    lent: VecDeque<(u32, u32)>,
-    shuttles: Shuttles,
-    pub crossing: Crossing,
 }
 
 /// One rank's end of the shared-memory transport.
 pub struct Transport {
+    /// The context's id. It is boxed so that peers can read it at a fixed address, to test cross-memory attach.
     id: Box<u64>,
-    segment: Arc<Segment>,
-    links: Vec<Link>,
-    pool: Pool,
+    pub(crate) links: Vec<Link>,
+    /// The links whose slots can be reused.
+    pub(crate) free_links: Vec<LinkId>,
+    /// The detached links whose peers still have us attached, and where they list us.
+    pub(crate) detaching: Vec<(LinkId, Listing)>,
+    pub(crate) segment: Arc<Segment>,
+    pub(crate) pool: Pool,
     doorbell: Doorbell,
-    single_copy: bool,
+    /// Whether cross-memory attach may be used.
+    pub(crate) single_copy: bool,
     pub(crate) buffers: Allocator,
     pub(crate) peer_buffers: RefCell<Attached>,
     pub(crate) regions: Regions,
-    /// How many more chunks may become shuttles.
-    shuttle_budget: usize,
-    /// The length of the payload that was last staged, until it has been used for priming; and its link,
-    /// if it left in a shuttle.
+    /// How many more chunks may become ping-pong buffers.
+    pub(crate) ping_pong_budget: usize,
+    /// The length of the last eager payload, until the next prefetch; and its link, if it left in a ping-pong buffer.
     last_staged: (usize, Option<LinkId>),
 }
 
-#[inline]
-pub(crate) fn layout(segment: &Segment) -> &Layout {
-    debug_assert_eq!(segment.size(), size_of::<Layout>());
-    // SAFETY: callers pass segments of this size, which start on a page. Zeroes are a valid `Layout`, and all
-    // of it is atomics or cells.
-    unsafe { segment.base().cast().as_ref() }
-}
-
-impl Link {
-    #[inline]
-    pub fn layout(&self) -> &Layout {
-        layout(&self.segment)
-    }
-
-    /// Our inbox at the peer and its writer, if there is room for a message.
-    #[inline]
-    pub fn room(&mut self, our_id: u64) -> Option<(&Inbox, &mut Writer)> {
-        let seat = self.seat.or_else(|| self.find_seat(our_id))?;
-        let outbox = &layout(&self.segment).inboxes[seat];
-        self.writer.has_room(&outbox.queue).then_some((outbox, &mut self.writer))
-    }
-
-    pub fn reads_us(&mut self, our_id: u64) -> bool {
-        self.seat.or_else(|| self.find_seat(our_id)).is_some() && self.reads_us
-    }
-
-    pub fn outbox(&self) -> Option<&Inbox> {
-        self.seat.map(|seat| &self.layout().inboxes[seat])
-    }
-
-    #[cold]
-    fn find_seat(&mut self, our_id: u64) -> Option<usize> {
-        let front = &layout(&self.segment).front;
-        let mut entries = front.directory.iter().take(front.peers.load(Acquire) as usize).enumerate();
-        let (seat, entry) = entries.find(|(_, entry)| entry.id.load(Relaxed) == our_id)?;
-        entry.used.store(1, Release);
-        self.reads_us = entry.readable.load(Relaxed) != 0;
-        self.seat = Some(seat);
-        self.seat
-    }
-
-    fn reclaim(&mut self, pool: &mut Pool) {
-        let Some(seat) = self.seat.filter(|_| !self.lent.is_empty()) else { return };
-        self.writer.refresh(&layout(&self.segment).inboxes[seat].queue);
-        while let Some(&(_, chunk)) = self.lent.front().filter(|(number, _)| self.writer.is_consumed(*number))
-        {
-            pool.release(chunk);
-            self.lent.pop_front();
+impl Drop for Transport {
+    fn drop(&mut self) {
+        if !self.segment.is_inherited() {
+            layout(&self.segment).control.liveness.0.close();
         }
     }
 }
 
 impl Transport {
-    /// Makes the segment. Peers take its owner for dead until the presence is held.
+    /// Makes the segment. Peers take its owner for dead until a thread holds the returned liveness lock.
     pub fn new(id: u64, single_copy: bool) -> io::Result<(Self, Presence)> {
+        if id == 0 {
+            return Err(io::Error::other("a context's id must not be zero, which marks a free slot"));
+        }
         let segment = Arc::new(Segment::create(size_of::<Layout>())?);
-        layout(&segment).front.id.store(id, Release);
+        layout(&segment).control.id.store(id, Release);
         if single_copy {
-            cross::allow_peers();
+            cma::allow_peers();
         }
         let presence = Presence(Arc::clone(&segment));
         let doorbell = Doorbell::new(id)?;
@@ -160,10 +103,12 @@ impl Transport {
                 id: Box::new(id),
                 segment,
                 links: Vec::new(),
+                free_links: Vec::new(),
+                detaching: Vec::new(),
                 pool: Pool::new(),
                 doorbell,
                 single_copy,
-                shuttle_budget: shuttle::BUDGET,
+                ping_pong_budget: ping_pong::BUDGET,
                 last_staged: (0, None),
                 buffers: Allocator::new(Kind::Buffers),
                 peer_buffers: RefCell::default(),
@@ -179,50 +124,20 @@ impl Transport {
         Address { id: *self.id, probe, segment: self.segment.id(), pid: std::process::id() as i32 }
     }
 
-    /// Attaches a peer, which proves that the two share memory. Attach each peer once.
-    pub fn attach(&mut self, address: &Address) -> io::Result<LinkId> {
-        let index = self.links.len();
-        if index == PEERS {
-            return Err(io::Error::other(format!("a context can have at most {PEERS} local peers")));
-        }
-        let segment = Segment::attach(address.segment, size_of::<Layout>())?;
-        if layout(&segment).front.id.load(Acquire) != address.id {
-            return Err(io::Error::other("the segment belongs to another context"));
-        }
-        let readable = self.single_copy && cross::probe(address);
-        let front = &layout(&self.segment).front;
-        front.directory[index].id.store(address.id, Relaxed);
-        front.directory[index].readable.store(readable.into(), Relaxed);
-        front.peers.store(index as u32 + 1, Release);
-        self.links.push(Link {
-            address: *address,
-            segment,
-            seat: None,
-            reads_us: false,
-            writer: Writer::default(),
-            reader: Reader::default(),
-            lent: VecDeque::with_capacity(CHUNKS_PER_PEER),
-            shuttles: Shuttles::new(),
-            crossing: Crossing::new(readable),
-        });
-        self.alert(LinkId(index as u32));
-        Ok(LinkId(index as u32))
-    }
-
     /// Our id, and a link.
     #[inline]
     pub(crate) fn link_mut(&mut self, link: LinkId) -> (u64, &mut Link) {
-        (*self.id, &mut self.links[link.0 as usize])
+        (*self.id, &mut self.links[link.index()])
     }
 
     #[inline]
     pub(crate) fn link(&self, link: LinkId) -> &Link {
-        &self.links[link.0 as usize]
+        &self.links[link.index()]
     }
 
     #[inline]
     pub(crate) fn inbox(&self, link: LinkId) -> &Inbox {
-        &layout(&self.segment).inboxes[link.0 as usize]
+        &layout(&self.segment).inboxes[link.index()]
     }
 
     /// Sends at most [`CHUNK`] bytes, or returns false if the peer has no room now.
@@ -235,14 +150,14 @@ impl Transport {
         }
         let (id, link) = self.link_mut(to);
         let Some((outbox, writer)) = link.room(id) else { return false };
-        // SAFETY: the seat is ours alone, there is room, and the payload fits in a cell.
+        // SAFETY: the slot is ours alone, there is room, and the payload fits in a cell.
         unsafe {
             writer.push(&outbox.queue, payload.len() as u8, |cell| {
                 cpu::copy(payload.as_ptr(), cell.payload.as_mut_ptr().cast(), payload.len());
                 cell.header = *header;
             });
         }
-        self.alert(to);
+        self.wake(to);
         true
     }
 
@@ -261,52 +176,53 @@ impl Transport {
         let placed = match staged {
             Some(staged) => self.stage(to, payload, staged),
             None => {
-                self.load_shuttle(to, payload).or_else(|| self.stage(to, payload, &mut Staged::default()))
+                self.fill_ping_pong(to, payload).or_else(|| self.stage(to, payload, &mut Staged::default()))
             }
         };
         let Some((kind, chunk)) = placed else { return false };
         let (outbox, writer) = self.link_mut(to).1.room(id).expect("room does not shrink by itself");
-        // SAFETY: the seat is ours alone, and there is room.
+        // SAFETY: the slot is ours alone, and there is room.
         unsafe {
             writer.push(&outbox.queue, kind, |cell| {
                 cell.payload[0][..8].copy_from_slice(bytemuck::bytes_of(&[chunk, payload.len() as u32]));
                 cell.header = *header;
             });
         }
-        self.alert(to);
+        self.wake(to);
         true
     }
 
+    /// The local address of a chunk, in our segment or the peer's.
     #[inline(always)]
-    fn place(&self, link: LinkId, shuttle: Shuttle) -> *mut u8 {
-        let home = if shuttle.own { layout(&self.segment) } else { self.link(link).layout() };
-        home.chunks[shuttle.chunk as usize].bytes()
+    fn locate(&self, link: LinkId, buffer: Place) -> *mut u8 {
+        let owner = if buffer.own { layout(&self.segment) } else { self.link(link).layout() };
+        owner.chunks[buffer.chunk as usize].bytes()
     }
 
-    /// Puts the payload in a shuttle, if there is one. Returns the kind of cell and the chunk.
+    /// Copies the payload to a ping-pong buffer, if there is one. Returns the kind of cell and the chunk.
     #[inline(always)]
-    fn load_shuttle(&mut self, to: LinkId, payload: &[u8]) -> Option<(u8, u32)> {
-        let shuttle = self.links[to.0 as usize].shuttles.take(|| {
-            self.shuttle_budget = self.shuttle_budget.checked_sub(1)?;
-            self.pool.take(&mut Staged::default())
+    fn fill_ping_pong(&mut self, to: LinkId, payload: &[u8]) -> Option<(u8, u32)> {
+        let buffer = self.links[to.index()].ping_pong.take(|| {
+            let budget = self.ping_pong_budget.checked_sub(1)?;
+            self.pool.take(&mut Staged::default()).inspect(|_| self.ping_pong_budget = budget)
         })?;
         self.last_staged = (payload.len(), Some(to));
-        // SAFETY: the payload fits, and only a shuttle's holder touches it.
-        unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), self.place(to, shuttle), payload.len()) };
-        Some((if shuttle.own { IN_SENDERS_SHUTTLE } else { IN_RECEIVERS_SHUTTLE }, shuttle.chunk))
+        // SAFETY: the payload fits, and only a ping-pong buffer's holder touches it.
+        unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), self.locate(to, buffer), payload.len()) };
+        Some((if buffer.own { IN_SENDERS_PING_PONG } else { IN_RECEIVERS_PING_PONG }, buffer.chunk))
     }
 
-    /// Lends the peer a chunk of the pool that holds the payload. Returns the kind of cell and the chunk.
+    /// Copies the payload to a chunk of the pool, unless one holds it already. Returns the kind of cell and the chunk.
     fn stage(&mut self, to: LinkId, payload: &[u8], staged: &mut Staged) -> Option<(u8, u32)> {
-        let link = &mut self.links[to.0 as usize];
-        if link.lent.len() == CHUNKS_PER_PEER {
+        let link = &mut self.links[to.index()];
+        if link.in_flight.len() == CHUNKS_PER_PEER {
             link.reclaim(&mut self.pool);
         }
-        if link.lent.len() == CHUNKS_PER_PEER {
+        if link.in_flight.len() == CHUNKS_PER_PEER {
             return None;
         }
         let chunk = self.pool.share(*staged).or_else(|| {
-            if self.pool.wants_returns() {
+            if self.pool.should_reclaim() {
                 self.links.iter_mut().for_each(|link| link.reclaim(&mut self.pool));
             }
             let chunk = self.pool.take(staged)?;
@@ -316,52 +232,47 @@ impl Transport {
             unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), place, payload.len()) };
             Some(chunk)
         })?;
-        let link = &mut self.links[to.0 as usize];
-        link.lent.push_back((link.writer.count(), chunk));
+        let link = &mut self.links[to.index()];
+        link.in_flight.push_back((link.writer.count(), chunk));
         Some((IN_CHUNK, chunk))
     }
 
-    /// How many messages to this peer alone could now be written to memory that this core has at hand.
+    /// How many messages to this peer could leave in ping-pong buffers now.
     pub fn shuttles(&self, to: LinkId) -> usize {
-        self.link(to).shuttles.available(self.shuttle_budget)
+        self.link(to).ping_pong.available(self.ping_pong_budget)
     }
 
-    /// Whether the peer has ever sent. Peeking at one that has not would allocate its inbox.
-    pub fn has_sent(&self, from: LinkId) -> bool {
-        layout(&self.segment).front.directory[from.0 as usize].used.load(Acquire) != 0
-    }
-
-    /// Whether a peer has a message for us, or sends one within so many looks, which are counted down.
+    /// Polls a peer's queue until it has a message, at most `polls` times, which are counted down.
     ///
-    /// A short payload of `len` bytes is fetched meanwhile, so that its cache misses do not follow the cell's.
+    /// An expected payload of `len` bytes is prefetched meanwhile, so that its cache misses overlap with the cell's.
     #[inline(always)]
-    pub fn look(&self, from: LinkId, looks: &mut u32, len: usize) -> bool {
+    pub fn look(&self, from: LinkId, polls: &mut u32, len: usize) -> bool {
         let (reader, queue) = (&self.link(from).reader, &self.inbox(from).queue);
-        let shuttle =
-            (INLINE + 1..=FETCHED_AHEAD).contains(&len).then(|| self.link(from).shuttles.expected());
-        let place = shuttle.flatten().map(|shuttle| self.place(from, shuttle));
+        let buffer =
+            (INLINE + 1..=READ_PREFETCH).contains(&len).then(|| self.link(from).ping_pong.expected());
+        let place = buffer.flatten().map(|buffer| self.locate(from, buffer));
         loop {
-            place.inspect(|&place| cpu::fetch(place, len));
+            place.inspect(|&place| cpu::prefetch_to_read(place, len));
             // SAFETY: each inbox has one link, and so one reader.
             if unsafe { reader.peek(queue) }.is_some() {
                 return true;
             }
-            if *looks <= 1 {
+            if *polls <= 1 {
                 return false;
             }
-            *looks -= 1;
+            *polls -= 1;
         }
     }
 
-    /// Fetches the lines that the next message will be staged in, if it is like the last one. Peers
-    /// have read those lines, so writing them would otherwise first wait for the peers' caches.
+    /// Prefetches for writing the chunk that the next eager send will use, if it is like the last one. Peers have
+    /// read those cache lines, so the send would otherwise first wait for their copies to be invalidated.
     #[inline(always)]
     pub fn prime(&mut self) {
         let (len, link) = std::mem::take(&mut self.last_staged);
         if len > 0 {
-            let shuttle = link.and_then(|link| Some(self.place(link, self.link(link).shuttles.next()?)));
+            let buffer = link.and_then(|link| Some(self.locate(link, self.link(link).ping_pong.next()?)));
             let chunk = || Some(layout(&self.segment).chunks[self.pool.next()? as usize].bytes());
-            shuttle.or_else(chunk).inspect(|&place| cpu::claim(place, len.min(PRIMED)));
+            buffer.or_else(chunk).inspect(|&place| cpu::prefetch_to_write(place, len.min(WRITE_PREFETCH)));
         }
     }
 
@@ -372,13 +283,13 @@ impl Transport {
         // SAFETY: each inbox has one link, and so one reader.
         let (kind, cell) = unsafe { link.reader.peek(&self.inbox(from).queue) }?;
         let body = match kind {
-            IN_CHUNK | IN_SENDERS_SHUTTLE | IN_RECEIVERS_SHUTTLE => {
+            IN_CHUNK | IN_SENDERS_PING_PONG | IN_RECEIVERS_PING_PONG => {
                 let [chunk, len]: [u32; 2] = bytemuck::pod_read_unaligned(&cell.payload[0][..8]);
-                let bytes = self.place(from, Shuttle { chunk, own: kind == IN_RECEIVERS_SHUTTLE });
+                let bytes = self.locate(from, Place { chunk, own: kind == IN_RECEIVERS_PING_PONG });
                 // SAFETY: the range lies in the chunk, which nobody writes to until we pop.
                 Body::Bytes(unsafe { slice::from_raw_parts(bytes, CHUNK.min(len as usize)) })
             }
-            OFFERED => Body::Offer(bytemuck::pod_read_unaligned(&cell.payload[0])),
+            RTS => Body::Offer(bytemuck::pod_read_unaligned(&cell.payload[0])),
             len => Body::Bytes(&cell.payload.as_flattened()[..len as usize]),
         };
         Some((&cell.header, body))
@@ -387,73 +298,65 @@ impl Transport {
     /// Releases the message that [`peek`](Self::peek) returned.
     #[inline(always)]
     pub fn pop(&mut self, from: LinkId) {
-        let inbox = &layout(&self.segment).inboxes[from.0 as usize];
-        let link = &mut self.links[from.0 as usize];
+        let inbox = &layout(&self.segment).inboxes[from.index()];
+        let link = &mut self.links[from.index()];
         // SAFETY: each inbox has one link, and so one reader.
         match unsafe { link.reader.peek(&inbox.queue) } {
-            Some((kind @ (IN_SENDERS_SHUTTLE | IN_RECEIVERS_SHUTTLE), cell)) => {
+            Some((kind @ (IN_SENDERS_PING_PONG | IN_RECEIVERS_PING_PONG), cell)) => {
                 let chunk = bytemuck::pod_read_unaligned(&cell.payload[0][..4]);
-                link.shuttles.keep(Shuttle { chunk, own: kind == IN_RECEIVERS_SHUTTLE });
+                link.ping_pong.keep(Place { chunk, own: kind == IN_RECEIVERS_PING_PONG });
             }
             Some(_) => {}
             None => return,
         }
         link.reader.pop(&inbox.queue);
-        self.alert(from);
+        self.wake(from);
     }
 
-    /// Wakes the peer if it asked for that.
+    /// Rings the peer's doorbell if it has said that it sleeps.
     ///
-    /// No fence orders this after what we published. The sleeper makes up for it: it looks once more,
-    /// shortly after it has asked.
+    /// No fence orders this after what we published, so the two may miss each other. The sleeper therefore polls
+    /// once more, shortly after it has set its flag.
     #[inline(always)]
-    pub(crate) fn alert(&self, link: LinkId) {
+    pub(crate) fn wake(&self, link: LinkId) {
         let link = self.link(link);
-        let asleep = &link.layout().front.asleep.0;
+        let asleep = &link.layout().control.asleep.0;
         if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
             self.doorbell.ring(link.address.id);
         }
     }
 
-    /// Wakes the peer even if it waits for nothing.
+    /// Rings the peer's doorbell even if it has not said that it sleeps.
     pub fn ring(&self, link: LinkId) {
         self.doorbell.ring(self.link(link).address.id);
     }
 
-    /// Asks peers to ring when they next send or make room, or no longer. True if that was asked already.
+    /// Sets or clears the flag that makes peers ring our doorbell when they next send or make room. Returns whether
+    /// it was set.
     pub fn set_asleep(&self, asleep: bool) -> bool {
-        let flag = &layout(&self.segment).front.asleep.0;
+        let flag = &layout(&self.segment).control.asleep.0;
         if asleep { flag.swap(1, SeqCst) != 0 } else { flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0 }
     }
 
-    /// Readable after a ring, until [`silence`](Self::silence).
+    /// The doorbell's socket, which is readable after a ring until [`silence`](Self::silence).
     pub fn descriptor(&self) -> RawFd {
         self.doorbell.descriptor()
     }
 
-    /// Forgets the rings so far.
+    /// Drains the doorbell's socket.
     pub fn silence(&self) {
-        self.doorbell.silence();
-    }
-
-    /// How a peer stands. What it sent before it went can still be read.
-    pub fn standing(&self, link: LinkId) -> Standing {
-        self.link(link).layout().front.beacon.0.standing()
+        self.doorbell.drain();
     }
 
     /// Tells all peers that this rank starts no more operations.
     pub fn leave(&self) {
-        layout(&self.segment).front.beacon.0.leave();
+        layout(&self.segment).control.liveness.0.leave();
     }
 
-    /// Lets go of the buffers that peers have dropped.
+    /// Unmaps the buffers that peers have dropped, and frees the detached links that peers are done with. Call it
+    /// periodically; its cost does not depend on the number of links.
     pub fn tidy(&mut self) {
         self.peer_buffers.get_mut().remove_retired();
-    }
-
-    /// Takes back the chunks of a peer whose process or context has ended, and lets go of its buffers.
-    pub fn forget(&mut self, link: LinkId) {
-        self.peer_buffers.get_mut().remove_peer(link);
-        self.links[link.0 as usize].lent.drain(..).for_each(|(_, chunk)| self.pool.release(chunk));
+        self.free_detached();
     }
 }

@@ -1,10 +1,10 @@
-//! The queue and the offer protocol, built on loom's primitives and run in every order that the memory model
+//! The queue and the rendezvous protocol, built on loom's primitives and run in every order that the memory model
 //! allows. Loom also fails any access to a cell that races with another.
 
 #![allow(dead_code, reason = "the transport uses more of these modules than the models do")]
 
-#[path = "../src/offer.rs"]
-mod offer;
+#[path = "../src/handshake.rs"]
+mod handshake;
 #[path = "../src/queue.rs"]
 mod queue;
 
@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::sync::Arc;
 use loom::thread;
 
-use offer::{Help, Invitation, OfferState, Outcome};
+use handshake::{CooperativeCopy, Help, Outcome, RendezvousState};
 use queue::{CELLS, Queue, Reader, Writer};
 use sync::{AtomicU32, UnsafeCell};
 
@@ -101,7 +101,7 @@ fn a_chunk_is_reused_only_after_its_reader_is_done() {
 fn bytes_that_changed_after_a_withdrawal_never_count() {
     loom::model(|| {
         // The kernel's copy may race with the sender, so the bytes are an atomic with no ordering.
-        let shared = Arc::new((OfferState::default(), AtomicU32::new(1)));
+        let shared = Arc::new((RendezvousState::default(), AtomicU32::new(1)));
         shared.0.open(1);
         let theirs = shared.clone();
         let sender = thread::spawn(move || {
@@ -110,17 +110,17 @@ fn bytes_that_changed_after_a_withdrawal_never_count() {
             theirs.0.open(2);
         });
         let read = shared.1.load(Relaxed);
-        assert!(!shared.0.stands(1) || read == 1);
+        assert!(!shared.0.is_open(1) || read == 1);
         shared.0.answer(1, true);
         sender.join().unwrap();
-        assert!(shared.0.stands(2), "a late answer has ended the next offer");
+        assert!(shared.0.is_open(2), "a late answer has ended the next rendezvous");
     });
 }
 
 #[test]
-fn a_taken_offer_frees_the_senders_buffer() {
+fn a_completed_rendezvous_frees_the_senders_buffer() {
     loom::model(|| {
-        let shared = Arc::new((OfferState::default(), Buffer::default()));
+        let shared = Arc::new((RendezvousState::default(), Buffer::default()));
         shared.0.open(1);
         let theirs = shared.clone();
         let receiver = thread::spawn(move || {
@@ -134,27 +134,27 @@ fn a_taken_offer_frees_the_senders_buffer() {
     });
 }
 
-/// Invites a sender that writes as the kernel does, and lets `end` act as the receiver.
-fn with_invited_sender(end: fn(&Invitation, &Buffer)) {
+/// Starts a cooperative copy whose sender writes as the kernel does, and lets `end` act as the receiver.
+fn with_cooperating_sender(end: fn(&CooperativeCopy, &Buffer)) {
     loom::model(move || {
-        let shared = Arc::new((Invitation::default(), Buffer::default()));
+        let shared = Arc::new((CooperativeCopy::default(), Buffer::default()));
         let theirs = shared.clone();
         let sender = thread::spawn(move || {
             let write = |offset| {
-                assert_eq!((offset, theirs.0.place[0].load(Relaxed)), (64, 4096));
-                (theirs.0.place[1].load(Relaxed) != 0).then(|| theirs.1.set(1)).is_some()
+                assert_eq!((offset, theirs.0.target[0].load(Relaxed)), (64, 4096));
+                (theirs.0.target[1].load(Relaxed) != 0).then(|| theirs.1.set(1)).is_some()
             };
             theirs.0.accept(1, || 77, write);
         });
-        assert!(shared.0.extend(1, 64, 4096, 4));
+        assert!(shared.0.request(1, 64, 4096, 4));
         end(&shared.0, &shared.1);
         sender.join().unwrap();
     });
 }
 
 #[test]
-fn each_part_of_a_shared_copy_has_one_writer() {
-    with_invited_sender(|invitation, buffer| match invitation.settle(1) {
+fn each_part_of_a_cooperative_copy_has_one_writer() {
+    with_cooperating_sender(|copy, buffer| match copy.finish(1) {
         Help::Writing => {}
         Help::Written => assert_eq!(buffer.get(), 1),
         Help::Declined => buffer.set(2),
@@ -163,7 +163,7 @@ fn each_part_of_a_shared_copy_has_one_writer() {
 
 #[test]
 fn nothing_is_written_after_a_cancellation_that_names_no_writer() {
-    with_invited_sender(|invitation, buffer| match invitation.cancel(1) {
+    with_cooperating_sender(|copy, buffer| match copy.cancel(1) {
         Some(thread) => assert_eq!(thread, 77),
         None => buffer.set(2),
     });

@@ -1,8 +1,11 @@
 //! The transport by itself, between ends in one process and in several.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
-use allhands_tl_shm::{Body, HEADER, LinkId, Offer, Presence, ReadError, Transport};
+use allhands_tl_shm::{
+    Address, Body, HEADER, LinkId, Offer, Presence, ReadError, Staged, Standing, Transport,
+};
 
 /// Runs `body` while peers see the owner of `presence` as alive.
 fn present(presence: Presence, body: impl FnOnce()) {
@@ -17,14 +20,14 @@ fn connect(a: &mut Transport, b: &mut Transport) -> (LinkId, LinkId) {
     (a.attach(&b.address()).unwrap(), b.attach(&a.address()).unwrap())
 }
 
-fn receive_offer(end: &mut Transport, from: LinkId) -> Offer {
-    let Some((_, Body::Offer(offer))) = end.peek(from) else { panic!("no offer has arrived") };
+fn receive_rts(end: &mut Transport, from: LinkId) -> Offer {
+    let Some((_, Body::Offer(rts))) = end.peek(from) else { panic!("no RTS has arrived") };
     end.pop(from);
-    offer
+    rts
 }
 
 #[test]
-fn an_offer_in_a_shared_buffer_is_read_without_the_kernel_until_it_is_withdrawn() {
+fn a_message_in_a_shared_buffer_is_read_without_the_kernel_until_it_is_withdrawn() {
     let [(mut sender, presence), (mut receiver, _)] =
         [1, 2].map(|id| Transport::new(unique(id), false).unwrap());
     present(presence, || {
@@ -34,14 +37,14 @@ fn an_offer_in_a_shared_buffer_is_read_without_the_kernel_until_it_is_withdrawn(
         let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.base().as_ptr(), 20_000) };
         bytes.iter_mut().enumerate().for_each(|(index, byte)| *byte = (index % 251) as u8);
         let sent = sender.offer(to, &[0; HEADER], &bytes[100..], false).unwrap();
-        let (offer, mut got) = (receive_offer(&mut receiver, from), [0u8; 9000]);
-        assert!(offer.is_shared());
+        let (rts, mut got) = (receive_rts(&mut receiver, from), [0u8; 9000]);
+        assert!(rts.is_shared());
         // SAFETY: `got` is writable.
-        unsafe { receiver.read(from, &offer, 7, &mut got[..]) }.unwrap();
+        unsafe { receiver.read(from, &rts, 7, &mut got[..]) }.unwrap();
         assert_eq!(got, bytes[107..9107]);
         sender.withdraw(to, sent);
         // SAFETY: as above.
-        assert!(matches!(unsafe { receiver.read(from, &offer, 7, &mut got[..]) }, Err(ReadError::Withdrawn)));
+        assert!(matches!(unsafe { receiver.read(from, &rts, 7, &mut got[..]) }, Err(ReadError::Withdrawn)));
     });
 }
 
@@ -73,4 +76,154 @@ fn the_only_ptracer_that_is_ever_set_is_any() {
         let calls = ["prctl(PR_SET_PTRACER", "PR_SET_PTRACER_ANY"].map(|call| trace.matches(call).count());
         assert_eq!(calls, [expected; 2], "{trace}");
     }
+}
+
+fn end(number: u32) -> Transport {
+    Transport::new(unique(number), false).unwrap().0
+}
+
+/// Sends 1,000 equal bytes, which go in a ping-pong buffer if there is one.
+fn send(end: &mut Transport, to: LinkId, byte: u8) -> bool {
+    end.send(to, &[byte; HEADER], &[byte; 1000], None)
+}
+
+/// Takes the next message, and returns its byte.
+fn receive(end: &mut Transport, from: LinkId) -> Option<u8> {
+    let (&[byte, ..], Body::Bytes(bytes)) = end.peek(from)? else { panic!("an RTS has arrived") };
+    assert_eq!(bytes, [byte; 1000]);
+    end.pop(from);
+    Some(byte)
+}
+
+fn kibibytes(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim().trim_end_matches(" kB").parse().unwrap()
+}
+
+#[test]
+fn one_end_meets_any_number_of_peers_in_turn_with_flat_memory() {
+    // It measures the process, so it needs one of its own.
+    if std::env::var_os("ROLE").is_none() {
+        return assert!(rerun(Command::new("env"), "alone").status().unwrap().success());
+    }
+    let (mut us, mut first, mut before) = (end(0), None, [0; 2]);
+    let memory = || ["VmSize:", "VmRSS:"].map(kibibytes);
+    for number in 1..=21_000 {
+        let (mut peer, presence) = Transport::new(unique(number), false).unwrap();
+        let (to, back) = connect(&mut us, &mut peer);
+        assert_eq!((*first.get_or_insert(to), us.shuttles(to), us.has_sent(to)), (to, 8, false));
+        present(presence, || {
+            let buffer = peer.allocate(8192).unwrap();
+            peer.offer(
+                back,
+                &[0; HEADER],
+                std::ptr::slice_from_raw_parts(buffer.base().as_ptr(), 8192),
+                false,
+            );
+            let rts = receive_rts(&mut us, to);
+            // SAFETY: the array is writable.
+            unsafe { us.read(to, &rts, 0, &mut [0u8; 8][..]) }.unwrap();
+        });
+        // The peer goes with ping-pong buffers and a chunk of ours, and leaves a message unread.
+        assert!(send(&mut us, to, 1) && send(&mut us, to, 2) && send(&mut peer, back, 3));
+        assert!(us.send(to, &[4; HEADER], &[4; 1000], Some(&mut Staged::default())));
+        assert_eq!(receive(&mut peer, back), Some(1));
+        match number % 3 {
+            0 => (drop(peer), us.detach(to)),
+            1 => (us.detach(to), drop(peer)),
+            _ => (peer.detach(back), us.detach(to)),
+        };
+        if number == 100 {
+            before = memory();
+        }
+    }
+    us.tidy();
+    assert!(
+        memory().iter().zip(before).all(|(&after, before)| after < before + 512),
+        "{before:?}, {:?}",
+        memory()
+    );
+}
+
+#[test]
+fn a_slot_and_its_chunks_are_not_reused_while_the_detached_peer_can_touch_them() {
+    let ((mut us, presence), mut old, mut new) = (Transport::new(unique(0), false).unwrap(), end(1), end(2));
+    present(presence, || {
+        let (to_old, from_old) = connect(&mut us, &mut old);
+        assert!(send(&mut old, from_old, 0) && send(&mut us, to_old, 1) && send(&mut us, to_old, 2));
+        assert_eq!(old.standing(from_old), Standing::Here);
+        us.detach(to_old);
+        assert_eq!((old.standing(from_old), us.standing(to_old)), (Standing::Left, Standing::Left));
+        assert!(us.attach(&old.address()).is_err());
+
+        let (to_new, from_new) = connect(&mut us, &mut new);
+        assert!((0..20).all(|_| send(&mut us, to_new, 7)));
+        // The old peer reads what we sent, and answers in our own ping-pong buffer.
+        assert_eq!([0; 3].map(|_| receive(&mut old, from_old)), [Some(1), Some(2), None]);
+        assert!(send(&mut old, from_old, 3) && !send(&mut us, to_old, 3));
+        assert_eq!((receive(&mut us, to_old), receive(&mut us, to_new)), (None, None));
+        assert!((0..20).all(|_| receive(&mut new, from_new) == Some(7)));
+
+        // It attaches us again before we have seen that it detached.
+        old.detach(from_old);
+        let (again, back) = connect(&mut old, &mut us);
+        assert_eq!((back, receive(&mut us, back)), (to_old, None));
+        assert!(send(&mut old, again, 5));
+        assert_eq!(receive(&mut us, back), Some(5));
+    });
+}
+
+#[test]
+fn a_killed_peer_is_freed_at_once() {
+    if let Ok(address) = std::env::var("ROLE") {
+        let words: Vec<u64> = address.split(' ').map(|word| word.parse().unwrap()).collect();
+        let (mut end, presence) = Transport::new(unique(1), false).unwrap();
+        end.attach(bytemuck::from_bytes(bytemuck::cast_slice(&words))).unwrap();
+        return present(presence, || {
+            bytemuck::cast::<_, [u64; 3]>(end.address()).iter().for_each(|word| eprintln!("{word}"));
+            // This ends if the test does.
+            std::io::stdin().read_line(&mut String::new()).unwrap();
+        });
+    }
+    let mut us = end(0);
+    let address = bytemuck::cast::<_, [u64; 3]>(us.address()).map(|word| word.to_string()).join(" ");
+    let mut child =
+        rerun(Command::new("env"), &address).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    let address: Address =
+        bytemuck::cast([0; 3].map(|_| lines.next().unwrap().unwrap().parse::<u64>().unwrap()));
+    let link = us.attach(&address).unwrap();
+    assert!(send(&mut us, link, 1));
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_eq!(us.standing(link), Standing::Dead);
+    us.detach(link);
+    assert!(us.attach(&address).is_err(), "its segment still exists");
+    assert_eq!(us.attach(&end(1).address()).unwrap(), link);
+}
+
+#[test]
+fn a_region_keeps_its_bytes_until_its_last_mapping_goes_and_no_other_gets_them() {
+    let (mut owner, mut peer) = (end(0), end(1));
+    let (_kept, region) = (owner.allocate_region(8).unwrap(), owner.allocate_region(8).unwrap());
+    region.set_generation(5);
+    let (segment, offset) = region.location();
+    for (offset, len, generation) in
+        [(offset, 8, 6), (offset, 9, 5), (0, 8, 5), (offset + 1, 8, 5), (1 << 40, 8, 5)]
+    {
+        assert!(peer.attach_region((segment, offset), len, generation).is_none());
+    }
+    let mapped = peer.attach_region((segment, offset), 8, 5).unwrap();
+    // SAFETY: each region has eight bytes, and only this thread touches them.
+    unsafe {
+        region.bytes().write(1);
+        region.set_generation(0);
+        drop(region);
+        // The peer checked the generation before the region ended, and accesses it only now.
+        let next = owner.allocate_region(8).unwrap();
+        assert_eq!((mapped.bytes().replace(2), mapped.generation()), (1, 0));
+        assert_eq!((next.location().0, next.bytes().read()), (segment, 0));
+    }
+    assert!(peer.attach_region((segment, offset), 8, 5).is_none());
 }

@@ -1,17 +1,18 @@
-//! The states of a single-copy transfer, which either side can back out of.
+//! The shared state of a rendezvous, from which either side can back out.
 //!
-//! The sender opens an **offer** and the receiver copies from the sender's memory. The receiver checks
-//! afterwards that the offer still stood, so the sender may withdraw it at any moment.
+//! The sender opens a rendezvous and sends an RTS, and the receiver copies from the sender's memory. The receiver
+//! checks after each copy that the rendezvous was still open, so the sender may withdraw at any moment.
 //!
-//! The receiver may also **invite** the sender to write a part. The kernel reads the place to write to
-//! from the invitation itself, so once the receiver has emptied it, no write can begin.
+//! In a **cooperative copy**, the receiver asks the sender to write the last part by `process_vm_writev`, while it
+//! reads the first. The kernel takes the target's `iovec` from shared memory, so once the receiver has set its
+//! length to zero, no write can begin.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use crate::sync::{AtomicU64, AtomicUsize, fence};
 
-/// How many offers may be open from one rank to another.
-pub(crate) const OFFERS: usize = 8;
+/// How many rendezvous sends may be open from one rank to another.
+pub(crate) const OPEN_SENDS: usize = 8;
 
 const CLOSED: u64 = 0;
 const OPEN: u64 = 1;
@@ -20,12 +21,12 @@ const REFUSED: u64 = 3;
 const WRITING: u64 = 4;
 const WRITTEN: u64 = 5;
 
-/// A state word names its transfer, so that a latecomer cannot change a later one's.
+/// A state word holds its transfer's serial number, so that a late update cannot change a later transfer's state.
 fn word(serial: u64, state: u64) -> u64 {
     serial << 3 | state
 }
 
-/// What became of an offer.
+/// The state of a rendezvous send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// The receiver is not done.
@@ -38,9 +39,9 @@ pub enum Outcome {
 
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct OfferState(AtomicU64);
+pub(crate) struct RendezvousState(AtomicU64);
 
-impl OfferState {
+impl RendezvousState {
     pub fn open(&self, serial: u64) {
         self.0.store(word(serial, OPEN), Release);
     }
@@ -53,14 +54,14 @@ impl OfferState {
         }
     }
 
-    /// After this, the sender may change the offered bytes.
+    /// Closes the rendezvous. After this, the sender may change its buffer.
     pub fn withdraw(&self) {
         self.0.swap(CLOSED, Relaxed);
         fence(SeqCst);
     }
 
-    /// Whether the bytes read so far were the offered ones.
-    pub fn stands(&self, serial: u64) -> bool {
+    /// Whether the rendezvous is still open, so that the bytes read so far are the ones that were sent.
+    pub fn is_open(&self, serial: u64) -> bool {
         fence(SeqCst);
         self.0.load(Relaxed) == word(serial, OPEN)
     }
@@ -72,7 +73,7 @@ impl OfferState {
     }
 }
 
-/// What became of an invitation.
+/// The state of a cooperative copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Help {
     /// The sender is writing.
@@ -85,30 +86,30 @@ pub enum Help {
 
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Invitation {
+pub(crate) struct CooperativeCopy {
     state: AtomicU64,
     /// An `iovec` in the receiver's address space.
-    pub place: [AtomicUsize; 2],
-    /// Where in the offered bytes the sender's part begins.
+    pub target: [AtomicUsize; 2],
+    /// Where in the message the sender's part begins.
     offset: AtomicUsize,
     /// The thread that writes.
     writer: AtomicUsize,
 }
 
-impl Invitation {
-    /// Invites the sender of offer `serial`. False if it is still on an earlier invitation.
-    pub fn extend(&self, serial: u64, offset: usize, address: usize, len: usize) -> bool {
+impl CooperativeCopy {
+    /// Asks the sender of rendezvous `serial` to write a part. False if it is still writing an earlier one.
+    pub fn request(&self, serial: u64, offset: usize, address: usize, len: usize) -> bool {
         if self.state.load(Acquire) & 7 == WRITING {
             return false;
         }
-        self.place[0].store(address, Relaxed);
-        self.place[1].store(len, Relaxed);
+        self.target[0].store(address, Relaxed);
+        self.target[1].store(len, Relaxed);
         self.offset.store(offset, Relaxed);
         self.state.store(word(serial, OPEN), Release);
         true
     }
 
-    /// The sender's side: if it is invited, calls `write` with its part's offset.
+    /// The sender's side: if it has been asked, calls `write` with its part's offset.
     pub fn accept(
         &self,
         serial: u64,
@@ -129,8 +130,8 @@ impl Invitation {
         true
     }
 
-    /// Takes the invitation back unless the sender has accepted it.
-    pub fn settle(&self, serial: u64) -> Help {
+    /// Takes the request back unless the sender has accepted it.
+    pub fn finish(&self, serial: u64) -> Help {
         let mut state = self.state.load(Acquire);
         if state == word(serial, OPEN) {
             state = self.state.compare_exchange(state, CLOSED, AcqRel, Acquire).err().unwrap_or(CLOSED);
@@ -142,10 +143,10 @@ impl Invitation {
         }
     }
 
-    /// Empties the invitation. Returns the thread that may be in the middle of a write, if there is one.
+    /// Empties the target. Returns the thread that may be in the middle of a write, if there is one.
     pub fn cancel(&self, serial: u64) -> Option<usize> {
-        self.place[1].store(0, Relaxed);
+        self.target[1].store(0, Relaxed);
         fence(SeqCst);
-        (self.settle(serial) == Help::Writing).then(|| self.writer.load(Relaxed))
+        (self.finish(serial) == Help::Writing).then(|| self.writer.load(Relaxed))
     }
 }

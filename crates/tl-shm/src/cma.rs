@@ -1,0 +1,45 @@
+//! Cross-memory attach (CMA): one copy, by the kernel, between two processes' private memory.
+
+use std::{fs, io, ptr};
+
+use crate::transport::Address;
+
+/// Lets this user's other processes use cross-memory attach on this one under Yama, as Open MPI and UCX do.
+///
+/// The setting replaces the last one and cannot be read back. Naming only our launcher would therefore take away
+/// a permission that an MPI or UCX in this process relies on.
+pub(crate) fn allow_peers() {
+    // This fails on a kernel without Yama, which needs no permission. `probe` finds out what is allowed.
+    let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
+}
+
+/// Whether we may read the peer's memory, and its process id means the same to us.
+pub(crate) fn probe(peer: &Address) -> bool {
+    let mut id = 0u64;
+    // SAFETY: `id` is eight writable bytes.
+    unsafe { read(peer.pid, peer.probe, ptr::from_mut(&mut id).cast(), 8) }.is_ok() && id == peer.id
+}
+
+/// Copies from an address of another process.
+///
+/// # Safety
+/// `into` is valid for writing `len` bytes.
+pub(crate) unsafe fn read(pid: i32, from: u64, into: *mut u8, len: usize) -> io::Result<()> {
+    let local = libc::iovec { iov_base: into.cast(), iov_len: len };
+    let remote = libc::iovec { iov_base: from as *mut _, iov_len: len };
+    // SAFETY: the local range is writable, and the kernel checks the remote one.
+    match unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        copied if copied as usize == len => Ok(()),
+        _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+    }
+}
+
+/// Whether the thread may be inside a system call: it exists, and is neither stopped nor dead.
+pub(crate) fn may_run(pid: i32, thread: usize) -> bool {
+    match fs::read_to_string(format!("/proc/{pid}/task/{thread}/stat")) {
+        Ok(status) => !status.rsplit(") ").next().is_some_and(|rest| rest.starts_with(['T', 't', 'Z', 'X'])),
+        Err(_) => rustix::process::Pid::from_raw(pid)
+            .is_some_and(|pid| rustix::process::test_kill_process(pid).is_ok()),
+    }
+}
