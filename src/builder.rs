@@ -1,5 +1,6 @@
 //! Creating contexts.
 
+use std::any::{Any, TypeId};
 use std::path::Path;
 use std::time::Duration;
 use std::{fmt, panic, thread};
@@ -7,7 +8,7 @@ use std::{fmt, panic, thread};
 use allhands_core::wait::block_on;
 use allhands_core::{self as core, Settings};
 
-use crate::{Context, Error, Oob, Result, Team, Threads};
+use crate::{Context, Error, Oob, Rendezvous, Result, Team, Threads};
 
 /// The settings of a new [`Context`], and how its ranks meet.
 ///
@@ -29,7 +30,8 @@ pub struct Builder {
 
 enum Meeting {
     Launcher,
-    Channel(Box<dyn Oob>),
+    /// With whether the channel is one of ours, which a context may go on using after it was dropped.
+    Channel(Box<dyn Oob>, bool),
     None,
 }
 
@@ -40,7 +42,8 @@ impl Builder {
 
     /// Meets the other ranks on this out-of-band channel, instead of finding them through a launcher.
     pub fn oob(self, channel: impl Oob) -> Self {
-        Self { meeting: Meeting::Channel(Box::new(channel)), ..self }
+        let ours = [TypeId::of::<Rendezvous>(), TypeId::of::<Threads>()].contains(&channel.type_id());
+        Self { meeting: Meeting::Channel(Box::new(channel), ours), ..self }
     }
 
     /// Meets nobody. Teams are then made [from addresses](Context::team_from_addresses), or
@@ -120,13 +123,21 @@ impl Builder {
     /// Under `mpirun`, a process's first context still blocks until rank 0 has published its address.
     pub async fn build_async(self) -> Result<Context> {
         let settings = self.settings?;
-        let channel = match self.meeting {
+        let (channel, ours) = match self.meeting {
             Meeting::None => return core::Context::without_oob(settings).map(|inner| Context { inner }),
-            Meeting::Channel(channel) => channel,
-            Meeting::Launcher => core::oob::from_env(settings.bootstrap_timeout())
-                .map_err(|cause| Error::bootstrap(format!("the other ranks could not be found: {cause}")))?,
+            Meeting::Channel(channel, ours) => (channel, ours),
+            Meeting::Launcher => match core::oob::from_env(settings.bootstrap_timeout()) {
+                Ok(channel) => (channel, true),
+                Err(cause) => {
+                    return Err(Error::bootstrap(format!("the other ranks could not be found: {cause}")));
+                }
+            },
         };
-        core::Context::new(settings, channel).await.map(|inner| Context { inner })
+        let inner = core::Context::new(settings, channel).await?;
+        if ours {
+            inner.allow_background_close();
+        }
+        Ok(Context { inner })
     }
 
     /// As the function [`threads`], with these settings. The threads meet on a channel of their own.
@@ -136,7 +147,7 @@ impl Builder {
             return Err(Error::invalid("a job of 0 threads was asked for; it needs at least one"));
         }
         let rank = &|channel: Threads| {
-            let meeting = Meeting::Channel(Box::new(channel));
+            let meeting = Meeting::Channel(Box::new(channel), false);
             let context = Self { settings: Ok(settings.clone()), meeting }.build()?;
             let value = body(&context.world())?;
             context.close().map(|()| value)

@@ -1,15 +1,15 @@
 //! A call in 24 bytes: what plans are cached by, what ranks compare, and what errors show.
 
 use std::fmt;
-use std::hash::{Hash, Hasher};
 
 use allhands_algorithms::Collective;
 use allhands_kernels::{Datatype, Op};
 use bytemuck::{Pod, Zeroable};
 
+use crate::digest::digest;
 use crate::{Operation, Reduction};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Call {
     pub bytes: u64,
@@ -105,7 +105,7 @@ impl Call {
 
     /// What each message of the call carries.
     pub fn signature(self) -> u32 {
-        digest(&self.agreed()) as u32
+        digest(&[bytemuck::bytes_of(&self.agreed())]) as u32
     }
 }
 
@@ -147,11 +147,4 @@ impl fmt::Display for Call {
         ];
         write!(f, "{}({})", collective.name(), parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
     }
-}
-
-/// A hash that is the same in every process, whichever compiler built it.
-pub(crate) fn digest(value: &impl Hash) -> u64 {
-    let mut hasher = siphasher::sip::SipHasher13::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }

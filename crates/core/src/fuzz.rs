@@ -60,7 +60,7 @@ mod tests {
     fn control() -> impl Strategy<Value = Control> {
         let key = || any::<[u8; 16]>().prop_map(bytemuck::cast::<_, Key>);
         let call = || any::<[u8; size_of::<Call>()]>().prop_map(bytemuck::cast::<_, Call>);
-        let stand = select(vec![Stand::NoTeam, Stand::NotPosted, Stand::Running, Stand::Finished]);
+        let stand = select(Stand::ALL.to_vec());
         let text = vec(any::<char>(), 0..200).prop_map(String::from_iter);
         prop_oneof![
             (0..1usize << 31).prop_map(Control::Credit),

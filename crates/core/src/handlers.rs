@@ -4,7 +4,6 @@
 //! while the context has handlers. It is not the helper thread, because a handler may block on that.
 
 use std::cell::{Cell, RefCell};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -13,7 +12,7 @@ use std::thread;
 use parking_lot::ReentrantMutex;
 
 use crate::engine::{Event, Trigger};
-use crate::shared::{Locked, Shared};
+use crate::shared::{Locked, Shared, contain};
 use crate::{Error, Result, Team, helper, wait};
 
 /// The most handlers that one call of [`Team::progress`] runs.
@@ -149,40 +148,59 @@ fn run(shared: &Shared) {
 fn call_next<'a>(shared: &'a Shared, mut engine: Locked<'a>, buffers: &mut Buffers) {
     // SAFETY: a ticket is waited for before the buffers are touched.
     let Some((closure, event)) = (unsafe { engine.next_call(buffers) }) else { return };
-    let notice = match event {
+    let team = closure.team;
+    match event {
         Event::Departure { rank, crashed } => {
             drop(engine);
-            Notice::Departure { rank, crashed }
+            call(shared, closure, Notice::Departure { rank, crashed });
         }
-        Event::Message { source, split, body: None } => {
-            drop(engine);
-            let Some((header, payload)) = buffers.head.split_at_checked(split) else { return };
-            Notice::Message { source, header, payload }
-        }
-        Event::Message { source, split, body: Some(ticket) } => {
-            match shared.wait(engine, ticket) {
-                Ok(()) => {}
-                Err(Error::Transport { .. }) => {
-                    return shared.lock().blame_handler(closure.team, "lost a message");
-                }
-                // The team has failed or the sender has gone, and other calls say so.
-                Err(_) => return,
+        Event::Message { envelope, split, body } => {
+            match body {
+                None => drop(engine),
+                Some(ticket) => match shared.wait(engine, ticket) {
+                    Ok(()) => {}
+                    Err(Error::Transport { .. }) => {
+                        return shared.lock().blame_handler(team, "lost a message");
+                    }
+                    // The team has failed or the sender has gone, and other calls say so.
+                    Err(_) => return,
+                },
             }
-            let whole = if buffers.head.is_empty() { buffers.body.split_at_checked(split) } else { None };
-            let (header, payload) = whole.unwrap_or((&buffers.head, &buffers.body));
-            Notice::Message { source, header, payload }
+            let Buffers { head, body: fetched } = buffers;
+            let (whole, apart) = match body {
+                Some(_) if !head.is_empty() => (fetched, &head[..]),
+                Some(_) => (fetched, &[][..]),
+                None => (head, &[][..]),
+            };
+            let parts =
+                if apart.is_empty() { whole.split_at_checked(split) } else { Some((apart, &whole[..])) };
+            let Some((header, payload)) = parts else { return };
+            if !call(shared, closure, Notice::Message { source: envelope.status.source, header, payload }) {
+                if whole.try_reserve_exact(apart.len()).is_err() {
+                    return shared.lock().blame_handler(team, "lost a message");
+                }
+                whole.splice(..0, apart.iter().copied());
+                shared.lock().return_call(envelope, split, std::mem::take(whole));
+            }
         }
-    };
-    let lock = closure.body.lock();
+    }
+    for buffer in [&mut buffers.head, &mut buffers.body].into_iter().filter(|it| it.capacity() > MOST_KEPT) {
+        *buffer = Vec::new();
+    }
+}
+
+/// Runs a handler, and returns false if it has been removed meanwhile. A panic fails its team, also one in the
+/// drop of what it has captured.
+fn call(shared: &Shared, closure: Arc<Closure>, notice: Notice) -> bool {
+    let (team, mut exists) = (closure.team, true);
     let outer = IN_HANDLER.replace(true);
-    let outcome = catch_unwind(AssertUnwindSafe(|| lock.borrow_mut().as_mut().map(|body| body(notice))));
+    let lock = closure.body.lock();
+    let returned = contain(|| exists = lock.borrow_mut().as_mut().map(|body| body(notice)).is_some());
     IN_HANDLER.set(outer);
     let removed = closure.removed.load(Relaxed).then(|| lock.borrow_mut().take());
-    drop((lock, removed));
-    if outcome.is_err() {
-        shared.lock().blame_handler(closure.team, "panicked");
+    drop(lock);
+    if !(contain(|| drop((removed, closure))) && returned) {
+        shared.lock().blame_handler(team, "panicked");
     }
-    if buffers.body.capacity() > MOST_KEPT {
-        buffers.body = Vec::new();
-    }
+    exists
 }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::call::digest;
+use crate::digest::digest;
 
 const WORDS: usize = 16;
 
@@ -39,7 +39,7 @@ impl Cores {
         cores.iter().for_each(|core| affinity[core / 64] |= 1 << (core % 64));
         let ends = cores.first().zip(cores.last()).map(|(&first, &last)| (domain(first), domain(last)));
         Self {
-            machine: digest(&fs::read("/proc/sys/kernel/random/boot_id").ok()),
+            machine: digest(&[&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()]),
             affinity,
             quota: quota().unwrap_or(0),
             domain: ends.filter(|(first, last)| first == last).map_or(0, |(domain, _)| domain),
@@ -66,7 +66,8 @@ fn domain(core: usize) -> u32 {
         .flatten()
         .map(|entry| entry.file_name().into_encoded_bytes());
     let node = names.into_iter().find(|name| name.starts_with(b"node"));
-    digest(&(node, fs::read(format!("{folder}/cache/index3/shared_cpu_list")).ok())) as u32 | 1
+    let sharers = fs::read(format!("{folder}/cache/index3/shared_cpu_list"));
+    digest(&[&node.unwrap_or_default(), &sharers.unwrap_or_default()]) as u32 | 1
 }
 
 /// The tightest quota of this process's control group and its ancestors, in whole cores.

@@ -7,6 +7,7 @@
 mod call;
 mod consensus;
 mod context;
+mod digest;
 mod engine;
 mod error;
 #[cfg(feature = "faults")]
@@ -22,6 +23,7 @@ pub mod log;
 mod memory;
 mod onesided;
 mod operation;
+mod process;
 mod recovery;
 mod request;
 mod settings;

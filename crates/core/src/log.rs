@@ -29,7 +29,9 @@ impl Level {
     pub(crate) fn warn_aside(self, line: impl Display) {
         if self >= Self::Warn && tracing::dispatcher::has_been_set() {
             let line = line.to_string();
-            drop(std::thread::Builder::new().spawn(move || self.warn(line)));
+            drop(crate::helper::without_signals(|| {
+                std::thread::Builder::new().spawn(move || self.warn(line))
+            }));
         } else {
             self.warn(line);
         }

@@ -21,7 +21,7 @@ impl Team {
         async move {
             let verdict = agreement?.await?;
             let (rank, roster) = self.select(&verdict.members)?;
-            self.adopt(verdict.id, rank, roster)
+            self.adopt(verdict.id, &format!("shrink {}", verdict.number), rank, roster)
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use crate::engine::Ticket;
 use crate::shared::{Locked, Shared};
@@ -39,10 +40,39 @@ impl Request {
         self.wait_after(Shared::reenter)
     }
 
+    /// As [`wait`](Self::wait), but gives `None` once the deadline has passed, and the operation runs on.
+    ///
+    /// `idle` runs on this thread, without the context's lock, whenever the wait finds nothing to do, and at
+    /// least every millisecond. A front end uses it to keep its own library moving, or to look for signals.
+    pub fn wait_until(&mut self, deadline: Option<Instant>, mut idle: impl FnMut()) -> Option<Result<()>> {
+        if let State::Running(shared, ticket) = &self.0 {
+            let result = match shared.enter_for_request() {
+                Ok(engine) => shared.guarded(engine, |engine| {
+                    shared.wait_until(engine, *ticket, deadline, true, &mut idle)
+                })?,
+                Err(error) => Err(error),
+            };
+            self.0 = State::Ended(result);
+        }
+        self.test()
+    }
+
+    /// Gives up the operation's receive, as a drop would: its message, if it has one, goes to the next receive.
+    /// The buffer is in use until the request has ended, and the result then means nothing.
+    pub fn cancel_receive(&mut self) {
+        if let State::Running(shared, ticket) = &self.0
+            && let Ok(mut engine) = shared.enter()
+        {
+            engine.withdraw_receive(*ticket);
+        }
+    }
+
     #[inline(always)]
     fn wait_after(&mut self, enter: impl FnOnce(&Shared) -> Result<Locked<'_>>) -> Result<()> {
         let result = match &self.0 {
-            State::Running(shared, ticket) => enter(shared).and_then(|engine| shared.wait(engine, *ticket)),
+            State::Running(shared, ticket) => {
+                enter(shared).and_then(|engine| shared.guarded(engine, |engine| shared.wait(engine, *ticket)))
+            }
             State::Ended(result) => return result.clone(),
         };
         self.0 = State::Ended(result.clone());

@@ -119,7 +119,7 @@ impl Values {
     /// The settings that all ranks must agree on: each one's name, and a digest of its value.
     pub fn agreed(&self) -> [(&'static str, u32); AGREED] {
         [
-            ("FILE or ALLHANDS_TUNE", crate::call::digest(&self.tune) as u32),
+            ("FILE or ALLHANDS_TUNE", crate::digest::digest_tuning(&self.tune, false)),
             ("REPRODUCIBLE", self.reproducible.into()),
             ("WIDE_HALVES", self.wide_halves.into()),
             ("THREADS", (self.threads > 1).into()),

@@ -217,10 +217,84 @@ impl Shared {
         }
     }
 
+    /// As [`crate::Request::wait_until`].
+    pub fn wait_until<'a>(
+        &'a self,
+        mut engine: Locked<'a>,
+        ticket: Ticket,
+        deadline: Option<Instant>,
+        may_sleep: bool,
+        idle: &mut dyn FnMut(),
+    ) -> Option<Result<()>> {
+        const IDLE_EVERY: Duration = Duration::from_millis(1);
+        let mut backoff = Backoff::default();
+        loop {
+            let moved = engine.advance(|engine| engine.has_ended(ticket));
+            if let Some(result) = engine.take(ticket) {
+                return Some(result);
+            }
+            let crowded = engine.crowded;
+            drop(engine);
+            if deadline.is_some_and(|at| Instant::now() >= at) {
+                return None;
+            }
+            if moved {
+                backoff = Backoff::default();
+            } else {
+                idle();
+                if !backoff.pause(crowded)
+                    && may_sleep
+                    && let Poll::Ready(result) =
+                        wait::sleep(Some(IDLE_EVERY), |waker| self.poll(self.reenter(), ticket, Some(waker)))
+                {
+                    return Some(result);
+                }
+            }
+            engine = match self.reenter() {
+                Ok(engine) => engine,
+                Err(error) => return Some(Err(error)),
+            };
+        }
+    }
+
+    /// Runs code that starts or awaits an operation on borrowed buffers. If that panics, all operations are
+    /// ended before the unwinding ends the borrows.
+    #[inline(always)]
+    pub fn guarded<'a, T>(&'a self, engine: Locked<'a>, body: impl FnOnce(Locked<'a>) -> T) -> T {
+        struct Guard<'a>(&'a Shared);
+        impl Drop for Guard<'_> {
+            fn drop(&mut self) {
+                self.0.end_all_operations("panicked");
+            }
+        }
+        let guard = Guard(self);
+        let outcome = body(engine);
+        std::mem::forget(guard);
+        outcome
+    }
+
+    /// Revokes all teams because of what this rank did, and returns once nothing can touch any buffer.
+    #[cold]
+    pub fn end_all_operations(&self, what_we_did: &str) {
+        let start = Instant::now();
+        let Ok(mut engine) = self.reenter() else { return };
+        engine.abandon_teams(what_we_did);
+        while !engine.is_idle() {
+            engine.sweep();
+            // A panic may have left the engine unable to end them. A second one aborts the process.
+            assert!(
+                !std::thread::panicking() || start.elapsed().as_secs() < 10,
+                "operations cannot be ended"
+            );
+        }
+    }
+
     #[cold]
     fn sleep(&self, ticket: Ticket) -> Result<()> {
         loop {
-            if let Poll::Ready(result) = wait::sleep(|waker| self.poll(self.reenter(), ticket, Some(waker))) {
+            if let Poll::Ready(result) =
+                wait::sleep(None, |waker| self.poll(self.reenter(), ticket, Some(waker)))
+            {
                 return result;
             }
         }

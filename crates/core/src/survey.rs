@@ -9,7 +9,7 @@ use allhands_tl_ucp as ucp;
 use rustix::process::{DumpableBehavior, dumpable_behavior};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::call::digest;
+use crate::digest::digest;
 use crate::settings::Values;
 use crate::wait::block_on;
 use crate::{Context, Error, Path, Result, Settings};
@@ -55,7 +55,8 @@ impl Survey {
 
 /// Attaches one transport to another, and returns whether it can read that one's memory.
 fn attach_twins() -> Result<bool> {
-    let id = digest(&(process::id(), thread::current().id(), SystemTime::now()));
+    let id =
+        digest(&[format!("{:?}", (process::id(), thread::current().id(), SystemTime::now())).as_bytes()]);
     let attach = || -> std::io::Result<bool> {
         let ((mut one, _), (other, _)) = (shm::Transport::new(id, true)?, shm::Transport::new(!id, true)?);
         one.attach(&other.address()).map(|link| one.can_read(link))

@@ -7,8 +7,9 @@ use std::time::Duration;
 use allhands_algorithms::{Choice, Collective, Rank, Tuning};
 use bytemuck::Pod;
 
-use crate::call::{Call, digest};
-use crate::engine::{Member, Roster, TeamSlot};
+use crate::call::Call;
+use crate::digest::digest_words;
+use crate::engine::{Member, Roster, TeamSlot, child_id, listed};
 use crate::error::FailureKind;
 use crate::shared::Shared;
 use crate::{Context, Error, Operation, Path, Request, Result};
@@ -51,16 +52,24 @@ impl Team {
     }
 
     /// Makes the team that is derived from this one by `recipe` for the n-th time, with no communication.
-    pub(crate) fn derive(&self, recipe: u64, rank: usize, roster: Arc<Roster>) -> Result<Self> {
-        let id = self.shared.enter()?.teams[self.slot].child_id(recipe);
-        self.adopt(id, rank, roster)
+    fn derive(
+        &self,
+        kind: &str,
+        details: &str,
+        recipe: u64,
+        rank: usize,
+        roster: Arc<Roster>,
+    ) -> Result<Self> {
+        let count = self.shared.enter()?.teams[self.slot].count_child(recipe);
+        self.adopt(child_id(self.id, recipe, count), &format!("{kind} {count}{details}"), rank, roster)
     }
 
-    /// Makes a team of this one's context, with its time limit.
-    pub(crate) fn adopt(&self, id: u64, rank: usize, roster: Arc<Roster>) -> Result<Self> {
+    /// Makes a team of this one's context, with its time limit. Its name is this one's and `origin`.
+    pub(crate) fn adopt(&self, id: u64, origin: &str, rank: usize, roster: Arc<Roster>) -> Result<Self> {
         let mut guard = self.shared.enter()?;
         let engine = &mut *guard;
-        let slot = engine.teams.add(id, rank as Rank, Arc::clone(&roster), &engine.settings);
+        let name = engine.teams[self.slot].child_name(origin);
+        let slot = engine.teams.add(id, name, rank as Rank, Arc::clone(&roster), &engine.settings);
         engine.teams[slot].timeout = engine.teams[self.slot].timeout;
         engine.catch_up(slot, self.slot);
         engine.preconnect(&roster);
@@ -107,7 +116,7 @@ impl Team {
         let unknown = || {
             Error::invalid(format!("there is no rank {rank}: the team's ranks are 0 to {}", self.size() - 1))
         };
-        self.roster.members.get(rank).copied().ok_or_else(unknown)
+        self.roster.members.get(rank).cloned().ok_or_else(unknown)
     }
 
     /// Runs an operation to its end.
@@ -116,12 +125,40 @@ impl Team {
     /// As for [`start`](Self::start).
     #[inline]
     pub unsafe fn run(&self, operation: &Operation) -> Result<()> {
-        let mut engine = self.shared.enter()?;
-        // SAFETY: the caller vouches for the buffers.
-        match unsafe { engine.start(self.slot, operation, 0, true) }? {
-            None => Ok(()),
-            Some(ticket) => self.shared.wait(engine, ticket),
-        }
+        self.shared.guarded(
+            self.shared.enter()?,
+            #[inline(always)]
+            |mut engine| {
+                // SAFETY: the caller vouches for the buffers.
+                match unsafe { engine.start(self.slot, operation, 0, true) }? {
+                    None => Ok(()),
+                    Some(ticket) => self.shared.wait(engine, ticket),
+                }
+            },
+        )
+    }
+
+    /// As [`run`](Self::run), but it never sleeps. Whenever it finds nothing to do it calls `idle`, without the
+    /// context's lock, so that a library which must be polled keeps moving.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline]
+    pub unsafe fn run_idling(&self, operation: &Operation, mut idle: impl FnMut()) -> Result<()> {
+        self.shared.guarded(
+            self.shared.enter()?,
+            #[inline(always)]
+            |mut engine| {
+                // SAFETY: the caller vouches for the buffers.
+                match unsafe { engine.start(self.slot, operation, 0, true) }? {
+                    None => Ok(()),
+                    Some(ticket) => self
+                        .shared
+                        .wait_until(engine, ticket, None, false, &mut idle)
+                        .expect("it has no deadline"),
+                }
+            },
+        )
     }
 
     /// Starts an operation, which advances even while the caller is away.
@@ -130,8 +167,10 @@ impl Team {
     /// The buffers are as large as the operation says, and do not overlap. Until it has ended they and its
     /// reduction stay valid for any thread, nothing else writes to them, and nothing else reads the output.
     pub unsafe fn start(&self, operation: &Operation) -> Result<Request> {
-        // SAFETY: the caller vouches for the buffers.
-        let ticket = unsafe { self.shared.enter()?.start(self.slot, operation, 0, false) }?;
+        let ticket = self.shared.guarded(self.shared.enter()?, |mut engine| {
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { engine.start(self.slot, operation, 0, false) }
+        })?;
         if ticket.is_some() {
             self.shared.leave_running();
         }
@@ -227,7 +266,9 @@ impl Team {
     /// The n-th calls with the same list and `salt` make the same team.
     pub fn subset(&self, ranks: &[usize], salt: u64) -> Result<Self> {
         let (rank, roster) = self.select(ranks)?;
-        self.derive(digest(&("subset", ranks, salt)), rank, roster)
+        let recipe = digest_words("subset", ranks.iter().map(|&rank| rank as u64).chain([salt]));
+        let details = format!(" (ranks {})", listed(ranks.iter().map(usize::to_string)));
+        self.derive("subset", &details, recipe, rank, roster)
     }
 
     /// The team of the ranks that share memory with this one, with no communication.
@@ -236,7 +277,7 @@ impl Team {
         let ranks: Vec<usize> =
             (0..self.size()).filter(|&rank| members[rank].host == members[self.rank].host).collect();
         let (rank, roster) = self.select(&ranks)?;
-        self.derive(digest(&("local", ranks)), rank, roster)
+        self.derive("local", "", digest_words("local", ranks.iter().map(|&rank| rank as u64)), rank, roster)
     }
 
     /// A team of the same ranks, whose algorithms follow `rules` first. All ranks call it alike.
@@ -245,7 +286,9 @@ impl Team {
         let tuning = Arc::new(rules.then(Tuning::clone(&self.roster.tuning)));
         let reproducible = reproducible.unwrap_or(self.roster.reproducible);
         self.derive(
-            digest(&"tuned"),
+            "tuned",
+            "",
+            digest_words("tuned", []),
             self.rank,
             Arc::new(Roster { tuning, reproducible, ..Roster::clone(&self.roster) }),
         )
@@ -266,8 +309,14 @@ impl Team {
             }
         }
 
-        let split = self.shared.enter().map(|mut engine| engine.teams[self.slot].child_id(digest(&"split")));
-        let unborn = Unborn(&self.shared, split.ok().zip(colour).map(|recipe| digest(&recipe)));
+        let count = self
+            .shared
+            .enter()
+            .map_or(0, |mut engine| engine.teams[self.slot].count_child(digest_words("split", [])));
+        let unborn = Unborn(
+            &self.shared,
+            colour.map(|colour| child_id(self.id, digest_words("split", [colour]), count)),
+        );
         let all = self.exchange([u64::from(colour.is_some()), colour.unwrap_or(0), key as u64], None);
         async move {
             let mut unborn = unborn;
@@ -277,7 +326,7 @@ impl Team {
                 (0..self.size()).filter(|&rank| all[rank][..2] == [1, colour]).collect();
             ranks.sort_by_key(|&rank| all[rank][2] as i64);
             let (rank, roster) = self.select(&ranks)?;
-            self.adopt(id, rank, roster).map(Some)
+            self.adopt(id, &format!("split {count} (colour {colour})"), rank, roster).map(Some)
         }
     }
 

@@ -161,17 +161,26 @@ impl Team {
         if unsafe { self.access_directly(transfer) } {
             return Ok(());
         }
-        let mut engine = self.shared.enter()?;
-        // SAFETY: as above.
-        if matches!(transfer, Transfer::Receive(incoming) if unsafe { engine.receive_at_once(self.slot, incoming) })
-        {
-            return Ok(());
-        }
-        // SAFETY: as above.
-        match unsafe { engine.start_transfer(self.slot, transfer, timeout) }? {
-            None => Ok(()),
-            Some(ticket) => self.shared.wait(engine, ticket),
-        }
+        self.shared.guarded(self.shared.enter()?, #[inline(always)] |mut engine| {
+            // SAFETY: as above.
+            if matches!(transfer, Transfer::Receive(incoming) if unsafe { engine.receive_at_once(self.slot, incoming) })
+            {
+                return Ok(());
+            }
+            while engine.must_wait_for_room(self.slot, transfer)? {
+                let moved = engine.sweep();
+                drop(engine);
+                if !moved {
+                    std::thread::sleep(Duration::from_micros(100));
+                }
+                engine = self.shared.reenter()?;
+            }
+            // SAFETY: as above.
+            match unsafe { engine.start_transfer(self.slot, transfer, timeout, true) }? {
+                None => Ok(()),
+                Some(ticket) => self.shared.wait(engine, ticket),
+            }
+        })
     }
 
     /// Starts a transfer, which advances even while the caller is away.
@@ -186,8 +195,10 @@ impl Team {
         if unsafe { self.access_directly(transfer) } {
             return Ok(Request::new(&self.shared, None));
         }
-        // SAFETY: as above.
-        let ticket = unsafe { self.shared.enter()?.start_transfer(self.slot, transfer, timeout) }?;
+        let ticket = self.shared.guarded(self.shared.enter()?, |mut engine| {
+            // SAFETY: as above.
+            unsafe { engine.start_transfer(self.slot, transfer, timeout, false) }
+        })?;
         if ticket.is_some() {
             self.shared.leave_running();
         }

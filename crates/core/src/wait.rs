@@ -59,13 +59,14 @@ pub(crate) fn is_polling() -> bool {
     POLLING.get()
 }
 
-/// Calls `register` with a waker for this thread, and sleeps until it is woken unless that returns a value.
-pub(crate) fn sleep<T>(register: impl FnOnce(&Waker) -> Poll<T>) -> Poll<T> {
+/// Calls `register` with a waker for this thread, and sleeps until it is woken or `limit` has passed, unless that
+/// returns a value.
+pub(crate) fn sleep<T>(limit: Option<Duration>, register: impl FnOnce(&Waker) -> Poll<T>) -> Poll<T> {
     // While the thread's locals are being destroyed, a fresh waker has to do.
     let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| waker_of(thread::current()));
     let outcome = register(&waker);
     if outcome.is_pending() {
-        thread::park();
+        limit.map_or_else(thread::park, thread::park_timeout);
     }
     outcome
 }
@@ -89,17 +90,26 @@ fn poll_with<F: Future + ?Sized>(future: Pin<&mut F>, waker: Option<&Waker>) -> 
 
 /// Runs one of this library's futures on this thread.
 pub fn block_on<F: Future>(future: F) -> F::Output {
-    let mut future = pin!(future);
+    block_on_until(pin!(future), None).expect("it has no deadline")
+}
+
+/// The same, but it gives `None` once the deadline has passed.
+pub(crate) fn block_on_until<F: Future + ?Sized>(
+    mut future: Pin<&mut F>,
+    deadline: Option<Instant>,
+) -> Option<F::Output> {
     let mut backoff = Backoff::default();
     let mut awake = true;
     loop {
+        let left = deadline.map(|at| at.saturating_duration_since(Instant::now()));
         let outcome = match awake {
             true => poll_once(future.as_mut()),
-            false => sleep(|waker| poll_with(future.as_mut(), Some(waker))),
+            false => sleep(left, |waker| poll_with(future.as_mut(), Some(waker))),
         };
-        if let Poll::Ready(output) = outcome {
-            return output;
+        match outcome {
+            Poll::Ready(output) => return Some(output),
+            Poll::Pending if left == Some(Duration::ZERO) => return None,
+            Poll::Pending => awake = awake && backoff.pause(true),
         }
-        awake = awake && backoff.pause(true);
     }
 }

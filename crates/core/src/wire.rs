@@ -6,7 +6,7 @@ use crate::call::Call;
 use crate::error::{Failure, FailureKind};
 
 /// Changes whenever ranks of different builds could misunderstand each other.
-pub(crate) const PROTOCOL: u32 = 1;
+pub(crate) const PROTOCOL: u32 = 2;
 
 /// The longest text of a failure on the wire.
 const MAX_TEXT: usize = 2000;
@@ -101,6 +101,15 @@ pub(crate) enum Stand {
     NotPosted,
     Running,
     Finished,
+    /// It is closing, and will never make the call.
+    Closing,
+    /// It dropped the team too long ago to remember its calls.
+    Dropped,
+}
+
+impl Stand {
+    pub const ALL: [Self; 6] =
+        [Self::NoTeam, Self::NotPosted, Self::Running, Self::Finished, Self::Closing, Self::Dropped];
 }
 
 /// A message for the engine itself.
@@ -181,7 +190,7 @@ impl Control {
             GRANT => Self::Grant(key),
             PROBE => Self::Probe { key, call: call()?, certain: value != 0 },
             STATUS => {
-                let stand = *[Stand::NoTeam, Stand::NotPosted, Stand::Running, Stand::Finished].get(value)?;
+                let stand = *Stand::ALL.get(value)?;
                 Self::Status { key, stand, latest: call() }
             }
             REVOKE => {

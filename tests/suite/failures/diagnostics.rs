@@ -24,7 +24,8 @@ fn a_long_wait_logs_one_line_that_says_for_whom() {
         for part in ["barrier(), call 2 on rank 0", "for rank 1", "its last was allreduce(3 x u16, sum)"] {
             assert!(collective.contains(part), "{collective}");
         }
-        assert!(agreement.contains("agree() on rank 0") && agreement.ends_with("for rank 1"), "{agreement}");
+        let whom = "for rank 1; rank 1 is world rank 1, pid ";
+        assert!(agreement.contains("agree() on rank 0") && agreement.contains(whom), "{agreement}");
     }
 }
 

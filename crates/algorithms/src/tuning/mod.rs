@@ -86,6 +86,11 @@ impl Tuning {
         self
     }
 
+    /// Whether each rule is advice, which its text does not show.
+    pub fn advisory_rules(&self) -> impl Iterator<Item = bool> {
+        self.rules.iter().map(|rule| rule.yields)
+    }
+
     /// Whether there are no rules.
     pub fn is_empty(&self) -> bool {
         self.rules.is_empty()

@@ -3,7 +3,9 @@
 use allhands_tl_shm as shm;
 use bytemuck::{Pod, Zeroable};
 
+use crate::digest::digest_words;
 use crate::host::Cores;
+use crate::process::Process;
 use crate::settings::{AGREED, Values};
 use crate::wire::PROTOCOL;
 use crate::{Error, Result};
@@ -27,14 +29,14 @@ pub(super) struct Card {
     pub cores: Cores,
     pub single_copy: u32,
     agreed: [u32; AGREED],
-    reserve: [u32; 16 - AGREED - 1],
+    pub process: Process,
 }
 
 impl Card {
     pub fn new(id: u64, settings: &Values, shm: Option<shm::Address>) -> Self {
         let cores = Cores::here();
-        let shared =
-            |key: u64| if shm.is_some() { crate::call::digest(&(key, &settings.node_id)) } else { id };
+        let node = settings.node_id.as_deref().unwrap_or_default();
+        let shared = |key: u64| if shm.is_some() { digest_words(node, [key]) } else { id };
         Self {
             magic: MAGIC,
             protocol: PROTOCOL,
@@ -46,7 +48,7 @@ impl Card {
             cores,
             single_copy: settings.wants_single_copy().into(),
             agreed: settings.agreed().map(|(_, digest)| digest),
-            ..Self::zeroed()
+            process: Process::current(),
         }
     }
 

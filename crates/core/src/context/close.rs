@@ -7,8 +7,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Context, Inner, Open};
-use crate::engine::{Engine, PeerId, Route, TeamSlot};
+use super::create::poll_channel;
+use super::{Context, Inner, Open, background};
+use crate::engine::{Engine, PeerId, Route, TeamSlot, listed};
 use crate::error::FailureKind;
 use crate::helper::Helper;
 use crate::shared::Shared;
@@ -23,19 +24,23 @@ const STRAGGLE: Duration = Duration::from_millis(500);
 const IMPATIENCE: Duration = Duration::from_secs(1);
 /// How long the barrier waits before it connects to some silent peers, to notice if they die.
 const WATCH_AFTER: Duration = Duration::from_millis(250);
+/// How long a drop waits for the other ranks, before closing goes on in the background.
+const DROP_WAITS: Duration = Duration::from_millis(500);
+/// A drop that cannot do that may be hiding the program's error, so it says this soon whom it waits for.
+const DROP_LOGS_AFTER: Duration = Duration::from_secs(1);
 /// How long UCX gets to close endpoints in each manner.
 const CLOSE_WITHIN: Duration = Duration::from_secs(2);
 
 impl Context {
     /// Closes the context, together with the other ranks if it has an out-of-band channel.
     ///
-    /// The error, if any, is a mismatch that no call has reported; the context is closed all the same. Later
+    /// The error, if any, is a failure that no call has reported; the context is closed all the same. Later
     /// operations fail. Dropping the future closes by force.
     pub async fn close(&self) -> Result<()> {
         self.0.shared.enter()?;
         let open = self.0.open.lock().take();
         match open {
-            Some(open) => open.close(self.0.world.0, false).await,
+            Some(open) => open.close(self.0.world.0, false, self.0.settings.values.long_wait).await,
             None => Ok(()),
         }
     }
@@ -50,19 +55,29 @@ impl Drop for Inner {
         }
         let on_helper = open.helper.as_ref().is_some_and(Helper::is_this_thread);
         let (world, unwinding, log) = (self.world.0, std::thread::panicking(), self.settings.log());
-        let close =
-            move || wait::block_on(open.close(world, unwinding)).unwrap_or_else(|error| log.warn(error));
-        if on_helper {
-            // A waker has owned the context. Closing needs the helper, so it cannot wait for that here.
-            drop(std::thread::Builder::new().spawn(close));
-        } else {
-            close();
+        // A waker may have owned the context. Closing needs the helper, so it cannot wait for that on its thread.
+        let detachable = on_helper || *self.closes_in_background.get_mut() && !unwinding;
+        let long_wait =
+            self.settings.values.long_wait.map(|it| if detachable { it } else { it.min(DROP_LOGS_AFTER) });
+        let mut closing: background::Closing = Box::pin(async move {
+            open.close(world, unwinding, long_wait).await.unwrap_or_else(|error| log.warn(error))
+        });
+        if !on_helper
+            && wait::block_on_until(closing.as_mut(), detachable.then(|| Instant::now() + DROP_WAITS))
+                .is_some()
+        {
+            return;
+        }
+        if let Err(closing) = background::finish(closing)
+            && !on_helper
+        {
+            wait::block_on(closing);
         }
     }
 }
 
 impl Open {
-    async fn close(mut self, world: TeamSlot, unwinding: bool) -> Result<()> {
+    async fn close(mut self, world: TeamSlot, unwinding: bool, long_wait: Option<Duration>) -> Result<()> {
         let shared = &*std::sync::Arc::clone(&self.shared);
         let (rank, limit) = {
             let mut engine = shared.enter()?;
@@ -82,7 +97,7 @@ impl Open {
         shared.repeat(confirmed).await?;
 
         let graceful = match self.oob.as_mut().filter(|_| !forced) {
-            Some(oob) => barrier(shared, &mut **oob, limit).await?,
+            Some(oob) => barrier(shared, &mut **oob, world, limit, long_wait).await?,
             None => false,
         };
         shared.repeat(|| Ok(shared.enter()?.is_settled().then_some(()))).await?;
@@ -104,19 +119,28 @@ impl Open {
 }
 
 /// Returns whether all ranks came.
-async fn barrier(shared: &Shared, oob: &mut dyn Oob, limit: Option<Duration>) -> Result<bool> {
+async fn barrier(
+    shared: &Shared,
+    oob: &mut dyn Oob,
+    world: TeamSlot,
+    limit: Option<Duration>,
+    mut long_wait: Option<Duration>,
+) -> Result<bool> {
     if oob.size() == 1 || oob.start(&[0]).is_err() {
         return Ok(oob.size() == 1);
     }
     let (start, mut watching, mut loss) = (Instant::now(), false, None);
     let look = || {
-        match oob.poll() {
+        match poll_channel(oob) {
             Ok(None) => {}
             outcome => return Ok(Some(outcome.is_ok())),
         }
         let mut engine = shared.enter()?;
         if start.elapsed() > WATCH_AFTER && !std::mem::replace(&mut watching, true) {
             engine.watch_neighbours(oob.rank(), oob.size());
+        }
+        if long_wait.take_if(|limit| start.elapsed() >= *limit).is_some() {
+            engine.log_long_close(world, start.elapsed());
         }
         loss = loss.or_else(|| engine.has_lost_a_peer().then(Instant::now));
         let overdue = limit
@@ -133,14 +157,12 @@ impl Drop for Open {
     fn drop(&mut self) {
         let Ok(mut engine) = self.shared.enter() else { return std::mem::forget(self.oob.take()) };
         engine.closing = true;
-        if !engine.is_idle() || !engine.teams.are_quiet() {
-            engine.abandon_teams("closed its context");
-        }
-        while !engine.is_idle() {
-            engine.sweep();
-        }
-        engine.write_trace();
+        let settled = engine.is_idle() && engine.teams.are_quiet();
         drop(engine);
+        if !settled {
+            self.shared.end_all_operations("closed its context");
+        }
+        self.shared.lock().write_trace();
         self.helper = None;
         // Nobody else is left to wake these.
         self.shared.lock().ring_alarms(Instant::now() + CLOSE_WITHIN);
@@ -149,7 +171,7 @@ impl Drop for Open {
 }
 
 impl Engine {
-    fn abandon_teams(&mut self, what_we_did: &str) {
+    pub(crate) fn abandon_teams(&mut self, what_we_did: &str) {
         for slot in self.teams.slots().collect::<Vec<_>>() {
             let rank = self.teams[slot].rank;
             self.revoke(slot, FailureKind::Peer.of(rank, format!("rank {rank} {what_we_did}")));
@@ -204,13 +226,28 @@ impl Engine {
         }
     }
 
+    /// Says which ranks are known not to be closing yet.
+    fn log_long_close(&mut self, world: TeamSlot, waited: Duration) {
+        let (team, peers) = (&self.teams[world], &self.io.peers);
+        let is_late = |&peer: &PeerId| {
+            peers[peer].gone.is_none()
+                && (peers[peer].contacted || matches!(peers[peer].route, Route::Shm(_)))
+        };
+        let late: Vec<PeerId> = (0..team.roster.members.len() as PeerId).filter(is_late).collect();
+        let whom = match late.is_empty() {
+            true => "ranks on other hosts".into(),
+            false => listed(late.iter().map(|rank| format!("rank {rank}"))),
+        };
+        let subject = team.subject("closing the context", None);
+        self.log_long_wait(format!("{subject} has waited {waited:.1?} for {whom}{}", team.locate(late)));
+    }
+
     fn late_error(&mut self, rank: usize) -> Result<()> {
         for slot in self.teams.slots().collect::<Vec<_>>() {
             self.teams.note_unseen_failure(slot);
         }
-        self.teams
-            .late_failure
-            .take()
-            .map_or(Ok(()), |failure| Err(failure.error(&format!("an earlier call on rank {rank}"))))
+        let mismatch = self.teams.late_failure.take();
+        let mismatch = mismatch.map(|failure| failure.error(&format!("an earlier call on rank {rank}")));
+        mismatch.or(self.unclaimed_failure.take()).map_or(Ok(()), Err)
     }
 }

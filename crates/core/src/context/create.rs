@@ -15,10 +15,11 @@ use parking_lot::Mutex;
 
 use super::address::{Card, read_reach, write_reach};
 use super::{Context, Inner, Open};
-use crate::call::digest;
+use crate::digest::digest_words;
 use crate::engine::{Engine, Member, PeerId, Roster, Route, Trace};
 use crate::helper::Helper;
 use crate::host::Cores;
+use crate::process::Identity;
 use crate::settings::Values;
 use crate::shared::Shared;
 use crate::workers::Workers;
@@ -61,8 +62,9 @@ impl Context {
             open.shared.enter()?.add_remote_peers(&reaches, rank)?;
         }
         let peers = (0..size as PeerId).collect::<Vec<_>>();
-        let roster = Roster::new(values, &cards, &peers, proofs.iter().all(|proof| proof & READS_ALL != 0));
-        let id = digest(&cards.iter().map(|card| card.id).collect::<Vec<_>>());
+        let single_copy = proofs.iter().all(|proof| proof & READS_ALL != 0);
+        let roster = Roster::new(values, &cards, &peers, single_copy, true);
+        let id = digest_words("world", cards.iter().map(|card| card.id));
         open.oob = Some(oob);
         Self::assemble(open, settings, bytemuck::bytes_of(&card).to_vec(), id, rank, roster)
     }
@@ -72,9 +74,10 @@ impl Context {
         let (open, card) = Open::new(&settings.values, 0, true)?;
         let mut engine = open.shared.enter()?;
         let own = engine.io.peers.enter(card.id);
+        engine.io.peers[own].credit = card.window as isize;
         let address = [bytemuck::bytes_of(&card), &engine.start_ucp(card.id, None)].concat();
         drop(engine);
-        let roster = Roster::new(&settings.values, &[card], &[own], false);
+        let roster = Roster::new(&settings.values, &[card], &[own], false, false);
         Self::assemble(open, settings, address, card.id, 0, roster)
     }
 
@@ -88,7 +91,8 @@ impl Context {
     ) -> Result<Self> {
         let (shared, roster) = (Arc::clone(&open.shared), Arc::new(roster));
         let mut engine = shared.enter()?;
-        let slot = engine.teams.add(id, rank as u32, Arc::clone(&roster), &settings.values);
+        let slot = engine.teams.add(id, "world".into(), rank as u32, Arc::clone(&roster), &settings.values);
+        engine.io.peers.myself = roster.members[rank].peer;
         engine.preconnect(&roster);
         drop(engine);
         let has_oob = open.oob.is_some();
@@ -99,6 +103,7 @@ impl Context {
             rank,
             world: (slot, roster),
             has_oob,
+            closes_in_background: (!has_oob).into(),
             open: Mutex::new(Some(open)),
         })))
     }
@@ -174,7 +179,13 @@ fn warn_of_degradation(settings: &Values, cards: &[Card], proofs: &[u8]) {
 }
 
 impl Roster {
-    pub(super) fn new(settings: &Values, cards: &[Card], peers: &[PeerId], single_copy: bool) -> Self {
+    pub(super) fn new(
+        settings: &Values,
+        cards: &[Card],
+        peers: &[PeerId],
+        single_copy: bool,
+        is_world: bool,
+    ) -> Self {
         let (mut hosts, mut machines) = (HashMap::new(), HashMap::<u64, Vec<&Cores>>::new());
         let mut members = Vec::with_capacity(cards.len());
         for (card, &peer) in cards.iter().zip(peers) {
@@ -183,6 +194,10 @@ impl Roster {
                 peer,
                 host: *hosts.entry(card.host).or_insert(next),
                 domain: card.cores.domain,
+                identity: Arc::new(Identity {
+                    world_rank: is_world.then_some(members.len()),
+                    process: card.process,
+                }),
             });
             machines.entry(card.cores.machine).or_default().push(&card.cores);
         }
@@ -314,6 +329,12 @@ pub(super) fn usable_address(reach: &[u8], rank: usize) -> Result<&[u8]> {
     })
 }
 
+/// Polls a channel in a burst, since an allgather may advance only one step with each poll.
+pub(super) fn poll_channel(oob: &mut dyn Oob) -> std::io::Result<Option<Vec<u8>>> {
+    const BURST: usize = 32;
+    (0..BURST).find_map(|_| oob.poll().transpose()).transpose()
+}
+
 /// Allgathers on an out-of-band channel, under the bootstrap deadline.
 pub(super) struct Meeting<'a> {
     shared: &'a Shared,
@@ -338,7 +359,7 @@ impl<'a> Meeting<'a> {
             Error::bootstrap(format!("rank {rank} of {size} could not meet the others: {cause}"))
         };
         self.oob.start(data).map_err(|cause| failed(&cause))?;
-        let look = || match self.oob.poll().map_err(|cause| failed(&cause))? {
+        let look = || match poll_channel(self.oob).map_err(|cause| failed(&cause))? {
             None if shared.enter()?.closing => Err(Error::after_close("the creation of a team")),
             None if Instant::now() > self.deadline => Err(failed(&format_args!(
                 "not all joined within {:?}. Start every rank, or raise ALLHANDS_BOOTSTRAP_TIMEOUT",

@@ -9,7 +9,7 @@ use allhands_oob::Oob;
 use super::Context;
 use super::address::Card;
 use super::create::{Meeting, usable_address};
-use crate::call::digest;
+use crate::digest::digest_words;
 use crate::engine::{Roster, Route};
 use crate::{Error, Result, Team};
 
@@ -20,7 +20,7 @@ impl Context {
     }
 
     /// Calls with the same addresses and ticket make the same team. With no ticket, the n-th calls do.
-    async fn team_of(&self, addresses: &[impl AsRef<[u8]> + Sync], ticket: Option<&[u8]>) -> Result<Team> {
+    async fn team_of(&self, addresses: &[impl AsRef<[u8]> + Sync], ticket: Option<u64>) -> Result<Team> {
         let settings = &self.0.settings.values;
         let read =
             addresses.iter().enumerate().map(|(rank, address)| Card::read(address.as_ref(), rank, settings));
@@ -30,12 +30,14 @@ impl Context {
             false => self.join(&cards, &reaches)?,
         };
         // Each member may have a world of its own, so the id comes from the list alone.
-        let recipe = digest(&(cards.iter().map(|card| card.id).collect::<Vec<_>>(), ticket));
+        let label = if ticket.is_some() { "channel" } else { "addresses" };
+        let recipe = digest_words(label, cards.iter().map(|card| card.id));
         let count = match ticket {
-            Some(_) => 0,
+            Some(ticket) => ticket,
             None => self.0.shared.enter()?.teams[self.0.world.0].count_child(recipe),
         };
-        let team = self.world().adopt(digest(&(recipe, count)), rank, roster)?;
+        let team =
+            self.world().adopt(recipe.wrapping_add(count), &format!("{label} {count}"), rank, roster)?;
         if self.0.has_oob {
             return Ok(team);
         }
@@ -56,11 +58,11 @@ impl Context {
         let mut meeting = Meeting::new(&self.0.shared, oob, &self.0.settings.values);
         // Creations over several channels may end in any order, so rank 0's ticket names this one.
         static TICKETS: AtomicU64 = AtomicU64::new(1);
-        let ticket = TICKETS.fetch_add(1, Relaxed).to_le_bytes();
+        let ticket = TICKETS.fetch_add(1, Relaxed).to_ne_bytes();
         let parts = meeting.allgather_unequal([&ticket[..], &self.0.address].concat()).await?;
         let (tickets, addresses): (Vec<_>, Vec<_>) =
             parts.iter().map(|part| part.split_at(ticket.len())).unzip();
-        self.team_of(&addresses, Some(tickets[0])).await
+        self.team_of(&addresses, Some(bytemuck::pod_read_unaligned(tickets[0]))).await
     }
 
     fn world_ranks(&self, cards: &[Card]) -> Result<Vec<usize>> {
@@ -108,6 +110,6 @@ impl Context {
             }
             engine.io.peers[peer].credit += card.window as isize;
         }
-        Ok((rank, Arc::new(Roster::new(settings, cards, &peers, true))))
+        Ok((rank, Arc::new(Roster::new(settings, cards, &peers, true, false))))
     }
 }

@@ -1,17 +1,20 @@
 //! A context: one engine, its transports and helper thread, and the world team.
 
 mod address;
+mod background;
 mod close;
 mod create;
 mod join;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use allhands_oob::Oob;
 use parking_lot::Mutex;
 
 use crate::engine::{Roster, TeamSlot};
+use crate::error::FailureKind;
 use crate::helper::Helper;
 use crate::shared::Shared;
 use crate::{Result, Settings, Statistics, Team};
@@ -27,6 +30,8 @@ struct Inner {
     rank: usize,
     world: (TeamSlot, Arc<Roster>),
     has_oob: bool,
+    /// Whether a drop may leave the rest of the close to another thread.
+    closes_in_background: AtomicBool,
     /// Until it is closed.
     open: Mutex<Option<Open>>,
 }
@@ -76,6 +81,25 @@ impl Context {
     /// The settings that it was created with.
     pub fn settings(&self) -> &Settings {
         &self.0.settings
+    }
+
+    /// Says that the out-of-band channel may be used from any thread until the process exits. A drop then waits
+    /// only briefly for the other ranks, and closing goes on in the background.
+    pub fn allow_background_close(&self) {
+        self.0.closes_in_background.store(true, Relaxed);
+    }
+
+    /// Revokes every team of this context.
+    pub fn revoke(&self, reason: &str) {
+        let Ok(mut engine) = self.0.shared.enter() else { return };
+        for slot in engine.teams.slots().collect::<Vec<_>>() {
+            let rank = engine.teams[slot].rank;
+            engine.revoke(
+                slot,
+                FailureKind::Revoked.of(rank, format!("rank {rank} revoked the team: {reason}")),
+            );
+        }
+        engine.sweep();
     }
 
     /// What it has done so far. This still works after closing.

@@ -37,7 +37,8 @@ impl TeamState {
     /// The failure that shows our call `seq` beside a peer's.
     fn mismatch(&self, ours: Option<Call>, peer: PeerId, seq: u32, theirs: Option<Call>) -> Failure {
         let sides = [(self.rank, ours), (self.rank_of(peer).unwrap_or(self.rank), theirs)];
-        let text = both_calls(self.ordinal(seq), sides) + &self.calls_before(seq);
+        let ranks = sides.map(|(rank, _)| rank);
+        let text = both_calls(self.ordinal(seq), sides) + &self.calls_before(seq) + &self.locate(ranks);
         FailureKind::Mismatch.of(self.rank, text)
     }
 
@@ -139,7 +140,11 @@ impl Engine {
             |ours: Option<Call>| certain || ours.is_some_and(|ours| ours.agreed() != theirs.agreed());
         let Some(slot) = self.teams.find(key.team) else {
             let Some(tombstone) = self.teams.tombstones.get_mut(&key.team) else {
-                return status(Stand::NoTeam, None);
+                return match (self.teams.is_retired(key.team), self.closing) {
+                    (true, _) => status(Stand::Dropped, None),
+                    (false, true) => status(Stand::Closing, None),
+                    (false, false) => status(Stand::NoTeam, None),
+                };
             };
             let (rank, ours) = (tombstone.rank, tombstone.recall(key.seq));
             let posted = is_posted(key.seq, tombstone.next_seq);
@@ -167,6 +172,7 @@ impl Engine {
         let team = &self.teams[slot];
         match (&team.failure, posted, running) {
             (Some(failure), ..) => revoked(failure),
+            (None, false, _) if self.closing => status(Stand::Closing, team.latest()),
             (None, false, _) => status(Stand::NotPosted, team.latest()),
             (None, true, Some(_)) => status(Stand::Running, team.latest()),
             (None, true, None) => status(Stand::Finished, team.latest()),
@@ -205,7 +211,7 @@ impl Engine {
                 Some(Suspicion { peer, key, since: Instant::now(), otherwise: Some(failure.clone()) });
             self.io.peers.post(peer, Control::Probe { key, call, certain: false });
         }
-        (task.error, task.watch.held) = (Some(failure.error(&team.subject(call, Some(key.seq)))), true);
+        (task.error, task.watch.held) = (Some(team.error(failure, &team.subject(call, Some(key.seq)))), true);
         true
     }
 
@@ -272,7 +278,7 @@ impl Engine {
             let index = self.tasks.active[position];
             let task = &mut self.tasks[index];
             if let Some(job) = task.run.job.as_ref().filter(|_| task.team == slot) {
-                task.error = Some(failure.error(&team.subject(job.plan.call, Some(job.key.seq))));
+                task.error = Some(team.error(&failure, &team.subject(job.plan.call, Some(job.key.seq))));
                 task.watch.held = false;
                 task.run.stop(&mut self.io);
                 team.failure_seen = true;

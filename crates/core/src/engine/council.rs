@@ -12,8 +12,9 @@ use hashbrown::HashMap;
 use super::peers::{PeerId, Route};
 use super::teams::{TeamSlot, TeamState, UNKNOWN_RANK};
 use super::{Engine, Notify};
-use crate::call::{Call, digest};
+use crate::call::Call;
 use crate::consensus::{Consensus, Decision, MOST_RANKS, Message, Outcome, RankSet, Standing};
+use crate::digest::digest_words;
 use crate::error::{Failure, FailureKind};
 use crate::faults;
 use crate::wire::{Control, Key};
@@ -47,6 +48,8 @@ pub(crate) struct Verdict {
     pub members: Vec<usize>,
     /// The id for a team of them.
     pub id: u64,
+    /// Which of the team's agreements it was, counted from one.
+    pub number: u32,
 }
 
 /// Names an agreement until its result is taken or it is given up.
@@ -121,7 +124,7 @@ impl Council {
 }
 
 fn shrunk_id(team: u64, number: u32) -> u64 {
-    digest(&("shrink", team, number))
+    digest_words("shrink", [team]).wrapping_add(number.into())
 }
 
 impl TeamState {
@@ -148,6 +151,7 @@ impl TeamState {
                 return Ok(Verdict {
                     flags: *flags as u32,
                     members,
+                    number: *count,
                     id: shrunk_id(self.id, count.wrapping_sub(1)),
                 });
             }
@@ -155,7 +159,7 @@ impl TeamState {
                 FailureKind::Mismatch.of(self.rank, "some ranks called agree and others shrink".into())
             }),
         };
-        Err(failure.error(&self.subject(purpose.call(), None)))
+        Err(self.error(&failure, &self.subject(purpose.call(), None)))
     }
 }
 
@@ -309,10 +313,17 @@ impl Engine {
         let (minutes, rank) = match (slot, self.teams.tombstones.get(&key.team)) {
             (Some(slot), _) => (&self.teams[slot].council.minutes, self.teams[slot].rank),
             (None, Some(tombstone)) => (&tombstone.minutes, tombstone.rank),
+            (None, None)
+                if Message::is_request(body) && (self.closing || self.teams.is_retired(key.team)) =>
+            {
+                let key = Key { tag: UNKNOWN_RANK, ..key };
+                return self.io.peers.post(from, Control::Accord { key, body: Message::Absent.encode() });
+            }
             (None, None) => return self.keep_if_decision(from, key, body),
         };
         let current = key.seq == minutes.count && matches!(minutes.last, None | Some(Outcome::Member(_)));
-        let answer = minutes.answer(key.seq, slot.is_none()).filter(|_| Message::is_request(body));
+        let has_left = slot.is_none_or(|slot| self.closing && !self.teams[slot].council.is_busy());
+        let answer = minutes.answer(key.seq, has_left).filter(|_| Message::is_request(body));
         if let Some(answer) = answer {
             self.io
                 .peers
@@ -413,7 +424,8 @@ impl Engine {
         {
             let ranks = super::watch::listed(awaited.iter().map(|rank| format!("rank {rank}")));
             let subject = team.subject(purpose.call(), None);
-            self.settings.log.warn_aside(format_args!("{subject} has waited {waited:.1?} for {ranks}"));
+            let line = format!("{subject} has waited {waited:.1?} for {ranks}{}", team.locate(awaited));
+            self.log_long_wait(line);
         }
         self.proceed(slot);
     }

@@ -346,19 +346,7 @@ impl Inbound {
     }
 
     fn read(&mut self, io: &mut Io, job: &Job, link: LinkId, offer: shm::Offer, until: usize) -> Step<()> {
-        if offer.is_shared() {
-            let len = (COPY_PIECE - COPY_PIECE % job.plan.grain).min(self.len - self.done);
-            let read = match io.shm().view(link, &offer) {
-                // SAFETY: the piece lies in the peer's buffer, which stays attached meanwhile. The peer changes
-                // it only after withdrawing it, and then what we made of it is never used.
-                Ok(bytes) => self.put(job, unsafe { std::slice::from_raw_parts(bytes.add(self.done), len) }),
-                Err(error) => return self.give_up_reading(io, link, offer, error),
-            };
-            if let Err(error) = read.map(|()| io.shm().confirm(link, &offer))? {
-                return self.give_up_reading(io, link, offer, error);
-            }
-            io.moved = true;
-        } else if self.done < until {
+        if self.done < until {
             let copying = matches!(self.mode, Mode::Copy);
             let piece = REDUCE_PIECE * if job.plan.workers.is_some() { 8 } else { 1 };
             let most = if copying { COPY_PIECE } else { piece - piece % job.plan.grain };

@@ -38,8 +38,9 @@ pub use self::io::{Path, Statistics};
 pub(crate) use self::peers::{PeerId, Route};
 pub(crate) use self::post::{Event, Trigger};
 pub(crate) use self::tasks::{Deferred, Notify, Ticket};
-pub(crate) use self::teams::{Member, Roster, TeamSlot};
+pub(crate) use self::teams::{Member, Roster, TeamSlot, child_id};
 pub(crate) use self::trace::Trace;
+pub(crate) use self::watch::listed;
 use self::{
     io::Io,
     post::Post,
@@ -65,6 +66,8 @@ pub(crate) struct Engine {
     pub crowded: bool,
     /// Whether new operations are refused.
     pub closing: bool,
+    /// Why a collective whose request was dropped has failed while the context closed.
+    pub unclaimed_failure: Option<Error>,
     pub io: Io,
     pub teams: Teams,
     pub tasks: Tasks,
@@ -89,6 +92,7 @@ impl Engine {
             settings,
             crowded: false,
             closing: false,
+            unclaimed_failure: None,
             teams: Teams::default(),
             tasks: Tasks::default(),
             post: Post::default(),
@@ -175,7 +179,7 @@ impl Engine {
         match team.failure.as_ref().filter(|_| !self.closing) {
             Some(failure) => {
                 team.failure_seen = true;
-                failure.error(&subject)
+                team.error(failure, &subject)
             }
             None => Error::after_close(&subject),
         }
@@ -267,6 +271,9 @@ impl Engine {
         if self.trace.is_some() {
             self.trace_end(position);
         }
+        if self.closing && self.unclaimed_failure.is_none() {
+            self.unclaimed_failure = self.tasks[self.tasks.active[position]].unclaimed_failure();
+        }
         let slot = self.tasks.finish(position, &mut self.io, &mut self.deferred);
         self.teams[slot].running -= 1;
         self.teams.retire_if_done(slot);
@@ -280,7 +287,11 @@ impl Engine {
     /// The result of an operation that has ended, which spends the ticket.
     #[inline(always)]
     pub fn take(&mut self, ticket: Ticket) -> Option<Result<()>> {
-        self.tasks.take(ticket)
+        let result = self.tasks.take(ticket)?;
+        if result.is_err() && self.tasks[ticket.index()].postal {
+            self.post.forget_unfit_message(ticket);
+        }
+        Some(result)
     }
 
     pub fn wake_at_end(&mut self, ticket: Ticket, waker: &Waker) {
@@ -289,9 +300,7 @@ impl Engine {
 
     /// Spends the ticket, and keeps `buffers` until the operation has ended.
     pub fn detach(&mut self, ticket: Ticket, buffers: Option<Box<dyn Send>>) {
-        if self.tasks[ticket.index()].postal {
-            self.withdraw_receive(ticket);
-        }
+        self.withdraw_receive(ticket);
         self.tasks.notify(ticket, Notify::Drop(buffers), &mut self.deferred);
     }
 

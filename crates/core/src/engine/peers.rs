@@ -79,6 +79,8 @@ pub(crate) struct Peer {
 pub(crate) struct Peers {
     table: Vec<Peer>,
     by_id: HashMap<u64, PeerId>,
+    /// This context's own entry.
+    pub myself: PeerId,
     /// Control messages to act on.
     pub(super) inbox: VecDeque<(PeerId, Control)>,
     /// The post's messages that code which waited for something else has set aside.
@@ -115,6 +117,7 @@ impl Peers {
         Self {
             table: Vec::new(),
             by_id: HashMap::new(),
+            myself: PeerId::MAX,
             inbox: VecDeque::new(),
             letters: VecDeque::new(),
             writing: Vec::new(),
@@ -190,7 +193,10 @@ impl Peers {
         self[from].owed += len + OVERHEAD;
         if self[from].owed >= self.credit_step {
             let owed = std::mem::take(&mut self[from].owed);
-            self.post(from, Control::Credit(owed));
+            match from == self.myself {
+                true => self[from].credit += owed as isize,
+                false => self.post(from, Control::Credit(owed)),
+            }
         }
     }
 

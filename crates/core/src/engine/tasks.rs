@@ -89,6 +89,13 @@ pub(crate) struct Task {
     notify: Notify,
 }
 
+impl Task {
+    /// Its error, if nobody is left to take it.
+    pub(super) fn unclaimed_failure(&self) -> Option<Error> {
+        self.error.clone().filter(|_| matches!(self.notify, Notify::Drop(_)))
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Tasks {
     table: Vec<Task>,

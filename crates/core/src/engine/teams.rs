@@ -1,6 +1,6 @@
 //! The engine's side of teams: who is in them, what they have called, and what remains of retired ones.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 use std::ops::{Index, IndexMut};
 use std::rc::Rc;
@@ -13,8 +13,12 @@ use hashbrown::HashMap;
 use super::cache::Cache;
 use super::council::{Claims, Council, Minutes};
 use super::peers::PeerId;
-use crate::call::{Call, digest};
+use super::watch::MOST_LISTED;
+use crate::Error;
+use crate::call::Call;
+use crate::digest::{digest_tuning, digest_words};
 use crate::error::{Failure, FailureKind};
+use crate::process::Identity;
 use crate::settings::Values;
 use crate::wire::Key;
 
@@ -22,6 +26,10 @@ use crate::wire::Key;
 const HISTORY: usize = 64;
 /// How many retired teams are remembered, to answer ranks that still wait on them.
 const TOMBSTONES: usize = 4096;
+/// How many runs of consecutive ids are remembered of the teams that were retired before those.
+const FORGOTTEN_RUNS: usize = 1 << 16;
+/// A longer name of a team loses its middle.
+const LONGEST_NAME: usize = 120;
 /// What a rank calls itself in a team that it never made, and whose order it never learnt. Members know better.
 pub(super) const UNKNOWN_RANK: Rank = Rank::MAX;
 
@@ -38,12 +46,13 @@ pub(crate) struct Roster {
     pub tuning: Arc<Tuning>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Member {
     pub peer: PeerId,
     /// Equal for members that share memory.
     pub host: u32,
     pub domain: u32,
+    pub identity: Arc<Identity>,
 }
 
 /// A peer seems to have made another call than ours. We wait to learn which.
@@ -71,7 +80,8 @@ pub(crate) struct TeamState {
     pub(super) council: Council,
     /// How many of its tasks and agreements are under way.
     pub(super) running: usize,
-    name: String,
+    /// How it was made, such as `world/split 1 (colour 7)`.
+    pub(super) name: Rc<str>,
     first: u32,
     calls: u64,
     history: [Call; HISTORY],
@@ -120,9 +130,29 @@ impl TeamState {
         self.members.iter().position(|&member| member == peer).map(|rank| rank as Rank)
     }
 
-    /// A number that no other team derived from this one has. Ranks that derive alike get the same.
-    pub fn child_id(&mut self, recipe: u64) -> u64 {
-        digest(&(self.count_child(recipe), recipe, self.id))
+    /// Says which processes these ranks are, as a clause to append.
+    pub fn locate(&self, ranks: impl IntoIterator<Item = Rank>) -> String {
+        let locate = |rank: Rank| {
+            Some(format!("; rank {rank} is {}", self.roster.members.get(rank as usize)?.identity))
+        };
+        ranks.into_iter().take(MOST_LISTED).filter_map(locate).collect()
+    }
+
+    /// The error that `subject` ends with. Mismatches and time-outs locate their ranks where they are found.
+    pub(super) fn error(&self, failure: &Failure, subject: &str) -> Error {
+        let located = matches!(failure.kind, FailureKind::Mismatch | FailureKind::Timeout);
+        let text = failure.text.clone() + &self.locate((!located).then_some(failure.rank));
+        Failure { text, ..*failure }.error(subject)
+    }
+
+    /// The name of a team that is made from this one.
+    pub fn child_name(&self, origin: &str) -> Rc<str> {
+        let name = format!("{}/{origin}", self.name);
+        let cut = name.match_indices('/').map(|(at, _)| at).find(|at| name.len() - at < LONGEST_NAME);
+        match cut.filter(|_| name.len() > LONGEST_NAME) {
+            Some(at) => format!("world/...{}", name[at..].trim_start_matches("/...")).into(),
+            None => name.into(),
+        }
     }
 
     /// How many teams have been derived with this recipe, with one more.
@@ -133,6 +163,12 @@ impl TeamState {
     }
 }
 
+/// The id of the `count`-th team that is derived from `parent` by `recipe`. Ranks that derive alike get the same.
+/// Successive teams have consecutive ids, so remembering many that were dropped takes little memory.
+pub(crate) fn child_id(parent: u64, recipe: u64, count: u64) -> u64 {
+    digest_words("child", [parent, recipe]).wrapping_add(count)
+}
+
 /// Whether call `seq` was made by a team whose next call is `next`. Numbers wrap.
 pub(super) fn is_posted(seq: u32, next: u32) -> bool {
     next.wrapping_sub(seq) as i32 > 0
@@ -140,6 +176,7 @@ pub(super) fn is_posted(seq: u32, next: u32) -> bool {
 
 /// What remains of a retired team.
 pub(super) struct Tombstone {
+    pub name: Rc<str>,
     pub next_seq: u32,
     pub rank: Rank,
     pub failure: Option<Rc<Failure>>,
@@ -163,6 +200,8 @@ pub(crate) struct Teams {
     by_id: HashMap<u64, TeamSlot>,
     pub(super) tombstones: HashMap<u64, Tombstone>,
     burials: VecDeque<u64>,
+    /// The first and last ids of runs of teams whose tombstones are gone.
+    forgotten: BTreeMap<u64, u64>,
     pub(super) claims: Claims,
     /// A mismatch that came to light when no call was left to report it.
     pub late_failure: Option<Rc<Failure>>,
@@ -185,7 +224,14 @@ impl IndexMut<TeamSlot> for Teams {
 }
 
 impl Teams {
-    pub fn add(&mut self, id: u64, rank: Rank, roster: Arc<Roster>, settings: &Values) -> TeamSlot {
+    pub fn add(
+        &mut self,
+        id: u64,
+        name: Rc<str>,
+        rank: Rank,
+        roster: Arc<Roster>,
+        settings: &Values,
+    ) -> TeamSlot {
         let (hosts, domains): (Vec<u32>, Vec<u32>) =
             roster.members.iter().map(|it| (it.host, it.domain)).unzip();
         let tuned = *roster.tuning != settings.tune || roster.reproducible != settings.reproducible;
@@ -195,7 +241,7 @@ impl Teams {
             timeout: settings.timeout,
             failure: None,
             failure_seen: false,
-            tuning_digest: if tuned { digest(&(&roster.tuning, roster.reproducible)) as u32 } else { 0 },
+            tuning_digest: if tuned { digest_tuning(&roster.tuning, roster.reproducible) } else { 0 },
             members: roster.members.iter().map(|member| member.peer).collect(),
             topology: Topology::with_groups(&hosts, &domains)
                 .crowded(roster.crowded)
@@ -204,7 +250,7 @@ impl Teams {
             suspicion: None,
             council: Council::default(),
             running: 0,
-            name: if self.table.is_empty() { "world".into() } else { format!("{:08x}", id as u32) },
+            name,
             first: settings.first_sequence,
             calls: 0,
             history: [Call::default(); HISTORY],
@@ -255,14 +301,17 @@ impl Teams {
         self.free.push(slot.0);
         self.by_id.remove(&team.id);
         let (next_seq, latest) = (team.next_seq(), team.latest());
-        let TeamState { id, rank, failure, calls, council, .. } = *team;
-        self.bury(id, Tombstone { next_seq, rank, failure, minutes: council.minutes, calls, latest });
+        let TeamState { id, name, rank, failure, calls, council, .. } = *team;
+        self.bury(id, Tombstone { name, next_seq, rank, failure, minutes: council.minutes, calls, latest });
     }
 
     /// Has a team that other ranks make, and this one will not, count as dropped.
     pub(super) fn bury_unborn(&mut self, id: u64, rank: Rank, next_seq: u32) {
         let (minutes, failure) = (Minutes::default(), Some(Rc::new(Failure::dropped_by(rank))));
-        self.bury(id, Tombstone { next_seq, rank, failure, minutes, calls: 0, latest: None });
+        self.bury(
+            id,
+            Tombstone { name: "".into(), next_seq, rank, failure, minutes, calls: 0, latest: None },
+        );
     }
 
     /// The same, if this rank does not know its place there.
@@ -275,9 +324,26 @@ impl Teams {
             && let Some(oldest) = self.burials.pop_front()
         {
             self.tombstones.remove(&oldest);
+            self.forget(oldest);
         }
         self.burials.push_back(id);
         self.tombstones.insert(id, tombstone);
+    }
+
+    fn forget(&mut self, id: u64) {
+        let before = self.forgotten.range(..id).next_back().filter(|(_, last)| **last == id - 1);
+        let first = before.map_or(id, |(first, _)| *first);
+        let last = id.checked_add(1).and_then(|next| self.forgotten.remove(&next)).unwrap_or(id);
+        if first == id && self.forgotten.len() == FORGOTTEN_RUNS {
+            self.forgotten.pop_first();
+        }
+        self.forgotten.insert(first, last);
+    }
+
+    /// Whether this rank has dropped the team, however long ago.
+    pub(super) fn is_retired(&self, id: u64) -> bool {
+        self.tombstones.contains_key(&id)
+            || self.forgotten.range(..=id).next_back().is_some_and(|(_, last)| id <= *last)
     }
 
     /// Keeps a mismatch that the application has not heard of for the context's close to report.

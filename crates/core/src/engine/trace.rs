@@ -21,7 +21,7 @@ const KEPT: usize = 1 << 16;
 const WRITE_EVERY: Duration = Duration::from_secs(5);
 
 struct Span {
-    team: u64,
+    team: std::rc::Rc<str>,
     ordinal: u64,
     call: Call,
     choice: Option<Choice>,
@@ -106,8 +106,8 @@ impl Trace {
             )?;
             write!(
                 file,
-                r#""ts":{start},"dur":{length},"args":{{"team":"{:08x}","call":{},"algorithm":{},"outcome":{}}}}}"#,
-                span.team as u32,
+                r#""ts":{start},"dur":{length},"args":{{"team":{},"call":{},"algorithm":{},"outcome":{}}}}}"#,
+                Quoted(&span.team),
                 span.ordinal,
                 Quoted(&algorithm),
                 Quoted(outcome)
@@ -157,7 +157,7 @@ impl Engine {
         let team = &self.teams[slot];
         if let Some((trace, call)) = trace.as_mut().zip(team.recall(seq)) {
             let (ordinal, choice) = (team.ordinal(seq), team.latest_choice());
-            let span = Span { team: team.id, ordinal, call, choice, start, end: None, error: None };
+            let span = Span { team: team.name.clone(), ordinal, call, choice, start, end: None, error: None };
             match &started {
                 Ok(Some(_)) => drop(trace.running.insert((team.id, seq), span)),
                 ended => trace.keep(span, ended.as_ref().err()),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use allhands_algorithms::Rank;
 
 use super::Engine;
-use super::peers::PeerId;
+use super::peers::{Gone, PeerId};
 use super::teams::is_posted;
 use crate::call::Call;
 use crate::error::{Failure, FailureKind};
@@ -20,7 +20,7 @@ const ANSWER_WITHIN: Duration = Duration::from_millis(600);
 /// The most calls that may follow one that still runs. Far more, and their numbers could be confused.
 const MOST_OVERTAKING: u32 = 1 << 30;
 /// The most ranks that one message lists.
-const MOST_LISTED: usize = 8;
+pub(super) const MOST_LISTED: usize = 8;
 /// A longer gap between two rounds of chores means that this rank was stopped or starved.
 const ABSENT_AFTER: Duration = Duration::from_millis(100);
 
@@ -42,7 +42,7 @@ impl Default for Vigil {
 }
 
 /// Joins the first few parts, and counts the others.
-pub(super) fn listed(parts: impl ExactSizeIterator<Item = String>) -> String {
+pub(crate) fn listed(parts: impl ExactSizeIterator<Item = String>) -> String {
     let more = (parts.len() > MOST_LISTED).then(|| format!("{} more", parts.len() - MOST_LISTED));
     parts.take(MOST_LISTED).chain(more).collect::<Vec<_>>().join(", ")
 }
@@ -153,15 +153,17 @@ impl Engine {
 
     fn is_useless(&mut self, peer: PeerId, key: Key, signature: Option<u32>) -> bool {
         let Some(slot) = self.teams.find(key.team) else {
-            let Some(tombstone) = self.teams.tombstones.get(&key.team) else { return false };
+            let Some(tombstone) = self.teams.tombstones.get(&key.team) else {
+                return self.teams.is_retired(key.team);
+            };
             if signature.is_some() && tombstone.failure.is_none() && self.teams.late_failure.is_none() {
                 if let Some(call) = tombstone.recall(key.seq) {
                     let key = Key { tag: tombstone.rank, ..key };
                     self.io.peers.post(peer, Control::Probe { key, call, certain: true });
                 }
                 let text = format!(
-                    "rank {} of team {:08x} got a message that none of its calls took",
-                    tombstone.rank, key.team as u32
+                    "rank {} of team {} got a message that none of its calls took",
+                    tombstone.rank, tombstone.name
                 );
                 self.teams.late_failure = Some(Rc::new(FailureKind::Mismatch.of(tombstone.rank, text)));
             }
@@ -202,9 +204,8 @@ impl Engine {
         let (key, call, rank) = (Key { tag: team.rank, ..job.key }, job.plan.call, team.rank);
         if let Some((_, limit)) = task.watch.deadline.filter(|(at, _)| now >= *at) {
             let text = format!(
-                "rank {rank} gave up on {call} after {limit:?}, waiting for {}{}",
-                self.awaited_ranks(index),
-                team.calls_before(key.seq)
+                "rank {rank} gave up on {call} after {limit:?}, waiting for {}",
+                self.awaited_ranks(index, &team.calls_before(key.seq))
             );
             return Some(FailureKind::Timeout.of(rank, text));
         }
@@ -224,6 +225,16 @@ impl Engine {
                 self.io.peers.post(awaited.peer, Control::Probe { key, call, certain: false });
             }
         }
+        let departure = task.run.awaited().find_map(|it| match task.watch.answer(it.peer)? {
+            (Stand::Closing, _) => {
+                Some(FailureKind::Peer.of(it.rank, format!("rank {} {}", it.rank, Gone::closed(false).cause)))
+            }
+            (Stand::Dropped, _) if !it.transferring => Some(Failure::dropped_by(it.rank)),
+            _ => None,
+        });
+        if departure.is_some() {
+            return departure;
+        }
         // That answer came after all the peer's data, so what we wait for will never come.
         let finished = |peer| matches!(task.watch.answer(peer), Some((Stand::Finished, _)));
         if let Some(awaited) = task.run.awaited().find(|it| !it.transferring && finished(it.peer)) {
@@ -233,17 +244,22 @@ impl Engine {
             && !std::mem::replace(&mut task.watch.logged, true)
         {
             let subject = team.subject(call, Some(key.seq));
-            self.settings.log.warn_aside(format_args!(
+            self.log_long_wait(format!(
                 "{subject} has waited {stood:.1?} for {}",
-                self.awaited_ranks(index)
+                self.awaited_ranks(index, "")
             ));
-            self.write_trace_in_trouble();
         }
         None
     }
 
-    /// Lists the ranks that a task waits for, with what each last did.
-    fn awaited_ranks(&self, index: usize) -> String {
+    /// Logs that something has waited long. The process may be killed next, so the trace is written too.
+    pub fn log_long_wait(&mut self, line: String) {
+        self.settings.log.warn_aside(line);
+        self.write_trace();
+    }
+
+    /// Lists the ranks that a task waits for, with what each last did, then `remark`, and then where they are.
+    fn awaited_ranks(&self, index: usize, remark: &str) -> String {
         let task = &self.tasks[index];
         let mut ranks: Vec<(Rank, PeerId)> = task.run.awaited().map(|it| (it.rank, it.peer)).collect();
         ranks.sort_unstable();
@@ -257,7 +273,9 @@ impl Engine {
             }
             Some((Stand::Running, _)) => format!("rank {rank} (which waits in this call too)"),
             Some((Stand::Finished, _)) => format!("rank {rank} (which has finished this call)"),
+            Some((Stand::Closing | Stand::Dropped, _)) => format!("rank {rank} (which has left)"),
         };
-        if ranks.is_empty() { "its own work".into() } else { listed(ranks.iter().map(describe)) }
+        let whom = if ranks.is_empty() { "its own work".into() } else { listed(ranks.iter().map(describe)) };
+        whom + remark + &self.teams[task.team].locate(ranks.iter().map(|&(rank, _)| rank))
     }
 }

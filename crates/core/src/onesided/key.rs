@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::call::digest;
+use crate::digest::digest;
 
 /// Where in a context a byte lies. The owner checks all three parts at each access.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +46,7 @@ impl Key {
 
     pub fn pack(&self) -> Vec<u8> {
         let body = bytemuck::bytes_of(self);
-        [body, &digest(&body).to_le_bytes()].concat()
+        [body, &digest(&[body]).to_le_bytes()].concat()
     }
 
     pub fn unpack(packed: &[u8]) -> Result<Self, String> {

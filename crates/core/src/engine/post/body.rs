@@ -63,7 +63,10 @@ impl Bodies {
     }
 
     pub fn promise(&self, io: &Io, to: PeerId, len: usize) -> Promise {
-        let held = io.peers[to].credit <= 0 || self.sending.len() >= AT_ONCE || !self.pulled.is_empty();
+        let held = to == io.peers.myself
+            || io.peers[to].credit <= 0
+            || self.sending.len() >= AT_ONCE
+            || !self.pulled.is_empty();
         Promise { len: len as u64, number: self.next[0], held: held.into() }
     }
 
@@ -138,6 +141,27 @@ impl Post {
         // SAFETY: the caller vouches for the buffer, and the part ends only after the body has let go.
         let way = unsafe { Inbound::receive(&job, &Segment::NONE, into, promise.len as usize, PEER) };
         bodies.receiving.push(Moving { part, job, way, pulled: false, outcome: None });
+    }
+
+    /// Copies a body that this rank has promised to itself. It is gone if its send was cancelled.
+    ///
+    /// # Safety
+    /// `into` is valid for the promised length.
+    pub(super) unsafe fn copy_own_body(
+        &mut self,
+        myself: PeerId,
+        promise: Promise,
+        into: *mut u8,
+    ) -> Result<(), Cause> {
+        let bodies = &mut self.line(myself).bodies;
+        bodies.wanted.remove(&promise.number);
+        let (send, data) = bodies.held.remove(&promise.number).ok_or(Cause::Revoked)?;
+        if !data.is_empty() {
+            // SAFETY: the bytes are valid until the send ends, and the caller vouches for the place.
+            unsafe { std::ptr::copy(data.cast(), into, data.len()) };
+        }
+        self.operations.end(send, Ok(()));
+        Ok(())
     }
 
     /// Tells the sender, with a letter of this kind, that nobody will take a body.

@@ -8,7 +8,7 @@ use allhands_algorithms::Rank;
 use hashbrown::{HashMap, HashSet};
 
 use super::letter::Kind;
-use super::matching::{Arrival, Posted};
+use super::matching::{Arrival, Envelope, Posted};
 use crate::engine::{Deferred, Engine, Notify, TeamSlot, Ticket};
 use crate::handlers::{Buffers, Closure};
 use crate::transfer::{Incoming, Landing, Summary};
@@ -26,9 +26,9 @@ pub(crate) enum Trigger {
 pub(crate) enum Event {
     /// The header is the first `split` bytes of the head and the body. The latter has come once the ticket ends.
     Message {
-        source: usize,
         split: usize,
         body: Option<Ticket>,
+        envelope: Envelope,
     },
     Departure {
         rank: usize,
@@ -198,19 +198,39 @@ impl Engine {
             };
             let closure = Arc::clone(closure);
             let Arrival { envelope, split, body, .. } = arrival;
-            buffers.head.clear();
-            buffers.head.extend_from_slice(&arrival.bytes);
-            arrival.release(&mut self.io.peers);
+            if arrival.credited {
+                buffers.head.clear();
+                buffers.head.extend_from_slice(&arrival.bytes);
+                arrival.release(&mut self.io.peers);
+            } else {
+                buffers.head = arrival.bytes;
+            }
             let body = body.map(|promise| {
                 let part = self.open(slot, Summary::named("active message"), None);
                 let (into, status) = (Landing::Growing(&raw mut buffers.body), std::ptr::null_mut());
                 let incoming = Incoming { from: None, tag: None, into, element: 1, status };
-                self.post.fill(Posted { part, kind: Kind::Active, incoming }, envelope, &[], Some(promise));
+                self.post.fill(
+                    self.io.peers.myself,
+                    Posted { part, kind: Kind::Active, incoming },
+                    envelope,
+                    &[],
+                    Some(promise),
+                );
                 self.serve();
                 part.ticket
             });
-            return Some((closure, Event::Message { source: envelope.status.source, split, body }));
+            return Some((closure, Event::Message { envelope, split, body }));
         }
+    }
+
+    /// Takes back a whole message whose handler was removed before it could run. It stays ahead of later ones.
+    pub fn return_call(&mut self, envelope: Envelope, split: usize, bytes: Vec<u8>) {
+        let arrival = Arrival { envelope, bytes, body: None, split, credited: false };
+        match self.post.calls.handlers.contains_key(&arrival.handler()) {
+            true => self.post.calls.due.push_front(Due::Message(arrival)),
+            false => self.post.mailboxes.entry(envelope.team).or_default().insert(arrival),
+        }
+        self.leave_calls();
     }
 
     /// Fails a team, if it still exists, because of what one of its handlers did.

@@ -25,7 +25,7 @@ type Berth = [u64; 3];
 
 /// An exchange in its first stage.
 pub(super) struct Exchange {
-    whole: Part,
+    pub whole: Part,
     slot: TeamSlot,
     /// The number of the call, which is the tag of its signals.
     seq: u32,

@@ -21,9 +21,14 @@ const QUERY_AFTER: Duration = Duration::from_millis(200);
 const QUERY_EVERY: Duration = Duration::from_millis(400);
 
 /// Why no message can come from this rank, or from any.
-fn silence(team: &TeamState, peers: &Peers, absent: &HashSet<Rank>, from: Option<Rank>) -> Option<Cause> {
+fn silence(
+    team: &TeamState,
+    peers: &Peers,
+    absent: &HashMap<PeerId, bool>,
+    from: Option<Rank>,
+) -> Option<Cause> {
     let gone = |rank: Rank| peers[team.members[rank as usize]].gone.as_ref();
-    let has_left = |rank: Rank| gone(rank).is_some() || absent.contains(&rank);
+    let has_left = |rank: Rank| gone(rank).is_some() || absent.contains_key(&team.members[rank as usize]);
     if let Some(rank) = from {
         return has_left(rank).then_some(Cause::Left(from));
     }
@@ -69,7 +74,7 @@ impl Engine {
             let Mailbox { posted, arrived, returning, absent, targets, known, .. } = mailbox;
             let team = teams.find(id).map(|slot| &teams[slot]);
             *known |= team.is_some();
-            let retired = team.is_none() && (*known || teams.tombstones.contains_key(&id));
+            let retired = team.is_none() && (*known || teams.is_retired(id));
             let failed = team.is_some_and(|team| team.failure.is_some());
             let over = retired || failed || *closing;
             for (&rank, target) in targets.iter() {
@@ -142,17 +147,16 @@ impl Engine {
             let stood = now - *record.since.get_or_insert(now);
             let whom = || {
                 let rank = part.rank.map_or("any rank".into(), |rank| format!("rank {rank}"));
-                rank + &self.post.mailboxes.get(&part.team).and_then(Mailbox::hint).unwrap_or_default()
+                let hint = self.post.mailboxes.get(&part.team).and_then(Mailbox::hint).unwrap_or_default();
+                rank + &hint + &team.locate(part.rank)
             };
             if stood >= QUERY_AFTER {
                 stuck.entry(part.team).or_default().insert(part.rank);
             }
-            if self.settings.long_wait.is_some_and(|limit| stood >= limit)
-                && !std::mem::replace(&mut record.logged, true)
-            {
-                let subject = team.subject(summary, None);
-                self.settings.log.warn_aside(format_args!("{subject} has waited {stood:.1?} for {}", whom()));
-            }
+            let is_long = self.settings.long_wait.is_some_and(|limit| stood >= limit)
+                && !std::mem::replace(&mut record.logged, true);
+            let line = is_long
+                .then(|| format!("{} has waited {stood:.1?} for {}", team.subject(summary, None), whom()));
             if let Some((_, limit)) = record.deadline.filter(|(at, _)| now >= *at) {
                 let text = format!(
                     "rank {} gave up on {summary} after {limit:?}, waiting for {}",
@@ -161,6 +165,7 @@ impl Engine {
                 );
                 self.revoke(slot, FailureKind::Timeout.of(team.rank, text));
             }
+            line.into_iter().for_each(|line| self.log_long_wait(line));
         }
         for (team, ranks) in stuck {
             if let Some(slot) = self.teams.find(team) {
@@ -219,8 +224,10 @@ impl Engine {
             };
             if let Some(failure) = failure {
                 self.io.peers.post(from, Control::Revoke { team, failure: failure.for_others() });
-            } else if let Some(tombstone) = tombstone {
-                self.post.note(from, Letter::new(Kind::Absent, team, tombstone.rank), &[]);
+            } else if self.teams.is_retired(team)
+                || self.closing && !self.post.exchanges.iter().any(|it| it.whole.team == team)
+            {
+                self.post.note(from, Letter::new(Kind::Absent, team, self.closing.into()), &[]);
             }
             self.repeat_goodbye(from);
         }

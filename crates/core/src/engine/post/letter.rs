@@ -24,7 +24,7 @@ pub(super) enum Kind {
     Decline,
     /// An operation is stuck: is the team still well with you?
     Query,
-    /// Rank `index` has dropped the team, and has sent all that it ever will.
+    /// The sender has dropped the team or, if `index` is 1, is closing. It has sent all that it ever will.
     Absent,
     /// A piece of a put other than the last. If it is refused, then so is the last.
     Piece,

@@ -54,6 +54,9 @@ pub(super) struct Line {
     pub awaited: VecDeque<Awaited>,
     /// For each team, the first of this peer's implicit puts that we have refused since its last flush.
     pub refused: Vec<(u64, Refusal)>,
+    /// The bytes of the sends that wait in copies of their own, and since when a send has waited for fewer.
+    pub buffered: usize,
+    pub full_since: Option<std::time::Instant>,
     /// Whether it is listed in [`Post::working`].
     working: bool,
 }
@@ -290,9 +293,8 @@ impl Post {
     }
 }
 
-/// Whether a message may go in one letter now. One to this rank itself always does.
+/// Whether a message may go in one letter now.
 #[inline(always)]
-fn is_short(io: &mut Io, to: PeerId, message: &Message) -> bool {
-    super::is_self(&io.peers, to)
-        || io.peers[to].credit > 0 && message.head.len() + message.data.len() <= io.letter_size(to)
+pub(super) fn is_short(io: &mut Io, to: PeerId, message: &Message) -> bool {
+    io.peers[to].credit > 0 && message.head.len() + message.data.len() <= io.letter_size(to)
 }

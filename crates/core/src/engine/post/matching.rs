@@ -6,22 +6,22 @@ use std::time::Instant;
 
 use allhands_algorithms::Rank;
 use allhands_tl_shm as shm;
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 
+use super::Post;
 use super::access::Target;
 use super::letter::{Kind, Letter, Promise};
 use super::operations::{Cause, Part};
-use super::{Post, is_self};
 use crate::engine::peers::{PeerId, Peers, Route};
 use crate::engine::sprint::LOOKS;
 use crate::engine::{Engine, TeamSlot, Ticket};
-use crate::transfer::{Incoming, Landing, Status};
+use crate::transfer::{Grow, Incoming, Landing, Status};
 use crate::wire::Header;
 
 /// All about a message but its bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Envelope {
-    pub kind: Kind,
+pub(crate) struct Envelope {
+    pub(super) kind: Kind,
     pub team: u64,
     pub from: PeerId,
     pub status: Status,
@@ -97,8 +97,8 @@ pub(super) struct Mailbox {
     /// How many messages are on their way to receives that were dropped. Until they are back in their place
     /// nothing is matched, since it could overtake them.
     pub returning: usize,
-    /// The ranks that have dropped the team.
-    pub absent: HashSet<Rank>,
+    /// The peers that have left the team, and whether each did so by closing.
+    pub absent: HashMap<PeerId, bool>,
     pub targets: HashMap<Rank, Target>,
     /// When stuck operations next ask their peers.
     pub next_query: Option<Instant>,
@@ -135,7 +135,7 @@ impl Post {
         let status = Status { source: letter.index as usize, tag: letter.name, bytes };
         self.arrivals += 1;
         let envelope = Envelope { kind: letter.kind, team: letter.team, from, status, serial: self.arrivals };
-        let credited = body.is_none() && !is_self(peers, from);
+        let credited = body.is_none();
 
         let mailbox = self.mailboxes.entry(letter.team).or_default();
         while mailbox.returning == 0
@@ -151,7 +151,7 @@ impl Post {
             if credited {
                 peers.consumed(from, payload.len());
             }
-            return self.fill(posted, envelope, payload, body);
+            return self.fill(peers.myself, posted, envelope, payload, body);
         }
         let bytes = if credited { peers.hold(payload) } else { peers.copy_of(payload) };
         let arrival = Arrival { envelope, bytes, body, split: letter.value, credited };
@@ -171,14 +171,21 @@ impl Post {
             unsafe { posted.incoming.status.write(mailbox.arrived[position].envelope.status) };
             self.operations.end(posted.part, Ok(()));
         } else if let Some(arrival) = mailbox.arrived.remove(position) {
-            self.fill(posted, arrival.envelope, &arrival.bytes, arrival.body);
+            self.fill(peers.myself, posted, arrival.envelope, &arrival.bytes, arrival.body);
             arrival.release(peers);
         }
     }
 
     /// Moves a message into a receive: these bytes, or else the body.
     #[inline(always)]
-    pub(super) fn fill(&mut self, posted: Posted, envelope: Envelope, bytes: &[u8], body: Option<Promise>) {
+    pub(super) fn fill(
+        &mut self,
+        myself: PeerId,
+        posted: Posted,
+        envelope: Envelope,
+        bytes: &[u8],
+        body: Option<Promise>,
+    ) {
         let Posted { part, incoming: Incoming { into, element, status, .. }, .. } = posted;
         let (message, len) = (envelope.status, envelope.status.bytes);
         let unfit = |room| Err(Cause::Unfit { message, room, element });
@@ -190,7 +197,7 @@ impl Post {
             Landing::Growing(memory) if !ragged => unsafe { (*memory).grow(len) }.ok_or(Cause::NoMemory(len)),
             _ => unfit(len),
         };
-        let place = match place {
+        let place = match place.or_else(|cause| self.keep_unfit_message(part, envelope, cause)) {
             Ok(place) => place,
             Err(cause) => {
                 // Keeping it would leave its sender waiting, perhaps in a sendrecv that has failed likewise.
@@ -199,7 +206,12 @@ impl Post {
             }
         };
         if envelope.kind == Kind::Tagged {
-            let receipt = Receipt { envelope, bytes: place, whole: body.is_none(), abandoned: false };
+            let receipt = Receipt {
+                envelope,
+                bytes: place,
+                whole: body.is_none() || envelope.from == myself,
+                abandoned: false,
+            };
             self.operations[part.ticket].receipt = Some(receipt);
         }
         // SAFETY: the status and the place, which holds the message, are the operation's until its part ends.
@@ -208,6 +220,11 @@ impl Post {
                 *status = message;
             }
             if let Some(promise) = body {
+                if envelope.from == myself {
+                    let outcome = self.copy_own_body(myself, promise, place);
+                    self.operations[part.ticket].receipt.take_if(|_| outcome.is_err());
+                    return self.operations.end(part, outcome);
+                }
                 let part = Part { rank: Some(message.source as Rank), ..part };
                 return self.receive_body(envelope.from, part, promise, place);
             }
@@ -218,13 +235,33 @@ impl Post {
         self.operations.end(part, Ok(()));
     }
 
+    /// Finds a place for a message that does not fit its receive, if that receive's request may yet be dropped.
+    #[cold]
+    fn keep_unfit_message(&mut self, part: Part, envelope: Envelope, cause: Cause) -> Result<*mut u8, Cause> {
+        let record = &mut self.operations[part.ticket];
+        let droppable = !record.blocking && envelope.kind == Kind::Tagged;
+        let place =
+            droppable.then(|| record.unfit.0.grow(envelope.status.bytes)).flatten().ok_or(cause.clone())?;
+        record.unfit.1 = Some(cause);
+        Ok(place)
+    }
+
+    /// The receive's error has been taken, so its message is discarded.
+    pub(in crate::engine) fn forget_unfit_message(&mut self, ticket: Ticket) {
+        self.operations[ticket].unfit.0 = Vec::new();
+    }
+
     /// Ends a receive whose body has arrived or has failed.
     pub(super) fn end_receive(&mut self, peers: &mut Peers, part: Part, outcome: Result<(), Cause>) {
         let record = &mut self.operations[part.ticket];
         match record.receipt.take() {
             Some(receipt) if receipt.abandoned => {
                 self.mailboxes.entry(part.team).or_default().returning -= 1;
-                self.give_back(peers, part.team, outcome.is_ok().then_some(receipt));
+                if let Err(cause) = self.give_back(peers, part, outcome.is_ok().then_some(receipt)) {
+                    // Other ranks cannot know that the message is lost, so the team has to fail.
+                    self.operations[part.ticket].collective = true;
+                    return self.operations.end(part, Err(cause));
+                }
             }
             receipt => {
                 record.receipt = receipt.filter(|_| outcome.is_ok()).map(|it| Receipt { whole: true, ..it })
@@ -234,19 +271,22 @@ impl Post {
     }
 
     /// Puts a received message back in its place, and lets the waiting receives choose again.
-    fn give_back(&mut self, peers: &mut Peers, team: u64, receipt: Option<Receipt>) {
-        let Some(mailbox) = self.mailboxes.get_mut(&team) else { return };
+    fn give_back(&mut self, peers: &mut Peers, part: Part, receipt: Option<Receipt>) -> Result<(), Cause> {
+        let mut copy = std::mem::take(&mut self.operations[part.ticket].unfit.0);
+        let Some(mailbox) = self.mailboxes.get_mut(&part.team) else { return Ok(()) };
         if let Some(Receipt { envelope, bytes, .. }) = receipt {
-            let bytes = match envelope.status.bytes {
-                0 => Vec::new(),
+            let len = envelope.status.bytes;
+            if copy.len() < len {
+                copy.try_reserve_exact(len).map_err(|_| Cause::NoMemory(len))?;
                 // SAFETY: the receive has filled them, and nobody has had its result.
-                len => unsafe { std::slice::from_raw_parts(bytes, len) }.to_vec(),
-            };
-            mailbox.insert(Arrival { envelope, bytes, body: None, split: 0, credited: false });
+                copy.extend_from_slice(unsafe { std::slice::from_raw_parts(bytes, len) });
+            }
+            mailbox.insert(Arrival { envelope, bytes: copy, body: None, split: 0, credited: false });
         }
         for posted in std::mem::take(&mut mailbox.posted) {
             self.receive(peers, posted);
         }
+        Ok(())
     }
 
     /// Drops a message that nobody will take.
@@ -316,26 +356,43 @@ impl Engine {
 
     /// Takes back the receive of an operation whose result nobody wants, so that no message is lost.
     #[cold]
-    pub(in crate::engine) fn withdraw_receive(&mut self, ticket: Ticket) {
+    pub fn withdraw_receive(&mut self, ticket: Ticket) {
+        if !self.tasks[ticket.index()].postal {
+            return;
+        }
         let Self { post, io, teams, .. } = self;
         let record = &mut post.operations[ticket];
         match &mut record.receipt {
             Some(receipt) if receipt.whole => {
                 let (team, receipt) = (receipt.envelope.team, record.receipt.take());
-                post.give_back(&mut io.peers, team, receipt);
+                if post.give_back(&mut io.peers, Part { ticket, team, rank: None }, receipt).is_err()
+                    && let Some(slot) = teams.find(team)
+                {
+                    let rank = teams[slot].rank;
+                    let text = format!("rank {rank} has no memory to keep the message of a dropped receive");
+                    self.revoke(slot, crate::error::FailureKind::Transport.of(rank, text));
+                }
             }
+            Some(Receipt { abandoned: true, .. }) => {}
             Some(receipt) => {
                 receipt.abandoned = true;
                 post.mailboxes.entry(receipt.envelope.team).or_default().returning += 1;
             }
-            None if record.parts == 0 || record.collective => {}
-            None => {
-                let posted = &mut post.mailboxes.entry(teams[record.slot].id).or_default().posted;
-                let position = posted.iter().position(|it| it.part.ticket.index() == ticket.index());
-                if let Some(receive) = position.and_then(|position| posted.remove(position)) {
-                    post.operations.end(receive.part, Err(Cause::Withdrawn));
-                }
-            }
+            None => self.cancel_receive(ticket),
+        }
+        self.conclude();
+    }
+
+    /// Ends an operation's receive if no message has matched it.
+    fn cancel_receive(&mut self, ticket: Ticket) {
+        let record = &self.post.operations[ticket];
+        if record.parts == 0 || record.collective {
+            return;
+        }
+        let posted = &mut self.post.mailboxes.entry(self.teams[record.slot].id).or_default().posted;
+        let position = posted.iter().position(|it| it.part.ticket.index() == ticket.index());
+        if let Some(receive) = position.and_then(|position| posted.remove(position)) {
+            self.post.operations.end(receive.part, Err(Cause::Withdrawn));
         }
         self.conclude();
     }

@@ -33,7 +33,7 @@ use self::letter::{Kind, Letter};
 use self::{calls::Calls, exchange::Exchange, line::Line, matching::Mailbox};
 use self::{operations::Operations, regions::Regions};
 use super::io::Io;
-use super::peers::{PeerId, Peers, Route};
+use super::peers::{PeerId, Peers};
 use super::{BURST, Engine};
 use crate::wire::Header;
 
@@ -64,6 +64,8 @@ pub(crate) struct Post {
     queries: Vec<(PeerId, u64)>,
     /// Counts the messages that have arrived.
     arrivals: u64,
+    /// The bytes of all sends that wait in copies of their own.
+    buffered: usize,
     /// Where a payload is put together.
     staging: Vec<u8>,
 }
@@ -87,7 +89,7 @@ impl Post {
             Answer => self.take_answer(from, &letter, payload),
             Query => self.queries.push((from, letter.team)),
             Absent => {
-                self.mailboxes.entry(letter.team).or_default().absent.insert(letter.index);
+                self.mailboxes.entry(letter.team).or_default().absent.insert(from, letter.index == 1);
                 self.unsettled = true;
             }
         }
@@ -193,5 +195,5 @@ impl Engine {
 /// Whether a member of a team is this rank.
 #[inline(always)]
 fn is_self(peers: &Peers, peer: PeerId) -> bool {
-    peers[peer].route == Route::None
+    peer == peers.myself
 }

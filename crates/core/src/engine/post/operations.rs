@@ -8,6 +8,7 @@ use allhands_algorithms::Rank;
 use super::letter::Refusal;
 use super::matching::Receipt;
 use crate::Error;
+use crate::engine::peers::{OVERHEAD, PeerId};
 use crate::engine::teams::TeamSlot;
 use crate::engine::{Engine, Ticket};
 use crate::error::FailureKind;
@@ -63,6 +64,12 @@ pub(super) struct Record {
     pub receipt: Option<Receipt>,
     /// Bytes that it sends from a copy of its own.
     pub copy: Vec<u8>,
+    /// The peer whose buffered bytes that copy counts toward, if the caller did not wait for the send.
+    pub buffered_for: Option<PeerId>,
+    /// Whether the caller takes the result at once, so that the request cannot be dropped.
+    pub blocking: bool,
+    /// A message that does not fit the receive, and why. It is kept for the next receive until the error is taken.
+    pub unfit: (Vec<u8>, Option<Cause>),
 }
 
 /// Records lie at the indices of their tickets.
@@ -149,8 +156,14 @@ impl Engine {
         while let Some(ticket) = self.post.operations.ended.pop() {
             let record = &mut self.post.operations[ticket];
             let slot = record.slot;
-            record.copy = Vec::new();
-            let error = record.cause.take().map(|cause| self.error(ticket, cause));
+            let (copy, cause) =
+                (std::mem::take(&mut record.copy), record.cause.take().or(record.unfit.1.take()));
+            if let Some(peer) = record.buffered_for {
+                self.post.buffered -= copy.len() + OVERHEAD;
+                let line = self.post.line(peer);
+                (line.buffered, line.full_since) = (line.buffered - copy.len() - OVERHEAD, None);
+            }
+            let error = cause.map(|cause| self.error(ticket, cause));
             self.post.operations.running -= 1;
             self.tasks.close(ticket, error, &mut self.deferred);
             self.teams[slot].running -= 1;
@@ -197,7 +210,7 @@ impl Engine {
         let subject = team.subject(record.summary, None);
         if let Some(failure) = &team.failure {
             team.failure_seen = true;
-            return failure.error(&subject);
+            return team.error(failure, &subject);
         }
         let failed = |text: String| format!("{subject} failed: {text}");
         let refused = |rank: Rank, refusal| match refusal {
@@ -214,10 +227,13 @@ impl Engine {
         };
         match cause {
             Cause::Left(Some(rank)) | Cause::Broken(rank, _) => {
-                let closed = self.io.peers[team.members[rank as usize]].gone.is_some();
+                let peer = team.members[rank as usize];
+                let closing = self.post.mailboxes.get(&team.id).and_then(|it| it.absent.get(&peer));
+                let closed = self.io.peers[peer].gone.is_some() || closing == Some(&true);
                 let what = if closed { "closed its context" } else { "dropped the team" };
                 let message = failed(format!(
-                    "rank {rank} has {what}. If it failed, see its output; else a barrier keeps it until all are done"
+                    "rank {rank} has {what}{}. If it failed, see its output; else a barrier keeps it until all are done",
+                    team.locate([rank])
                 ));
                 Error::PeerFailed { rank: rank as usize, message }
             }
@@ -251,6 +267,7 @@ impl Engine {
             Cause::Lost(rank, refusal) => {
                 Error::invalid(failed(format!("an earlier put or get was lost: {}", refused(rank, refusal))))
             }
+            Cause::Withdrawn if !self.closing => Error::closed(failed("it was cancelled".into())),
             Cause::Revoked | Cause::Withdrawn => {
                 Error::closed(failed("its context was closed first; close it last".into()))
             }

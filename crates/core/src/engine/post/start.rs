@@ -1,17 +1,17 @@
 //! Checks a transfer's arguments, and sets its parts going.
 
 use std::ptr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allhands_algorithms::Rank;
 use smallvec::SmallVec;
 
 use super::access::{Answer, MOST_AWAITED};
 use super::letter::{Kind, Letter};
-use super::line::{Message, Outgoing as Queued};
+use super::line::{Message, Outgoing as Queued, is_short};
 use super::matching::Posted;
 use super::operations::{Cause, Part};
-use crate::engine::peers::PeerId;
+use crate::engine::peers::{OVERHEAD, PeerId};
 use crate::engine::{Engine, TeamSlot, Ticket};
 use crate::handlers::IN_HANDLER;
 use crate::onesided::Remote;
@@ -20,6 +20,8 @@ use crate::{Error, Result};
 
 /// The longest header of an active message that travels ahead of a body. A longer one is part of the body.
 const MOST_HEAD: usize = 4096;
+/// How long a blocking send waits for room in the window while its receiver takes nothing.
+const ROOM_WITHIN: Duration = Duration::from_secs(2);
 const NOTHING: *const [u8] = &[];
 
 impl Engine {
@@ -96,12 +98,17 @@ impl Engine {
         slot: TeamSlot,
         transfer: &Transfer,
         timeout: Option<Duration>,
+        blocking: bool,
     ) -> Result<Option<Ticket>> {
         self.admit(slot, || transfer.summary())?;
         self.check(slot, transfer).map_err(|cause| self.bad_argument(slot, transfer.summary(), cause))?;
         // SAFETY: the caller vouches for the buffers.
         unsafe {
-            if self.finish_at_once(slot, transfer) { Ok(None) } else { self.launch(slot, transfer, timeout) }
+            if self.finish_at_once(slot, transfer) {
+                Ok(None)
+            } else {
+                self.launch(slot, transfer, timeout, blocking)
+            }
         }
     }
 
@@ -160,6 +167,7 @@ impl Engine {
         slot: TeamSlot,
         transfer: &Transfer,
         timeout: Option<Duration>,
+        blocking: bool,
     ) -> Result<Option<Ticket>> {
         if let Transfer::Exchange { collective, window, input, extents } = *transfer {
             // SAFETY: the caller vouches for the input.
@@ -172,17 +180,50 @@ impl Engine {
             self.look();
         }
         self.post.read_letters(&mut self.io.peers);
+        let buffered_for = self
+            .unwaited_peer(slot, transfer)
+            .filter(|&peer| self.post.line(peer).buffered < self.settings.window);
+        let buffered_for = buffered_for.filter(|&peer| {
+            let ready = self.post.line(peer).outbox.is_empty() && peer == self.io.peers.myself;
+            !(ready && outgoing.is_some_and(|(_, message)| is_short(&mut self.io, peer, &message)))
+        });
+        let mut copy = None;
+        if let Some((_, message)) =
+            outgoing.filter(|(_, it)| buffered_for.is_some() || it.head.len() > MOST_HEAD)
+        {
+            let (len, copy) = (message.head.len() + message.data.len(), copy.insert(Vec::new()));
+            copy.try_reserve_exact(len).map_err(|_| {
+                let subject = self.teams[slot].subject(transfer.summary(), None);
+                Error::transport(format!("{subject} failed: there is no memory to copy its {len} bytes"))
+            })?;
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { [&*message.head, &*message.data] }
+                .into_iter()
+                .for_each(|part| copy.extend_from_slice(part));
+        }
         let whole = self.open(slot, transfer.summary(), timeout);
-        // A handler that waited for its message to be taken could wait for a peer's that does the same.
-        let buffered = matches!(transfer, Transfer::Active { .. }) && IN_HANDLER.get();
+        self.post.operations[whole.ticket].blocking = blocking;
         if let Some((to, mut message)) = outgoing {
-            if buffered || message.head.len() > MOST_HEAD {
-                // SAFETY: the caller vouches for the buffers.
-                let copy = unsafe { [&*message.head, &*message.data] }.concat();
+            let owner =
+                if buffered_for.is_some() { self.open(slot, transfer.summary(), timeout) } else { whole };
+            if let Some(copy) = copy {
                 (message.head, message.data) = (NOTHING, copy.as_slice());
-                self.post.operations[whole.ticket].copy = copy;
+                self.post.operations[owner.ticket].copy = copy;
             }
-            self.send(slot, whole, to as Rank, message);
+            self.send(slot, owner, to as Rank, message);
+            if let Some(peer) = buffered_for {
+                let record = &mut self.post.operations[owner.ticket];
+                record.buffered_for = Some(peer);
+                if peer == self.io.peers.myself {
+                    // It is as good as delivered, however long it stays unreceived.
+                    (record.deadline, record.logged) = (None, true);
+                }
+                let cost = record.copy.len() + OVERHEAD;
+                self.post.buffered += cost;
+                self.post.line(peer).buffered += cost;
+                self.post.operations.end(owner, Ok(()));
+                self.detach(owner.ticket, None);
+            }
         }
         match *transfer {
             Transfer::Receive(incoming) | Transfer::SendReceive(_, incoming) => {
@@ -197,11 +238,42 @@ impl Engine {
             self.post.read_letters(&mut self.io.peers);
         }
         self.conclude();
-        if buffered && !self.has_ended(whole.ticket) {
-            self.detach(whole.ticket, None);
-            return Ok(None);
-        }
         Ok(Some(whole.ticket))
+    }
+
+    /// The receiver of a send that cannot wait for its receive, and so is copied: this rank may be the only one to
+    /// receive what it sends to itself, and a handler could wait for a peer's handler that does the same.
+    fn unwaited_peer(&self, slot: TeamSlot, transfer: &Transfer) -> Option<PeerId> {
+        let peer = *self.teams[slot].members.get(self.message(slot, transfer)?.0)?;
+        let from_handler = matches!(transfer, Transfer::Active { .. }) && IN_HANDLER.get();
+        (peer == self.io.peers.myself || from_handler && self.io.peers[peer].gone.is_none()).then_some(peer)
+    }
+
+    /// Whether a blocking send must wait, because a window of such copies waits for its receiver already.
+    #[inline(always)]
+    pub fn must_wait_for_room(&mut self, slot: TeamSlot, transfer: &Transfer) -> Result<bool> {
+        if self.post.buffered < self.settings.window {
+            Ok(false)
+        } else {
+            self.is_window_full(slot, transfer)
+        }
+    }
+
+    #[cold]
+    fn is_window_full(&mut self, slot: TeamSlot, transfer: &Transfer) -> Result<bool> {
+        self.admit(slot, || transfer.summary())?;
+        let Some(peer) = self.unwaited_peer(slot, transfer) else { return Ok(false) };
+        let line = self.post.line(peer);
+        let full = line.buffered >= self.settings.window;
+        if !full || line.full_since.get_or_insert_with(Instant::now).elapsed() < ROOM_WITHIN {
+            return Ok(full);
+        }
+        Err(Error::transport(format!(
+            "{} failed: copies of earlier sends to that rank fill the window of {} bytes, and it has received none for \
+             {ROOM_WITHIN:?}. Receive them first, start the send without blocking, or raise ALLHANDS_WINDOW",
+            self.teams[slot].subject(transfer.summary(), None),
+            self.settings.window
+        )))
     }
 
     /// A new part that depends on a rank, and that rank's peer. If it is gone, the part fails instead.
@@ -293,7 +365,8 @@ impl Engine {
             self.look();
         }
         // SAFETY: the probe ends or is withdrawn before this returns.
-        let Some(ticket) = unsafe { self.start_transfer(slot, &Transfer::Receive(incoming), None) }? else {
+        let Some(ticket) = unsafe { self.start_transfer(slot, &Transfer::Receive(incoming), None, true) }?
+        else {
             return Ok(None);
         };
         if !self.has_ended(ticket) {
