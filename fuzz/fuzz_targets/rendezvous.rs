@@ -9,8 +9,8 @@ mod wire;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut reader, mut unread, mut written) = (wire::Reader::default(), bytes, Vec::new());
     while let Ok(Some(message)) = reader.next(&mut unread, wire::MAX_PIECE) {
-        if let wire::Message::Hello { seat, .. } = message {
-            assert!(seat.rank < seat.size && seat.size as usize <= wire::MAX_RANKS);
+        if let wire::Message::Hello { slot, .. } = message {
+            assert!(slot.rank < slot.size && slot.size as usize <= wire::MAX_RANKS);
         }
         written.extend(message.to_frame());
         assert_eq!(written, bytes[..bytes.len() - unread.len()]);

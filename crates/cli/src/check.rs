@@ -16,7 +16,7 @@ use crate::{Fallible, Outcome, show};
 /// A size for each way that a message can take, and none of them round.
 const SIZES: [usize; 3] = [20, 20_004, 1_200_004];
 /// The most bytes for all blocks together. A host may have hundreds of ranks, with two such buffers each.
-const ROOM: usize = 8 << 20;
+const MAX_TOTAL_BYTES: usize = 8 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -77,7 +77,7 @@ pub fn main(args: Args) -> Outcome {
 fn exercise(team: &Team, collective: Collective, algorithms: &mut BTreeSet<String>) -> Fallible {
     let mut wrong = Vec::new();
     for (bytes, in_place) in SIZES.into_iter().flat_map(|bytes| [(bytes, false), (bytes, true)]) {
-        let bytes = bytes.min(ROOM / team.size() / 4 * 4);
+        let bytes = bytes.min(MAX_TOTAL_BYTES / team.size() / 4 * 4);
         let call = Call { in_place, uneven: true, ..Call::new(collective, Datatype::F32, bytes) };
         let mut workload = Workload::new(team, call)?;
         workload.refill();

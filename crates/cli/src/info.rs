@@ -33,14 +33,14 @@ pub fn main(args: Args) -> Outcome {
 }
 
 fn to_text(found: &Discovery) -> String {
-    let verdict = |name, outcome: &allhands::Result<()>| match outcome {
+    let finding = |name, outcome: &allhands::Result<()>| match outcome {
         Ok(()) => format!("  {name:15}works"),
         Err(cause) => format!("  {name:15}no: {cause}"),
     };
     let verdicts = [
-        verdict("shared memory", &found.shared_memory),
-        verdict("single copy", &found.single_copy),
-        verdict("network (UCX)", &found.network),
+        finding("shared memory", &found.shared_memory),
+        finding("single copy", &found.single_copy),
+        finding("network (UCX)", &found.network),
     ];
     let settings = found.settings.iter().map(|setting| {
         [setting.name.clone(), setting.value.clone(), origin(setting.origin).into(), setting.about.into()]
@@ -85,7 +85,7 @@ fn describe(ucx: &Ucx) -> [String; 4] {
 }
 
 fn to_json(found: &Discovery) -> Value {
-    let verdict = |outcome: &allhands::Result<()>| json!({ "works": outcome.is_ok(), "cause": outcome.as_ref().err().map(ToString::to_string) });
+    let finding = |outcome: &allhands::Result<()>| json!({ "works": outcome.is_ok(), "cause": outcome.as_ref().err().map(ToString::to_string) });
     let settings = found.settings.iter().map(|setting| {
         let about =
             json!({ "value": setting.value, "origin": origin(setting.origin), "meaning": setting.about });
@@ -93,9 +93,9 @@ fn to_json(found: &Discovery) -> Value {
     });
     json!({
         "version": VERSION,
-        "shared_memory": verdict(&found.shared_memory),
-        "single_copy": verdict(&found.single_copy),
-        "network": verdict(&found.network),
+        "shared_memory": finding(&found.shared_memory),
+        "single_copy": finding(&found.single_copy),
+        "network": finding(&found.network),
         "ucx": found.ucx.as_ref().ok().map(ucx_to_json),
         "settings": Value::Object(settings.collect()),
         "rules": found.rules,

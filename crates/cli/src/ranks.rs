@@ -13,14 +13,14 @@ use crate::{Fallible, Outcome};
 /// Marks the copies that this command started, which inherit its `-n` and `--nodes`.
 const COPY: &str = "_ALLHANDS_COPY";
 /// Its value if the user's standard error is a terminal.
-const WATCHED: &str = "terminal";
+const TERMINAL: &str = "terminal";
 
 /// Each launcher sets one of these, which tells a job of one rank from no job.
 const LAUNCHED: [&str; 5] = ["ALLHANDS_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_STEP_NODELIST", "LOCAL_RANK"];
 
 /// Whether this rank's standard error ends at a terminal, as far as it can tell.
 pub fn is_watched() -> bool {
-    env::var_os(COPY).map_or(io::stderr().is_terminal(), |mark| mark == WATCHED)
+    env::var_os(COPY).map_or(io::stderr().is_terminal(), |mark| mark == TERMINAL)
 }
 
 #[derive(clap::Args)]
@@ -29,7 +29,7 @@ pub struct Ranks {
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     ranks: Option<u16>,
 
-    /// Let those ranks play K hosts, which use UCX to reach each other
+    /// Let those ranks simulate K hosts, which use UCX to reach each other
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u16).range(1..))]
     nodes: Option<u16>,
 }
@@ -52,7 +52,7 @@ impl Ranks {
         let size = channel.size();
         if size == 1 && !is_copy && LAUNCHED.iter().all(|name| env::var_os(name).is_none()) {
             let ranks = ranks.unwrap_or(nodes.unwrap_or_default().max(2));
-            let mark = if io::stderr().is_terminal() { WATCHED } else { "pipe" };
+            let mark = if io::stderr().is_terminal() { TERMINAL } else { "pipe" };
             let job = Job { nodes, env: vec![(COPY.into(), mark.into())], ..Job::new(ranks) };
             return Ok(job.run(&Job::own_command(env::args_os().skip(1))?)?);
         }

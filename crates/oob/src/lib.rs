@@ -18,7 +18,7 @@ pub mod launcher {
     pub use crate::tcp::Server;
 }
 
-/// A channel on which the ranks of a job can meet before the library connects them.
+/// A channel on which the ranks of a job can exchange data before the library connects them.
 ///
 /// It offers one operation, a non-blocking allgather. All ranks run the same allgathers in the same order,
 /// one at a time. The library calls the channel only from the thread that creates or closes the context or

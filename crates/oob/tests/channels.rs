@@ -1,4 +1,4 @@
-//! The promises of `Threads` and `Rendezvous`. One thread polls all ranks, so no call can have blocked.
+//! The guarantees of `Threads` and `Rendezvous`. One thread polls all ranks, so no call can have blocked.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -218,7 +218,7 @@ fn ranks_that_disagree_on_who_they_are_all_fail() {
 }
 
 #[test]
-fn a_wrong_token_is_refused_and_takes_no_seat() {
+fn a_wrong_token_is_refused_and_takes_no_slot() {
     let address = address();
     let mut group = [0, 1].map(|rank| tcp(&address, rank, 2));
     start(&mut group[..1], 4);
@@ -231,7 +231,7 @@ fn a_wrong_token_is_refused_and_takes_no_seat() {
 }
 
 #[test]
-fn strangers_garbage_and_silence_do_not_keep_ranks_out() {
+fn garbage_and_silent_connections_do_not_keep_ranks_out() {
     let address = address();
     let mut group = [0, 1].map(|rank| tcp(&address, rank, 2));
     start(&mut group[..1], 4);
@@ -239,11 +239,11 @@ fn strangers_garbage_and_silence_do_not_keep_ranks_out() {
 
     let piece_without_hello = b"\x05\0\0\0\x06evil";
     for garbage in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 4], &[0; 4], piece_without_hello] {
-        let mut stranger = TcpStream::connect(&address).unwrap();
-        // Shorter than the server's patience with silence.
-        stranger.set_read_timeout(Some(Duration::from_secs(8))).unwrap();
-        stranger.write_all(garbage).unwrap();
-        let end = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+        let mut client = TcpStream::connect(&address).unwrap();
+        // Shorter than the server's handshake timeout.
+        client.set_read_timeout(Some(Duration::from_secs(8))).unwrap();
+        client.write_all(garbage).unwrap();
+        let end = client.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
         assert!(matches!(end, Ok(_) | Err(ErrorKind::ConnectionReset)), "still connected after {garbage:?}");
     }
     // More than the server lets wait at once.

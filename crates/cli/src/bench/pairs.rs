@@ -43,9 +43,9 @@ struct Pair<'a> {
     team: &'a Team,
     other: usize,
     /// Whether this is rank 0, which starts each exchange.
-    leads: bool,
+    is_initiator: bool,
     /// Whether windows are reached by loads and stores.
-    near: bool,
+    shares_memory: bool,
     time: Duration,
 }
 
@@ -61,9 +61,9 @@ pub fn sweep<'a>(test: &'static str, args: &'a Args) -> Fallible<Sweep<'a>> {
         if world.size() != 2 {
             return Err(format!("{test} is measured between 2 ranks, not {}; pass -n 2", world.size()).into());
         }
-        let (leads, other) = (world.rank() == 0, 1 - world.rank());
-        let near = matches!(world.transport(other)?, Transport::SharedMemory { .. });
-        let pair = Pair { team: world, other, leads, near, time: args.time };
+        let (is_initiator, other) = (world.rank() == 0, 1 - world.rank());
+        let shares_memory = matches!(world.transport(other)?, Transport::SharedMemory { .. });
+        let pair = Pair { team: world, other, is_initiator, shares_memory, time: args.time };
         let rows = sizes.into_iter().map(|bytes| pair.measure(test, bytes)).collect::<Fallible<_>>()?;
         Ok(Report {
             subject: test,
@@ -85,10 +85,10 @@ fn pattern(bytes: usize) -> Vec<u8> {
 }
 
 /// Puts a copy of `bytes` on a page boundary, as `ucx_perftest` has its buffers.
-fn aligned<'a>(room: &'a mut Vec<u8>, bytes: &[u8]) -> &'a mut [u8] {
-    room.resize(bytes.len() + PAGE, 0);
-    let start = room.as_ptr().align_offset(PAGE);
-    let place = &mut room[start..][..bytes.len()];
+fn aligned<'a>(storage: &'a mut Vec<u8>, bytes: &[u8]) -> &'a mut [u8] {
+    storage.resize(bytes.len() + PAGE, 0);
+    let start = storage.as_ptr().align_offset(PAGE);
+    let place = &mut storage[start..][..bytes.len()];
     place.copy_from_slice(bytes);
     place
 }
@@ -138,13 +138,13 @@ impl Pair<'_> {
     }
 
     /// Times a ping-pong, and returns half of a round trip.
-    fn bounce<S>(
+    fn ping_pong<S>(
         &self,
         state: &mut S,
         send: impl Fn(&mut S) -> Result<()>,
         receive: impl Fn(&mut S) -> Result<()>,
     ) -> Result<Mean> {
-        let round = |state: &mut S| match self.leads {
+        let round = |state: &mut S| match self.is_initiator {
             true => send(state).and_then(|()| receive(state)),
             false => receive(state).and_then(|()| send(state)),
         };
@@ -153,7 +153,7 @@ impl Pair<'_> {
 
     /// Times what rank 0 does to the memory of rank 1, which meanwhile waits in the library.
     fn one_sided(&self, mut access: impl FnMut() -> Result<()>) -> Result<Mean> {
-        self.time(|rounds| match self.leads {
+        self.time(|rounds| match self.is_initiator {
             true => (0..rounds).try_for_each(|_| access()).and_then(|()| self.team.flush_all()),
             false => Ok(()),
         })
@@ -163,10 +163,10 @@ impl Pair<'_> {
         let (data, mut buffer) = (pattern(bytes), vec![0; bytes]);
         let send = |_: &mut Vec<u8>| self.team.send(&data, self.other, 0);
         let receive = |buffer: &mut Vec<u8>| self.team.recv(buffer, self.other, 0).map(drop);
-        let latency = self.bounce(&mut buffer, send, receive)?;
+        let latency = self.ping_pong(&mut buffer, send, receive)?;
         let gap = self.time(|rounds| {
             (0..rounds)
-                .try_for_each(|_| if self.leads { send(&mut buffer) } else { receive(&mut buffer) })?;
+                .try_for_each(|_| if self.is_initiator { send(&mut buffer) } else { receive(&mut buffer) })?;
             self.team.barrier()
         })?;
         Ok((latency, gap, buffer == data))
@@ -175,10 +175,10 @@ impl Pair<'_> {
     fn active(&self, bytes: usize) -> Result<Timing> {
         let (data, handled) = (pattern(bytes), Arc::new(AtomicUsize::new(0)));
         let (expected, counter, mut count) = (data.clone(), Arc::clone(&handled), 0);
-        let (verdict, verdicts) = std::sync::mpsc::channel();
+        let (result, results) = std::sync::mpsc::channel();
         let _handler = self.team.on_message(0, move |message| {
             if count == 0 {
-                verdict.send(message.payload == expected).expect("the receiver outlives the handler");
+                result.send(message.payload == expected).expect("the receiver outlives the handler");
             }
             count += 1;
             counter.store(count, Release);
@@ -192,12 +192,13 @@ impl Pair<'_> {
             Ok(())
         };
         let mut due = 0;
-        let latency = self.bounce(&mut due, send, receive)?;
+        let latency = self.ping_pong(&mut due, send, receive)?;
         let gap = self.time(|rounds| {
-            (0..rounds).try_for_each(|_| if self.leads { send(&mut due) } else { receive(&mut due) })?;
+            (0..rounds)
+                .try_for_each(|_| if self.is_initiator { send(&mut due) } else { receive(&mut due) })?;
             self.team.barrier()
         })?;
-        Ok((latency, gap, verdicts.try_recv() == Ok(true)))
+        Ok((latency, gap, results.try_recv() == Ok(true)))
     }
 
     fn put(&self, bytes: usize) -> Result<Timing> {
@@ -211,34 +212,34 @@ impl Pair<'_> {
         let receive = |(_, due): &mut (&mut [u8], u8)| {
             *due = due.wrapping_add(1);
             let mut seen = [0];
-            for look in 1u32.. {
+            for polls in 1u32.. {
                 window.local().read(last, &mut seen)?;
                 if seen == [*due] {
                     break;
                 }
-                if !self.near || look.is_multiple_of(256) {
+                if !self.shares_memory || polls.is_multiple_of(256) {
                     self.team.progress()?;
                 }
             }
             Ok(())
         };
-        let (mut room, mut arrived) = (Vec::new(), vec![0; bytes]);
-        let latency = self.bounce(&mut (aligned(&mut room, &vec![0; bytes]), 0), send, receive)?;
-        let data = aligned(&mut room, &pattern(bytes));
+        let (mut storage, mut arrived) = (Vec::new(), vec![0; bytes]);
+        let latency = self.ping_pong(&mut (aligned(&mut storage, &vec![0; bytes]), 0), send, receive)?;
+        let data = aligned(&mut storage, &pattern(bytes));
         let gap = self.one_sided(|| remote.put_implicit(0, data))?;
         window.local().read(0, &mut arrived)?;
-        Ok((latency, gap, self.leads || arrived == data))
+        Ok((latency, gap, self.is_initiator || arrived == data))
     }
 
     fn get(&self, bytes: usize) -> Result<Timing> {
-        let (window, data, mut room) = (self.team.window::<u8>(bytes)?, pattern(bytes), Vec::new());
-        let buffer = aligned(&mut room, &vec![0; bytes]);
-        if !self.leads {
+        let (window, data, mut storage) = (self.team.window::<u8>(bytes)?, pattern(bytes), Vec::new());
+        let buffer = aligned(&mut storage, &vec![0; bytes]);
+        if !self.is_initiator {
             window.local().write(0, &data)?;
         }
         let remote = window.at(self.other)?;
         let latency = self.one_sided(|| remote.get(0, buffer))?;
-        let right = !self.leads || buffer == data;
+        let right = !self.is_initiator || buffer == data;
         let gap = self.one_sided(|| remote.get_implicit(0..bytes, window.local(), 0))?;
         window.local().read(0, buffer)?;
         Ok((latency, gap, right && buffer == data))
@@ -252,7 +253,7 @@ impl Pair<'_> {
             remote.atomic(0, add).map(drop)
         })?;
         let right = remote.atomic(0, Update::Load)?.into() as u32 == count;
-        if self.near {
+        if self.shares_memory {
             return Ok((latency, self.one_sided(|| remote.atomic(0, add).map(drop))?, right));
         }
         let prepare = |_| Ok(self.team.prepare(Atomic::new(add, remote, 0))?);

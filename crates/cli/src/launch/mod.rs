@@ -8,9 +8,9 @@
 mod cores;
 mod output;
 mod signals;
+mod status;
 mod supervisor;
 mod tree;
-mod verdict;
 
 use std::ffi::OsString;
 use std::io;
@@ -30,7 +30,7 @@ pub struct Job {
     #[arg(short = 'n', long, value_name = "N", value_parser = count)]
     pub ranks: usize,
 
-    /// Play K hosts: consecutive ranks share one, and use UCX to reach the others
+    /// Simulate K hosts: consecutive ranks share one, and use UCX to reach the others
     #[arg(long, value_name = "K", value_parser = count)]
     pub nodes: Option<usize>,
 
@@ -105,7 +105,7 @@ impl Job {
             Some(code) => Ok(ExitCode::from(code as u8)),
             None => {
                 tree::kill_descendants(&unrelated);
-                Err(io::Error::other(format!("the ranks' supervisor {}", verdict::describe(status))))
+                Err(io::Error::other(format!("the ranks' supervisor {}", status::describe(status))))
             }
         }
     }

@@ -114,9 +114,9 @@ fn wait(sources: &[Source], done: &OwnedFd, briefly: bool) -> io::Result<(Vec<bo
     fds.extend(sources.iter().filter_map(|source| Some(PollFd::new(source.pipe.as_ref()?, PollFlags::IN))));
     let timeout = Timespec::try_from(PROMPT_DELAY / 4).ok().filter(|_| briefly);
     rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
-    let mut news = fds.iter().map(|fd| !fd.revents().is_empty());
-    let ending = news.next() == Some(true);
-    Ok((sources.iter().map(|source| source.pipe.is_some() && news.next() == Some(true)).collect(), ending))
+    let mut events = fds.iter().map(|fd| !fd.revents().is_empty());
+    let ending = events.next() == Some(true);
+    Ok((sources.iter().map(|source| source.pipe.is_some() && events.next() == Some(true)).collect(), ending))
 }
 
 fn write_all(fd: BorrowedFd, mut bytes: &[u8]) -> Result<(), Errno> {

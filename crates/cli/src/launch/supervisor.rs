@@ -17,15 +17,15 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::output::{self, Source, Stream};
 use super::signals::{self, Caught, Signals};
-use super::verdict::{self, End};
+use super::status::{self, End};
 use super::{Job, cores, tree};
 
 /// The time between SIGTERM and SIGKILL.
 const TERM_TO_KILL: Duration = Duration::from_secs(1);
 /// How long what the ranks left running, such as a `tee`, has to finish.
-const LINGER: Duration = Duration::from_millis(250);
+const DRAIN_TIME: Duration = Duration::from_millis(250);
 /// A signal to the process group reaches the supervisor twice within this time: itself and by the launcher.
-const ECHO: Duration = Duration::from_millis(50);
+const DUPLICATE_WITHIN: Duration = Duration::from_millis(50);
 
 /// Runs the job on behalf of the process `launcher`, which is this one's parent.
 pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<ExitCode> {
@@ -64,7 +64,7 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
     tree::kill_descendants(&[]);
     watched?;
 
-    let (status, line) = verdict::judge(&supervisor.ends, job.keep_going);
+    let (status, line) = status::summarize(&supervisor.ends, job.keep_going);
     // From here on a signal ends the supervisor, which may be waiting for a stalled reader.
     signals::unblock_all();
     if supervisor.is_orphaned() {
@@ -155,7 +155,7 @@ impl Supervisor<'_> {
                 self.next_step = Some((Instant::now() + TERM_TO_KILL, Signal::KILL));
             }
         }
-        let until = Instant::now() + LINGER;
+        let until = Instant::now() + DRAIN_TIME;
         while self.reap() && !self.is_orphaned() && Instant::now() < until {
             signals.next(Some(until.saturating_duration_since(Instant::now())))?;
         }
@@ -163,9 +163,10 @@ impl Supervisor<'_> {
     }
 
     fn pass_on(&mut self, caught: &Caught) {
-        let echo =
-            self.last_forwarded.is_some_and(|(at, signal)| signal == caught.signal && at.elapsed() < ECHO);
-        if caught.needs_forwarding && !echo {
+        let duplicate = self
+            .last_forwarded
+            .is_some_and(|(at, signal)| signal == caught.signal && at.elapsed() < DUPLICATE_WITHIN);
+        if caught.needs_forwarding && !duplicate {
             self.last_forwarded = Some((Instant::now(), caught.signal));
             self.signal_all(caught.signal);
         }
@@ -194,7 +195,7 @@ impl Supervisor<'_> {
                 other => return other.is_ok(),
             };
             let Some(rank) = self.running.remove(&pid) else { continue };
-            let how = verdict::describe(status);
+            let how = status::describe(status);
             self.server.rank_ended(rank, &how);
             // With --keep-going, only a signal to the launcher starts the grace: such an end is no loss to excuse.
             let stopped = self.stopping || self.job.keep_going && self.next_step.is_some();

@@ -19,11 +19,11 @@ pub fn kill_descendants(spared: &[Pid]) {
     // A process that is stuck in the kernel, or is another user's, must not keep the launcher for ever.
     let deadline = Instant::now() + Duration::from_secs(10);
     loop {
-        let doomed: Vec<Pid> = children().into_iter().filter(|child| !spared.contains(child)).collect();
-        if doomed.is_empty() || Instant::now() > deadline {
+        let targets: Vec<Pid> = children().into_iter().filter(|child| !spared.contains(child)).collect();
+        if targets.is_empty() || Instant::now() > deadline {
             return;
         }
-        for child in doomed {
+        for child in targets {
             let _ = kill_process(child, Signal::KILL);
             let _ = waitpid(Some(child), WaitOptions::NOHANG);
         }

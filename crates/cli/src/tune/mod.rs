@@ -1,7 +1,7 @@
-//! `allhands tune`: races the candidate algorithms in each *cell*, a collective at one size.
+//! `allhands tune`: compares the candidate algorithms in each *cell*, a collective at one size.
 
 mod progress;
-mod race;
+mod search;
 mod table;
 
 use std::iter::successors;
@@ -15,7 +15,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 
 use self::progress::Progress;
-use self::race::{Cell, Field};
+use self::search::{Candidates, Cell};
 use crate::bench::seconds;
 use crate::bench::workload::carries_data;
 use crate::ranks::Ranks;
@@ -25,7 +25,7 @@ const SMALLEST: usize = 16;
 /// The factor from one size to the next. A cell stands for the sizes from half of its own to twice that.
 const STEP: usize = 4;
 /// The most bytes for all blocks together, unless `--max` asks for more.
-const ROOM: usize = 64 << 20;
+const MAX_TOTAL_BYTES: usize = 64 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -106,11 +106,11 @@ fn measure(world: &Team, args: &Args) -> Fallible<Vec<Cell>> {
     let (progress, began) = (Progress::new(total, world.rank() == 0), Instant::now());
     let mut cells = Vec::new();
     for (collective, sizes) in plan {
-        let field = Field::new(world, collective)?;
+        let candidates = Candidates::new(world, collective)?;
         progress.begin(collective.name());
         for bytes in sizes {
             let share = args.time.saturating_sub(began.elapsed()) / (total - cells.len()) as u32;
-            cells.push(field.race(world, bytes, share)?);
+            cells.push(candidates.search(world, bytes, share)?);
             progress.advance();
         }
     }
@@ -123,12 +123,14 @@ fn sizes(collective: Collective, max: Option<usize>, ranks: usize) -> Vec<usize>
     }
     let fits = |&bytes: &usize| match max {
         Some(max) => bytes <= max,
-        None => bytes <= 4 << 20 && race::shape(collective, bytes).rule_bytes(ranks as u32) <= ROOM,
+        None => {
+            bytes <= 4 << 20 && search::shape(collective, bytes).rule_bytes(ranks as u32) <= MAX_TOTAL_BYTES
+        }
     };
     let all = successors(Some(SMALLEST), |bytes| bytes.checked_mul(STEP)).take_while(fits);
     match collective.is_vector() {
         // One rule covers all sizes, so a few tell enough.
-        true => all.filter(|bytes| bytes.saturating_mul(ranks) <= ROOM).step_by(4).collect(),
+        true => all.filter(|bytes| bytes.saturating_mul(ranks) <= MAX_TOTAL_BYTES).step_by(4).collect(),
         false => all.collect(),
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use allhands_core::Setting;
 
 use super::SMALLEST;
-use super::race::{Cell, shape};
+use super::search::{Cell, shape};
 use crate::{Fallible, show};
 
 /// Finds out before the measurement whether its result can be kept.
@@ -76,7 +76,7 @@ mod tests {
     use allhands_core::Collective::{self, *};
     use allhands_core::Settings;
 
-    use super::super::race::Candidate;
+    use super::super::search::Candidate;
     use super::*;
 
     #[test]

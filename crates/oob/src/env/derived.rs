@@ -1,4 +1,4 @@
-//! Meeting places that every rank computes from its launcher's variables.
+//! Rendezvous endpoints that every rank computes from its launcher's variables.
 
 use std::io;
 
@@ -6,24 +6,24 @@ use hmac_sha256::Hash;
 
 use super::process::Vars;
 use crate::invalid;
-use crate::tcp::Place;
+use crate::tcp::Endpoint;
 
 const LOOPBACK: &str = "127.0.0.1";
 
 /// On `MASTER_ADDR`, but not on `MASTER_PORT`, which PyTorch's store holds or will want.
-pub fn torchrun(vars: &Vars, size: usize) -> io::Result<Place> {
+pub fn torchrun(vars: &Vars, size: usize) -> io::Result<Endpoint> {
     let master_port: u16 = vars.number("MASTER_PORT")?.unwrap_or(29500);
     let one_host = vars.number("LOCAL_WORLD_SIZE")? == Some(size);
     let host = if one_host { LOOPBACK } else { vars.get("MASTER_ADDR").unwrap_or_default() };
     let run = vars.get("TORCHELASTIC_RUN_ID").unwrap_or_default();
-    Ok(Place {
+    Ok(Endpoint {
         job: job(&format!("torchrun {master_port} {run}")),
-        ..Place::new(host, ports_after(master_port))
+        ..Endpoint::new(host, ports_after(master_port))
     })
 }
 
 /// On the step's first node, which runs task 0.
-pub fn slurm(vars: &Vars) -> io::Result<Place> {
+pub fn slurm(vars: &Vars) -> io::Result<Endpoint> {
     let nodes = vars.get("SLURM_STEP_NODELIST").unwrap_or_default();
     let first = first_host(nodes)
         .ok_or_else(|| invalid(format!("SLURM_STEP_NODELIST is {nodes:?}, which is not a list of hosts")))?;
@@ -31,7 +31,7 @@ pub fn slurm(vars: &Vars) -> io::Result<Place> {
     let job = job(&vars.show(&["SLURM_JOB_ID", "SLURM_STEP_ID"]));
     // Below the ports that Linux hands out by itself.
     let ports = ports_after(20000 + (job % 10000) as u16);
-    Ok(Place { job, ..Place::new(if one_host { LOOPBACK } else { &first }, ports) })
+    Ok(Endpoint { job, ..Endpoint::new(if one_host { LOOPBACK } else { &first }, ports) })
 }
 
 /// The number by which a job's server is told from others.
@@ -75,6 +75,15 @@ mod tests {
         for list in ["", ",a", "n[1-2", "n[]", "n[a]", "n]"] {
             assert_eq!(first_host(list), None, "{list}");
         }
+    }
+
+    /// Ranks that were built by different compilers, or from different releases, must compute the same.
+    #[test]
+    fn job_numbers_and_ports_are_fixed() {
+        // The first 8 bytes of SHA-256's published test vector.
+        assert_eq!(job("abc"), 0xba78_16bf_8f01_cfea);
+        let vars = [("SLURM_JOB_ID", "7"), ("SLURM_STEP_ID", "0"), ("SLURM_STEP_NODELIST", "n1")];
+        assert_eq!(slurm(&vars.into_iter().collect()).unwrap().ports[0], 23475);
     }
 
     proptest! {

@@ -1,11 +1,11 @@
 //! Finds the other ranks through whichever launcher started this process.
 //!
-//! `claim` reads what each launcher's variables say and picks the launcher. Every launcher leads to the same
+//! `detect` reads what each launcher's variables say and picks the launcher. Every launcher leads to the same
 //! TCP rendezvous, so all fail alike: `derived` computes its address from variables, and `published` has
 //! rank 0 tell it through the launcher's own key-value store, reached by `pmi` or `pmix`.
 
-mod claim;
 mod derived;
+mod detect;
 mod pmi;
 mod pmix;
 mod process;
@@ -16,11 +16,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use self::claim::Launcher;
+use self::detect::Launcher;
 use self::pmi::Pmi;
 use self::pmix::Pmix;
 use self::process::Vars;
-use crate::tcp::{Host, Place, Server, Token};
+use crate::tcp::{Endpoint, ServedBy, Server, Token};
 use crate::{Oob, Rendezvous, Threads, invalid};
 
 const RANK: &str = "ALLHANDS_RANK";
@@ -53,41 +53,41 @@ pub fn rank_variables(server: &Server, rank: usize, size: usize) -> [(&'static s
 /// torchrun's variables, and takes the innermost of nested launchers. With none, the process is a lone rank.
 /// Variables that are half set or contradict each other are an error.
 ///
-/// Each call makes a new channel, which meets the channels of the other ranks' calls in the order of the
+/// Each call makes a new channel, which is matched with the channels of the other ranks' calls in the order of the
 /// calls. The ranks have `timeout` to join it. Under PMIx and PMI the first call may itself wait that long
 /// for rank 0's address.
 pub fn from_env(timeout: Duration) -> io::Result<Box<dyn Oob>> {
     static CHANNELS: AtomicU64 = AtomicU64::new(0);
     let alone = || Box::new(Threads::group(1).remove(0));
     let mut vars = Vars::own();
-    let Some(claim) = claim::choose(&vars, process::ancestors().map_while(Vars::of))? else {
+    let Some(identity) = detect::choose(&vars, process::ancestors().map_while(Vars::of))? else {
         return Ok(alone());
     };
-    if claim.launcher != Launcher::Allhands && vars.has(LAUNCHER_PID) {
+    if identity.launcher != Launcher::Allhands && vars.has(LAUNCHER_PID) {
         // This address is that of an outer `allhands run`.
         vars.remove(RENDEZVOUS);
     }
-    let (size, place) = match (claim.launcher, claim.size) {
+    let (size, endpoint) = match (identity.launcher, identity.size) {
         (_, Some(1)) => return Ok(alone()),
-        (_, Some(size)) if vars.has(RENDEZVOUS) => (size, secured(given_place(&vars)?, &vars)?),
+        (_, Some(size)) if vars.has(RENDEZVOUS) => (size, secured(given_endpoint(&vars)?, &vars)?),
         (Launcher::Torchrun, Some(size)) => (size, secured(derived::torchrun(&vars, size)?, &vars)?),
         (Launcher::Slurm, Some(size)) => (size, secured(derived::slurm(&vars)?, &vars)?),
         (Launcher::Pmi, Some(size)) if is_slurms_pmi_taken(&vars) => {
             (size, secured(derived::slurm(&vars)?, &vars)?)
         }
         (Launcher::Pmi, Some(size)) => {
-            published::place(claim.rank, timeout, || Pmi::connect(&vars, claim.rank, size))?
+            published::endpoint(identity.rank, timeout, || Pmi::connect(&vars, identity.rank, size))?
         }
-        // Only PMIx is left, since any other claim has a size and that of `allhands run` has an address.
-        _ => published::place(claim.rank, timeout, || Pmix::connect(&vars))?,
+        // Only PMIx is left, since any other launcher gives a size, and `allhands run` gives an address.
+        _ => published::endpoint(identity.rank, timeout, || Pmix::connect(&vars))?,
     };
     let channel = CHANNELS.fetch_add(1, Ordering::Relaxed);
-    Ok(Box::new(Rendezvous::at(place, channel, claim.rank, size)?.timeout(timeout)))
+    Ok(Box::new(Rendezvous::at(endpoint, channel, identity.rank, size)?.timeout(timeout)))
 }
 
 /// Slurm's PMI socket serves one client, and an MPI library in this process has the first right to it.
 fn is_slurms_pmi_taken(vars: &Vars) -> bool {
-    // Decided once, so that a library that is loaded later does not move the meeting place.
+    // Decided once, so that a library that is loaded later does not move the rendezvous.
     static TAKEN: OnceLock<bool> = OnceLock::new();
     *TAKEN.get_or_init(|| {
         let is_slurms =
@@ -96,19 +96,19 @@ fn is_slurms_pmi_taken(vars: &Vars) -> bool {
     })
 }
 
-fn given_place(vars: &Vars) -> io::Result<Place> {
+fn given_endpoint(vars: &Vars) -> io::Result<Endpoint> {
     let address = vars.get(RENDEZVOUS).unwrap_or_default();
-    let place = Place::parse(address).map_err(|error| invalid(format!("{RENDEZVOUS}: {error}")))?;
-    let host = if vars.has(LAUNCHER_PID) { Host::Launcher } else { Host::RankZero };
-    Ok(Place { host, ..place })
+    let endpoint = Endpoint::parse(address).map_err(|error| invalid(format!("{RENDEZVOUS}: {error}")))?;
+    let served_by = if vars.has(LAUNCHER_PID) { ServedBy::Launcher } else { ServedBy::RankZero };
+    Ok(Endpoint { served_by, ..endpoint })
 }
 
 /// Adds the user's token or waiver.
-fn secured(place: Place, vars: &Vars) -> io::Result<Place> {
+fn secured(endpoint: Endpoint, vars: &Vars) -> io::Result<Endpoint> {
     let token_waived = match vars.get(NO_TOKEN) {
         None | Some("0") => false,
         Some("1") => true,
         Some(other) => return Err(invalid(format!("{NO_TOKEN} is {other:?}; set it to 1 or 0"))),
     };
-    Ok(Place { token: Token(vars.get(TOKEN).unwrap_or_default().to_owned()), token_waived, ..place })
+    Ok(Endpoint { token: Token(vars.get(TOKEN).unwrap_or_default().to_owned()), token_waived, ..endpoint })
 }

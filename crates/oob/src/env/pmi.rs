@@ -1,7 +1,7 @@
 //! The key-value store of a launcher that speaks the PMI-1 wire protocol on an inherited socket.
 //!
 //! Requests and replies are lines of `key=value` words. An MPI library in the same process uses the same
-//! socket, so every exchange here is over when `share` returns, and the goodbye waits for the process's exit.
+//! socket, so every exchange here is over when `share` returns, and `finalize` waits for the process's exit.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
@@ -23,7 +23,7 @@ const MAX_LINE: usize = 4096;
 /// How long the launcher may take over a request that depends on no other rank.
 const PROMPTLY: Duration = Duration::from_secs(30);
 
-/// The socket's number and inode, and the process that has to say goodbye on it.
+/// The socket's number and inode, and the process that has to send `finalize` on it.
 static INITIALISED: OnceLock<(RawFd, u64, u32)> = OnceLock::new();
 
 pub struct Pmi {
@@ -45,7 +45,7 @@ impl Pmi {
         })?;
         socket.ask("cmd=init pmi_version=1 pmi_subversion=1")?;
         if INITIALISED.set((fd, inode, process::id())).is_ok() {
-            // Launchers count an exit without a goodbye as a crash, and hang up after one.
+            // Launchers count an exit without `finalize` as a crash, and disconnect after it.
             // SAFETY: the handler is a plain function that may run at any time from now on.
             unsafe { libc::atexit(finalize) };
         }
@@ -86,9 +86,9 @@ impl Store for Pmi {
         self.one_host
     }
 
-    fn share(mut self, card: Option<&str>, timeout: Duration) -> io::Result<String> {
-        if let Some(card) = card {
-            self.socket.ask(&format!("cmd=put kvsname={} key={KEY} value={card}", self.store))?;
+    fn share(mut self, record: Option<&str>, timeout: Duration) -> io::Result<String> {
+        if let Some(record) = record {
+            self.socket.ask(&format!("cmd=put kvsname={} key={KEY} value={record}", self.store))?;
         }
         match self.socket.ask(&format!("cmd=publish_name {} port=here", self.mark(self.rank))) {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
@@ -109,7 +109,7 @@ impl Store for Pmi {
 }
 
 extern "C" fn finalize() {
-    // If MPI_Finalize has said goodbye, the number is closed or belongs to another file.
+    // If MPI_Finalize has sent `finalize`, the number is closed or belongs to another file.
     if let Some(&(fd, inode, _)) = INITIALISED.get().filter(|(.., owner)| *owner == process::id())
         && let Some((mut socket, _)) = Socket::inherited(fd).filter(|(_, now)| *now == inode)
     {

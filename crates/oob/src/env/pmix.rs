@@ -115,7 +115,7 @@ pub struct Pmix {
     me: Proc,
     size: usize,
     local_size: Option<usize>,
-    /// Under Open MPI 5's launcher the card is published and looked up. Getting a key from another host
+    /// Under Open MPI 5's launcher the record is published and looked up. Getting a key from another host
     /// without a fence can stall there, and make the fence of a later `MPI_Init` hang. Slurm cannot publish.
     is_prrte: bool,
     beside_open_mpi_5: bool,
@@ -130,7 +130,7 @@ impl Pmix {
     pub fn connect(vars: &Vars) -> io::Result<Pmix> {
         let api = load(vars)?;
         let mut me = Proc { namespace: [0; 256], rank: 0 };
-        // SAFETY: `me` is a place for the result, and no directives are passed.
+        // SAFETY: `me` is writable storage for the result, and no directives are passed.
         api.check("PMIx_Init", unsafe { (api.init)(&mut me, ptr::null(), 0) })?;
         *INITIALISED.lock() = Some((api, process::id()));
         // Launchers count an exit without PMIx_Finalize as a crash.
@@ -169,8 +169,8 @@ impl Pmix {
         format!("{KEY}.{}", namespace.to_str().unwrap_or_default())
     }
 
-    fn write_card(&self, card: &CStr) -> io::Result<()> {
-        let mut entry = Info::new(&self.public_name(), STRING, Data { string: card.as_ptr().cast_mut() });
+    fn write_record(&self, record: &CStr) -> io::Result<()> {
+        let mut entry = Info::new(&self.public_name(), STRING, Data { string: record.as_ptr().cast_mut() });
         let api = &self.api;
         // SAFETY: PMIx is initialised. It copies the key and the string, and changes neither.
         unsafe {
@@ -182,7 +182,7 @@ impl Pmix {
         }
     }
 
-    fn read_card(&self, refresh: bool) -> Option<Entry> {
+    fn read_record(&self, refresh: bool) -> Option<Entry> {
         let Info { key, value, .. } = Info::new(&self.public_name(), UNDEFINED, Data { largest: [0; 3] });
         if self.is_prrte {
             let mut found = Published { owner: self.me, key, value };
@@ -199,12 +199,12 @@ impl Pmix {
         self.get(0, CStr::from_bytes_until_nul(&key).ok()?, &directives)
     }
 
-    fn await_card(self, timeout: Duration) -> io::Result<String> {
+    fn await_record(self, timeout: Duration) -> io::Result<String> {
         let ask_until_answered = move || {
             let began = Instant::now();
             for attempt in 0u64.. {
-                match self.read_card(attempt % 2 == 1) {
-                    Some(Entry::Text(card)) => return Some(card),
+                match self.read_record(attempt % 2 == 1) {
+                    Some(Entry::Text(record)) => return Some(record),
                     _ if began.elapsed() > timeout => break,
                     _ => thread::sleep(Duration::from_millis(1 << attempt.min(7))),
                 }
@@ -230,15 +230,15 @@ impl Store for Pmix {
         self.local_size == Some(self.size)
     }
 
-    fn share(self, card: Option<&str>, timeout: Duration) -> io::Result<String> {
-        let card = match card {
-            Some(card) => self.write_card(&CString::new(card)?).map(|()| card.to_owned())?,
-            None => self.await_card(timeout)?,
+    fn share(self, record: Option<&str>, timeout: Duration) -> io::Result<String> {
+        let record = match record {
+            Some(record) => self.write_record(&CString::new(record)?).map(|()| record.to_owned())?,
+            None => self.await_record(timeout)?,
         };
         if self.beside_open_mpi_5 {
             finalize();
         }
-        Ok(card)
+        Ok(record)
     }
 }
 

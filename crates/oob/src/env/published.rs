@@ -1,6 +1,6 @@
-//! A meeting place that rank 0 opens and makes known through the launcher's key-value store.
+//! A rendezvous endpoint that rank 0 opens and makes known through the launcher's key-value store.
 //!
-//! The store carries one *card*, with a fresh token, a port and addresses. The server behind it stays for
+//! The store carries one *record*, with a fresh token, a port and addresses. The server behind it stays for
 //! the life of the process, so later channels need no more of the launcher, and an MPI library can have it.
 
 use std::net::{IpAddr, Ipv4Addr};
@@ -9,11 +9,11 @@ use std::time::Duration;
 use std::{io, iter, ptr};
 
 use super::derived::job;
-use crate::tcp::{Host, Place, Server, Token};
+use crate::tcp::{Endpoint, ServedBy, Server, Token};
 
-/// The card's key in the store.
+/// The record's key in the store.
 pub const KEY: &str = "allhands.rendezvous";
-/// Keeps the card within the 256 bytes that every PMI server takes.
+/// Keeps the record within the 256 bytes that every PMI server takes.
 const MAX_ADDRESSES: usize = 5;
 
 /// A launcher's key-value store.
@@ -23,68 +23,74 @@ pub trait Store {
     /// Whether the launcher says that all ranks are on this host.
     fn is_one_host(&self) -> bool;
 
-    /// Rank 0 passes its card, and all ranks get it.
-    fn share(self, card: Option<&str>, timeout: Duration) -> io::Result<String>;
+    /// Rank 0 passes its record, and all ranks get it.
+    fn share(self, record: Option<&str>, timeout: Duration) -> io::Result<String>;
 }
 
-struct Meeting {
+struct Published {
     size: usize,
-    place: Place,
+    endpoint: Endpoint,
     _server: Option<Server>,
 }
 
-/// Returns the job's size and meeting place. Only the first call connects to the store.
-pub fn place<S: Store>(
+/// Returns the job's size and rendezvous endpoint. Only the first call connects to the store.
+pub fn endpoint<S: Store>(
     rank: usize,
     timeout: Duration,
     connect: impl FnOnce() -> io::Result<S>,
-) -> io::Result<(usize, Place)> {
-    static MEETING: OnceLock<io::Result<Meeting>> = OnceLock::new();
-    match MEETING.get_or_init(|| arrange(connect()?, rank, timeout)) {
-        Ok(meeting) => Ok((meeting.size, meeting.place.clone())),
+) -> io::Result<(usize, Endpoint)> {
+    static PUBLISHED: OnceLock<io::Result<Published>> = OnceLock::new();
+    match PUBLISHED.get_or_init(|| exchange(connect()?, rank, timeout)) {
+        Ok(published) => Ok((published.size, published.endpoint.clone())),
         Err(error) => Err(io::Error::new(error.kind(), error.to_string())),
     }
 }
 
-fn arrange(store: impl Store, rank: usize, timeout: Duration) -> io::Result<Meeting> {
+fn exchange(store: impl Store, rank: usize, timeout: Duration) -> io::Result<Published> {
     let size = store.size();
     if rank > 0 {
-        let card = store.share(None, timeout)?;
+        let record = store.share(None, timeout)?;
         let garbled =
             || io::Error::other("rank 0 published an unreadable address; use one version on all ranks");
-        return Ok(Meeting { size, place: read_card(&card).ok_or_else(garbled)?, _server: None });
+        return Ok(Published { size, endpoint: read_record(&record).ok_or_else(garbled)?, _server: None });
     }
     let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
     let outward = if store.is_one_host() { Vec::new() } else { own_addresses()? };
-    let listener = Place::listen(outward.is_empty().then_some(loopback), 0)?;
+    let listener = Endpoint::listen(outward.is_empty().then_some(loopback), 0)?;
     let (token, port) = (Token::fresh()?, listener.local_addr()?.port());
     let server = Server::start(listener, token.clone(), job(&token.0))?;
     let ips = if outward.is_empty() { vec![loopback] } else { outward };
-    store.share(Some(&write_card(&token, port, &ips)), timeout)?;
-    Ok(Meeting { size, place: place_at(token, port, vec![loopback]), _server: Some(server) })
+    store.share(Some(&write_record(&token, port, &ips)), timeout)?;
+    Ok(Published { size, endpoint: endpoint_at(token, port, vec![loopback]), _server: Some(server) })
 }
 
-fn write_card(token: &Token, port: u16, ips: &[IpAddr]) -> String {
+fn write_record(token: &Token, port: u16, ips: &[IpAddr]) -> String {
     let fields = [token.0.clone(), port.to_string()].into_iter().chain(ips.iter().map(IpAddr::to_string));
     fields.collect::<Vec<_>>().join(",")
 }
 
-fn read_card(card: &str) -> Option<Place> {
-    let mut fields = card.split(',');
+fn read_record(record: &str) -> Option<Endpoint> {
+    let mut fields = record.split(',');
     let (token, port) = (Token(fields.next()?.to_owned()), fields.next()?.parse().ok()?);
     let ips: Vec<IpAddr> = fields.map(|ip| ip.parse().ok()).collect::<Option<_>>()?;
-    (!ips.is_empty()).then(|| place_at(token, port, ips))
+    (!ips.is_empty()).then(|| endpoint_at(token, port, ips))
 }
 
-fn place_at(token: Token, port: u16, ips: Vec<IpAddr>) -> Place {
+fn endpoint_at(token: Token, port: u16, ips: Vec<IpAddr>) -> Endpoint {
     let name = ips.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" or ");
-    Place { ips, job: job(&token.0), token, host: Host::Published, ..Place::new(&name, vec![port]) }
+    Endpoint {
+        ips,
+        job: job(&token.0),
+        token,
+        served_by: ServedBy::Published,
+        ..Endpoint::new(&name, vec![port])
+    }
 }
 
 /// The addresses at which other hosts may reach this one, IPv4 first. The others try them in turn.
 fn own_addresses() -> io::Result<Vec<IpAddr>> {
     let mut list = ptr::null_mut();
-    // SAFETY: `list` is a place for the result.
+    // SAFETY: `list` is writable storage for the result.
     if unsafe { libc::getifaddrs(&mut list) } != 0 {
         return Err(io::Error::last_os_error());
     }
@@ -121,12 +127,12 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_card_survives_the_store(port: u16, ips in prop::collection::vec(any::<IpAddr>(), 1..=MAX_ADDRESSES)) {
+        fn a_record_survives_the_store(port: u16, ips in prop::collection::vec(any::<IpAddr>(), 1..=MAX_ADDRESSES)) {
             let token = Token::fresh().unwrap();
-            let card = write_card(&token, port, &ips);
-            prop_assert!(card.len() < 256 && !card.contains([' ', '=', ';', '\n']));
-            let place = read_card(&card).unwrap();
-            prop_assert_eq!((place.token.0, place.ports, place.ips), (token.0, vec![port], ips));
+            let record = write_record(&token, port, &ips);
+            prop_assert!(record.len() < 256 && !record.contains([' ', '=', ';', '\n']));
+            let endpoint = read_record(&record).unwrap();
+            prop_assert_eq!((endpoint.token.0, endpoint.ports, endpoint.ips), (token.0, vec![port], ips));
         }
     }
 }

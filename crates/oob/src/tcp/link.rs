@@ -17,8 +17,8 @@ pub type Frame = Arc<Vec<u8>>;
 pub struct Link {
     pub stream: TcpStream,
     reader: Reader,
-    outbox: VecDeque<Frame>,
-    /// How much of the first frame in the outbox is sent.
+    send_queue: VecDeque<Frame>,
+    /// How much of the first frame in the send queue is sent.
     sent: usize,
     owner: u32,
 }
@@ -33,7 +33,13 @@ impl Link {
         sockopt::set_tcp_keepidle(&stream, Duration::from_secs(60))?;
         sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(10))?;
         sockopt::set_tcp_keepcnt(&stream, 6)?;
-        Ok(Link { stream, reader: Reader::default(), outbox: VecDeque::new(), sent: 0, owner: process::id() })
+        Ok(Link {
+            stream,
+            reader: Reader::default(),
+            send_queue: VecDeque::new(),
+            sent: 0,
+            owner: process::id(),
+        })
     }
 
     pub fn queue(&mut self, message: &Message) {
@@ -41,28 +47,28 @@ impl Link {
     }
 
     pub fn queue_frame(&mut self, frame: Frame) {
-        self.outbox.push_back(frame);
+        self.send_queue.push_back(frame);
     }
 
     /// How many messages wait to be sent.
     pub fn backlog(&self) -> usize {
-        self.outbox.len()
+        self.send_queue.len()
     }
 
     pub fn is_flushed(&self) -> bool {
-        self.outbox.is_empty()
+        self.send_queue.is_empty()
     }
 
     /// Sends what the kernel will take. A broken connection is left for `receive` to report, after the
     /// messages that arrived before the break.
     pub fn flush(&mut self) {
-        while let Some(frame) = self.outbox.front() {
+        while let Some(frame) = self.send_queue.front() {
             match self.stream.write(&frame[self.sent..]) {
                 Ok(written) if self.sent + written < frame.len() => self.sent += written,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Ok(_) | Err(_) => {
-                    self.outbox.pop_front();
+                    self.send_queue.pop_front();
                     self.sent = 0;
                 }
             }

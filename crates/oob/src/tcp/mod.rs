@@ -1,18 +1,19 @@
 //! The TCP rendezvous: every rank holds one connection to a server, which gathers and sends back.
 //!
-//! `wire` defines the messages and `link` carries them. On the server, `hub` decides and `server` does the
-//! I/O. On a rank, `place` says where to meet, `dial` gets admitted there and `rendezvous` runs allgathers.
+//! `wire` defines the messages and `link` carries them. On the server, `sessions` decides and `server` does the
+//! I/O. On a rank, `endpoint` names the server, `connect` authenticates and
+//! `rendezvous` runs allgathers.
 
-mod dial;
-mod hub;
+mod connect;
+mod endpoint;
 mod link;
-mod place;
 mod rendezvous;
 mod server;
+mod sessions;
 mod token;
 mod wire;
 
-pub(crate) use place::{Host, Place};
+pub(crate) use endpoint::{Endpoint, ServedBy};
 pub use rendezvous::Rendezvous;
 pub use server::Server;
 pub(crate) use token::Token;

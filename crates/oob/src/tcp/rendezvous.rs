@@ -4,13 +4,13 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 use std::{fmt, process};
 
-use super::dial::Dialer;
+use super::connect::Connector;
 use super::link::Link;
 use super::wire::{Fault, MAX_FAILURE, MAX_GATHERED, MAX_PIECE, MAX_RANKS, Message};
-use super::{Place, Token};
+use super::{Endpoint, Token};
 use crate::{Oob, already_started, invalid, not_started};
 
-/// The channel for ranks that know a TCP address at which to meet.
+/// The channel for ranks that know the TCP address of rank 0.
 ///
 /// Rank 0 listens at the address and the others connect to it, in any order. Nothing is opened before the
 /// first allgather, which gives all ranks [a limited time](Self::timeout) to join. After that a slow rank is
@@ -19,10 +19,10 @@ use crate::{Oob, already_started, invalid, not_started};
 /// An address that is not on loopback needs a [token](Self::token). An address serves one channel at a time.
 /// A rank can give up to 1 MiB to an allgather, and all together up to 1 GiB.
 pub struct Rendezvous {
-    // Before `dialer`, which may own the server, so that the server sees this rank leave.
+    // Before `connector`, which may own the server, so that the server sees this rank leave.
     link: Option<Link>,
-    dialer: Option<Dialer>,
-    place: Place,
+    connector: Option<Connector>,
+    endpoint: Endpoint,
     channel: u64,
     rank: usize,
     size: usize,
@@ -31,18 +31,18 @@ pub struct Rendezvous {
     piece: Option<Vec<u8>>,
     /// Whether the loss of the connection means the loss of rank 0. Until then, it may only mean that rank 0
     /// has closed its previous channel.
-    anchored: bool,
+    root_joined: bool,
     failure: Option<(ErrorKind, String)>,
     owner: u32,
 }
 
 impl Rendezvous {
-    /// Describes `rank` of `size` ranks that meet at `address`: `host:port`, where the host is rank 0's.
+    /// Describes `rank` of `size` ranks whose rendezvous is at `address`: `host:port`, where the host is rank 0's.
     pub fn new(address: &str, rank: usize, size: usize) -> io::Result<Rendezvous> {
-        Rendezvous::at(Place::parse(address)?, 0, rank, size)
+        Rendezvous::at(Endpoint::parse(address)?, 0, rank, size)
     }
 
-    pub(crate) fn at(place: Place, channel: u64, rank: usize, size: usize) -> io::Result<Rendezvous> {
+    pub(crate) fn at(endpoint: Endpoint, channel: u64, rank: usize, size: usize) -> io::Result<Rendezvous> {
         if rank >= size || size > MAX_RANKS {
             return Err(invalid(format!(
                 "there is no rank {rank} of {size}: ranks count from 0, and the size is 1 to {MAX_RANKS}"
@@ -50,14 +50,14 @@ impl Rendezvous {
         }
         Ok(Rendezvous {
             link: None,
-            dialer: None,
-            place,
+            connector: None,
+            endpoint,
             channel,
             rank,
             size,
             timeout: Duration::from_secs(60),
             piece: None,
-            anchored: false,
+            root_joined: false,
             failure: None,
             owner: process::id(),
         })
@@ -67,14 +67,14 @@ impl Rendezvous {
     /// at it, so make it long and random. An empty token counts as none.
     #[must_use]
     pub fn token(mut self, token: impl Into<String>) -> Rendezvous {
-        self.place.token = Token(token.into());
+        self.endpoint.token = Token(token.into());
         self
     }
 
     /// Allows an address off loopback with no token. Anybody who can reach it can then pose as a rank.
     #[must_use]
     pub fn without_token(mut self) -> Rendezvous {
-        self.place.token_waived = true;
+        self.endpoint.token_waived = true;
         self
     }
 
@@ -96,11 +96,11 @@ impl Rendezvous {
     }
 
     fn advance(&mut self) -> io::Result<Option<Vec<u8>>> {
-        let (Some(dialer), Some(piece)) = (&mut self.dialer, &self.piece) else { return Ok(None) };
+        let (Some(connector), Some(piece)) = (&mut self.connector, &self.piece) else { return Ok(None) };
         let link = match &mut self.link {
             Some(link) => link,
             None => {
-                let Some(link) = dialer.advance()? else { return Ok(None) };
+                let Some(link) = connector.advance()? else { return Ok(None) };
                 let link = self.link.insert(link);
                 link.queue(&Message::Piece(piece.clone()));
                 link
@@ -111,14 +111,16 @@ impl Rendezvous {
         loop {
             match link.receive(MAX_FAILURE.max(1 + expected)) {
                 Ok(None) => return Ok(None),
-                Ok(Some(Message::Anchored)) => self.anchored = true,
+                Ok(Some(Message::RootJoined)) => self.root_joined = true,
                 Ok(Some(Message::Gathered(all))) if all.len() == expected => {
                     self.piece = None;
                     return Ok(Some(all));
                 }
                 Ok(Some(Message::Failed(fault, text))) => return Err(io::Error::new(kind_of(fault), text)),
-                Ok(Some(_)) => return Err(dialer.server_lost(&io::Error::other("it spoke out of turn"))),
-                Err(error) if self.anchored => return Err(dialer.server_lost(&error)),
+                Ok(Some(_)) => {
+                    return Err(connector.server_lost(&io::Error::other("it sent an unexpected message")));
+                }
+                Err(error) if self.root_joined => return Err(connector.server_lost(&error)),
                 Err(_) => {
                     self.link = None;
                     return Ok(None);
@@ -161,8 +163,9 @@ impl Oob for Rendezvous {
             link.queue(&Message::Piece(data.to_vec()));
             link.flush();
         } else {
-            let dialer = Dialer::new(self.place.clone(), self.channel, self.rank, self.size, self.timeout);
-            self.dialer = Some(dialer);
+            let connector =
+                Connector::new(self.endpoint.clone(), self.channel, self.rank, self.size, self.timeout);
+            self.connector = Some(connector);
         }
         Ok(())
     }
@@ -181,6 +184,6 @@ impl Oob for Rendezvous {
 
 impl fmt::Debug for Rendezvous {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Rendezvous(rank {} of {} at {})", self.rank, self.size, self.place)
+        write!(f, "Rendezvous(rank {} of {} at {})", self.rank, self.size, self.endpoint)
     }
 }

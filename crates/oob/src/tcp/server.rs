@@ -1,4 +1,4 @@
-//! The server's thread: it admits connections and carries messages to and from the hub.
+//! The server's thread: it admits connections and carries messages to and from the sessions.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -11,32 +11,32 @@ use std::{io, mem, process};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 
-use super::hub::{Hub, Peer};
 use super::link::Link;
+use super::sessions::{Peer, Sessions};
 use super::token::{self, Handshake, Prover, Token};
-use super::wire::{MAX_GREETING, MAX_PIECE, Message, Nonce, VERSION};
+use super::wire::{MAX_HANDSHAKE, MAX_PIECE, Message, Nonce, VERSION};
 
-/// How many connections may be waiting to prove themselves.
-const MAX_STRANGERS: usize = 128;
-/// How long a stranger may stay silent, and how long when others wait for its place. A real rank that is
-/// turned out dials again.
-const PATIENCE: Duration = Duration::from_secs(10);
-const CROWDED_PATIENCE: Duration = Duration::from_secs(1);
-/// A rank reads each result before it starts the next allgather, so more unsent messages mean a fraud.
+/// How many connections may be unauthenticated at once.
+const MAX_UNAUTHENTICATED: usize = 128;
+/// How long a connection has to authenticate, and how long when others wait to be accepted. A rank that is
+/// disconnected for this connects again.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const BUSY_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(1);
+/// A rank reads each result before it starts the next allgather, so more unsent messages mean a faulty client.
 const MAX_BACKLOG: usize = 4;
 
 /// A rendezvous server, running on its own thread until it is dropped.
 pub struct Server {
     address: SocketAddr,
     token: Token,
-    orders: mpsc::Sender<Order>,
-    bell: Arc<OwnedFd>,
+    commands: mpsc::Sender<Command>,
+    wakeup: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
     owner: u32,
 }
 
-enum Order {
-    Doom(String),
+enum Command {
+    FailAll(String),
     Stop,
 }
 
@@ -48,30 +48,31 @@ impl Server {
 
     pub(crate) fn start(listener: TcpListener, token: Token, job: u64) -> io::Result<Server> {
         listener.set_nonblocking(true)?;
-        // All ranks may dial at once. The kernel lowers the backlog to its own limit.
+        // All ranks may connect at once. The kernel lowers the backlog to its own limit.
         rustix::net::listen(&listener, i32::MAX)?;
         let address = listener.local_addr()?;
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        let (orders, inbox) = mpsc::channel();
+        let wakeup = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let (commands, receiver) = mpsc::channel();
         let service = Service {
             listener,
             token: token.clone(),
             job,
-            bell: bell.clone(),
-            hub: Hub::default(),
+            wakeup: wakeup.clone(),
+            sessions: Sessions::default(),
             links: BTreeMap::new(),
-            strangers: BTreeMap::new(),
+            unauthenticated: BTreeMap::new(),
             accepted: 0,
             accept_after: Instant::now(),
         };
-        let thread = thread::Builder::new().name("allhands-oob".into()).spawn(move || service.run(&inbox))?;
-        Ok(Server { address, token, orders, bell, thread: Some(thread), owner: process::id() })
+        let thread =
+            thread::Builder::new().name("allhands-oob".into()).spawn(move || service.run(&receiver))?;
+        Ok(Server { address, token, commands, wakeup, thread: Some(thread), owner: process::id() })
     }
 
     /// Reports that a rank's process is gone, so that nobody waits for it to join. `how` completes the
     /// sentence "rank 3 ...".
     pub fn rank_ended(&self, rank: usize, how: &str) {
-        self.order(Order::Doom(format!("rank {rank} has left: it {how}")));
+        self.command(Command::FailAll(format!("rank {rank} has left: it {how}")));
     }
 
     pub(crate) fn address(&self) -> SocketAddr {
@@ -82,10 +83,10 @@ impl Server {
         &self.token
     }
 
-    fn order(&self, order: Order) {
-        // Both fail only if the thread has ended or has been rung already.
-        let _ = self.orders.send(order);
-        let _ = rustix::io::write(&*self.bell, &1u64.to_ne_bytes());
+    fn command(&self, command: Command) {
+        // Both fail only if the thread has ended or has a wake-up pending.
+        let _ = self.commands.send(command);
+        let _ = rustix::io::write(&*self.wakeup, &1u64.to_ne_bytes());
     }
 }
 
@@ -96,8 +97,8 @@ impl Drop for Server {
             // The thread does not exist in a forked child.
             return mem::forget(thread);
         }
-        // The thread blocks only on the bell, so the wait is short, and the port is free after it.
-        self.order(Order::Stop);
+        // The thread blocks only in `poll`, so the wait is short, and the port is free after it.
+        self.command(Command::Stop);
         thread.map(JoinHandle::join);
     }
 }
@@ -106,20 +107,20 @@ struct Service {
     listener: TcpListener,
     token: Token,
     job: u64,
-    bell: Arc<OwnedFd>,
-    hub: Hub,
+    wakeup: Arc<OwnedFd>,
+    sessions: Sessions,
     links: BTreeMap<Peer, Link>,
-    /// The connections that have yet to prove themselves, oldest first, with their arrival and challenge.
-    strangers: BTreeMap<Peer, (Instant, Nonce)>,
+    /// The connections that have yet to authenticate, oldest first, with their arrival and challenge.
+    unauthenticated: BTreeMap<Peer, (Instant, Nonce)>,
     accepted: Peer,
     accept_after: Instant,
 }
 
 impl Service {
-    fn run(mut self, orders: &mpsc::Receiver<Order>) {
+    fn run(mut self, commands: &mpsc::Receiver<Command>) {
         loop {
             let now = Instant::now();
-            let deadlines = [self.hub.expire(now), self.evict_silent(now, PATIENCE)];
+            let deadlines = [self.sessions.expire(now), self.close_unauthenticated(now, HANDSHAKE_TIMEOUT)];
             self.send();
             let pause = Some(self.accept_after).filter(|&at| at > now);
             let wake = deadlines.into_iter().chain([pause]).flatten().min();
@@ -129,11 +130,11 @@ impl Service {
                 }
             }
             self.accept();
-            let _ = rustix::io::read(&*self.bell, &mut [0; 8]);
-            for order in orders.try_iter() {
-                match order {
-                    Order::Doom(text) => self.hub.doom(text),
-                    Order::Stop => {
+            let _ = rustix::io::read(&*self.wakeup, &mut [0; 8]);
+            for command in commands.try_iter() {
+                match command {
+                    Command::FailAll(text) => self.sessions.fail_all(text),
+                    Command::Stop => {
                         // Stops the listening even if a forked child has a copy of the socket.
                         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
                         return self.send();
@@ -143,14 +144,14 @@ impl Service {
         }
     }
 
-    /// Sleeps until there is something to do, and returns the connections that have news.
+    /// Sleeps until there is something to do, and returns the connections that are readable.
     fn wait(&self, timeout: Option<Duration>, accepting: bool) -> Vec<Peer> {
         let mut fds = Vec::with_capacity(self.links.len() + 2);
         for (&peer, link) in &self.links {
             let writing = if self.may_send(peer) { PollFlags::OUT } else { PollFlags::empty() };
             fds.push(PollFd::new(&link.stream, PollFlags::IN | writing));
         }
-        fds.push(PollFd::new(&*self.bell, PollFlags::IN));
+        fds.push(PollFd::new(&*self.wakeup, PollFlags::IN));
         fds.extend(accepting.then(|| PollFd::new(&self.listener, PollFlags::IN)));
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         if poll(&mut fds, timeout.as_ref()).is_err() {
@@ -161,14 +162,14 @@ impl Service {
         polled.filter(|(_, fd)| !(fd.revents() - PollFlags::OUT).is_empty()).map(|(&peer, _)| peer).collect()
     }
 
-    /// Rank 0 hears everything last: it may exit on hearing it, and take the server along.
+    /// Rank 0 gets each message last: it may exit on receiving it, which ends the server.
     fn may_send(&self, peer: Peer) -> bool {
         let flushed = |peer| self.links.get(&peer).is_none_or(Link::is_flushed);
-        !flushed(peer) && self.hub.followers(peer).all(flushed)
+        !flushed(peer) && self.sessions.other_members(peer).all(flushed)
     }
 
     fn send(&mut self) {
-        for (peer, frame) in self.hub.take_outgoing() {
+        for (peer, frame) in self.sessions.take_outgoing() {
             self.links.entry(peer).and_modify(|link| link.queue_frame(frame));
         }
         // The second pass is for the ranks 0 that the first has released.
@@ -183,21 +184,23 @@ impl Service {
     /// Takes at most one message, so that no connection can keep the others waiting.
     fn receive(&mut self, peer: Peer) -> io::Result<()> {
         let Some(link) = self.links.get_mut(&peer) else { return Ok(()) };
-        let challenge = self.strangers.get(&peer).map(|&(_, nonce)| nonce);
-        let limit = if challenge.is_some() { MAX_GREETING } else { 1 + MAX_PIECE };
+        let challenge = self.unauthenticated.get(&peer).map(|&(_, nonce)| nonce);
+        let limit = if challenge.is_some() { MAX_HANDSHAKE } else { 1 + MAX_PIECE };
         match (link.receive(limit)?, challenge) {
             (None, _) => {}
-            (Some(Message::Piece(data)), None) if link.backlog() <= MAX_BACKLOG => self.hub.piece(peer, data),
-            (Some(Message::Hello { seat, nonce, proof }), Some(server_nonce)) => {
-                let handshake = Handshake { server_nonce, rank_nonce: nonce, seat };
+            (Some(Message::Piece(data)), None) if link.backlog() <= MAX_BACKLOG => {
+                self.sessions.piece(peer, data)
+            }
+            (Some(Message::Hello { slot, nonce, proof }), Some(server_nonce)) => {
+                let handshake = Handshake { server_nonce, rank_nonce: nonce, slot };
                 if !self.token.accepts(Prover::Rank, &handshake, &proof) {
                     link.queue(&Message::Refused);
                     link.flush();
                     return Err(io::ErrorKind::PermissionDenied.into());
                 }
                 link.queue(&Message::Admitted { proof: self.token.prove(Prover::Server, &handshake) });
-                self.strangers.remove(&peer);
-                self.hub.join(peer, seat, Instant::now());
+                self.unauthenticated.remove(&peer);
+                self.sessions.join(peer, slot, Instant::now());
             }
             (Some(_), _) => return Err(io::ErrorKind::InvalidData.into()),
         }
@@ -206,16 +209,16 @@ impl Service {
 
     fn close(&mut self, peer: Peer) {
         self.links.remove(&peer);
-        self.strangers.remove(&peer);
-        self.hub.leave(peer);
+        self.unauthenticated.remove(&peer);
+        self.sessions.leave(peer);
     }
 
-    /// Turns out the strangers that have been silent for `patience`, and returns when the next one is due.
-    fn evict_silent(&mut self, now: Instant, patience: Duration) -> Option<Instant> {
+    /// Closes connections that are unauthenticated after `timeout`, and returns when the next one is due.
+    fn close_unauthenticated(&mut self, now: Instant, timeout: Duration) -> Option<Instant> {
         loop {
-            let (&peer, &(since, _)) = self.strangers.first_key_value()?;
-            if now < since + patience {
-                return Some(since + patience);
+            let (&peer, &(since, _)) = self.unauthenticated.first_key_value()?;
+            if now < since + timeout {
+                return Some(since + timeout);
             }
             self.close(peer);
         }
@@ -223,29 +226,29 @@ impl Service {
 
     fn accept(&mut self) {
         let now = Instant::now();
-        for _ in 0..MAX_STRANGERS {
-            if self.strangers.len() >= MAX_STRANGERS {
-                return self.make_room(now);
+        for _ in 0..MAX_UNAUTHENTICATED {
+            if self.unauthenticated.len() >= MAX_UNAUTHENTICATED {
+                return self.pause_accepting(now);
             }
             match self.listener.accept() {
-                // A connection that cannot be set up is dropped, and its rank dials again.
+                // A connection that cannot be set up is dropped, and its rank connects again.
                 Ok((stream, _)) => drop(Link::new(stream).and_then(|link| self.challenge(link, now))),
                 Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) => {
-                    if self.strangers.is_empty() {
-                        self.hub.exhausted(
+                    if self.unauthenticated.is_empty() {
+                        self.sessions.exhausted(
                             "the process that serves the rendezvous ran out of file descriptors; it needs \
                              one for each rank, so raise `ulimit -n`",
                         );
                     }
-                    return self.make_room(now);
+                    return self.pause_accepting(now);
                 }
                 Err(_) => return,
             }
         }
     }
 
-    fn make_room(&mut self, now: Instant) {
-        self.evict_silent(now, CROWDED_PATIENCE);
+    fn pause_accepting(&mut self, now: Instant) {
+        self.close_unauthenticated(now, BUSY_HANDSHAKE_TIMEOUT);
         self.accept_after = now + Duration::from_millis(10);
     }
 
@@ -254,7 +257,7 @@ impl Service {
         link.queue(&Message::Challenge { version: VERSION, job: self.job, nonce });
         self.accepted += 1;
         self.links.insert(self.accepted, link);
-        self.strangers.insert(self.accepted, (now, nonce));
+        self.unauthenticated.insert(self.accepted, (now, nonce));
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use hmac_sha256::HMAC;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::wire::{Nonce, Proof, Seat};
+use super::wire::{Nonce, Proof, Slot};
 
 /// The empty token is no secret: it stands for having none.
 #[derive(Clone, Default)]
@@ -15,7 +15,7 @@ pub struct Token(pub String);
 pub struct Handshake {
     pub server_nonce: Nonce,
     pub rank_nonce: Nonce,
-    pub seat: Seat,
+    pub slot: Slot,
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +51,6 @@ impl Token {
 
 impl Handshake {
     fn transcript(&self, prover: Prover) -> Vec<u8> {
-        [&[prover as u8][..], &self.server_nonce, &self.rank_nonce, &self.seat.to_bytes()].concat()
+        [&[prover as u8][..], &self.server_nonce, &self.rank_nonce, &self.slot.to_bytes()].concat()
     }
 }

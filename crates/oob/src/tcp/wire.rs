@@ -4,7 +4,7 @@
 //! message's fields. The server speaks first, so a rank never sends a byte to a service of another kind.
 //!
 //! ```text
-//! server: Challenge          Admitted | Refused   Anchored          Gathered | Failed ...
+//! server: Challenge          Admitted | Refused   RootJoined        Gathered | Failed ...
 //! rank:              Hello                                  Piece                     ...
 //! ```
 
@@ -15,8 +15,8 @@ pub const VERSION: u16 = 1;
 
 /// The bytes of a frame before its body.
 pub const HEADER: usize = 4;
-/// The longest body that is read from a party that has not yet proved itself.
-pub const MAX_GREETING: usize = 128;
+/// The longest body that is read from an unauthenticated connection.
+pub const MAX_HANDSHAKE: usize = 128;
 /// The longest body of a `Failed`.
 pub const MAX_FAILURE: usize = 4096;
 /// The most that one rank may give to an allgather.
@@ -37,7 +37,7 @@ pub enum Message {
         nonce: Nonce,
     },
     Hello {
-        seat: Seat,
+        slot: Slot,
         nonce: Nonce,
         proof: Proof,
     },
@@ -47,15 +47,15 @@ pub enum Message {
     /// The proof in `Hello` was wrong.
     Refused,
     /// Rank 0 has joined this channel, so a server in its process stays for as long as it does.
-    Anchored,
+    RootJoined,
     Piece(Vec<u8>),
     Gathered(Vec<u8>),
     Failed(Fault, String),
 }
 
-/// The place that a rank asks for.
+/// The channel and rank that a connection asks for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Seat {
+pub struct Slot {
     pub channel: u64,
     pub rank: u32,
     pub size: u32,
@@ -72,22 +72,22 @@ pub enum Fault {
     Exhausted = 3,
 }
 
-impl Seat {
+impl Slot {
     pub fn to_bytes(self) -> Vec<u8> {
-        let Seat { channel, rank, size, timeout_ms, remaining_ms } = self;
+        let Slot { channel, rank, size, timeout_ms, remaining_ms } = self;
         let numbers = [channel, u64::from(rank) | u64::from(size) << 32, timeout_ms, remaining_ms];
         numbers.map(u64::to_le_bytes).concat()
     }
 
-    fn parse(fields: &mut Fields) -> Option<Seat> {
-        let seat = Seat {
+    fn parse(fields: &mut Fields) -> Option<Slot> {
+        let slot = Slot {
             channel: u64::from_le_bytes(fields.take()?),
             rank: u32::from_le_bytes(fields.take()?),
             size: u32::from_le_bytes(fields.take()?),
             timeout_ms: u64::from_le_bytes(fields.take()?),
             remaining_ms: u64::from_le_bytes(fields.take()?),
         };
-        (seat.rank < seat.size && seat.size as usize <= MAX_RANKS).then_some(seat)
+        (slot.rank < slot.size && slot.size as usize <= MAX_RANKS).then_some(slot)
     }
 }
 
@@ -102,10 +102,10 @@ impl Message {
             Message::Challenge { version, job, nonce } => {
                 frame(1, &[&MAGIC, &version.to_le_bytes(), &job.to_le_bytes(), nonce])
             }
-            Message::Hello { seat, nonce, proof } => frame(2, &[&seat.to_bytes(), nonce, proof]),
+            Message::Hello { slot, nonce, proof } => frame(2, &[&slot.to_bytes(), nonce, proof]),
             Message::Admitted { proof } => frame(3, &[proof]),
             Message::Refused => frame(4, &[]),
-            Message::Anchored => frame(5, &[]),
+            Message::RootJoined => frame(5, &[]),
             Message::Piece(data) => frame(6, &[data]),
             Message::Gathered(data) => frame(7, &[data]),
             Message::Failed(fault, text) => frame(8, &[&[*fault as u8], text.as_bytes()]),
@@ -122,13 +122,13 @@ impl Message {
                 nonce: fields.take()?,
             },
             [2] => Message::Hello {
-                seat: Seat::parse(&mut fields)?,
+                slot: Slot::parse(&mut fields)?,
                 nonce: fields.take()?,
                 proof: fields.take()?,
             },
             [3] => Message::Admitted { proof: fields.take()? },
             [4] => Message::Refused,
-            [5] => Message::Anchored,
+            [5] => Message::RootJoined,
             [6] => Message::Piece(fields.rest()),
             [7] => Message::Gathered(fields.rest()),
             [8] => {
@@ -203,8 +203,8 @@ mod tests {
     use super::*;
 
     fn message() -> impl Strategy<Value = Message> {
-        let seat = (any::<[u64; 3]>(), 0..1000u32, 1..1000u32).prop_map(|([channel, a, b], rank, more)| {
-            Seat { channel, rank, size: rank + more, timeout_ms: a, remaining_ms: b }
+        let slot = (any::<[u64; 3]>(), 0..1000u32, 1..1000u32).prop_map(|([channel, a, b], rank, more)| {
+            Slot { channel, rank, size: rank + more, timeout_ms: a, remaining_ms: b }
         });
         let fault = prop::sample::select(&[Fault::Lost, Fault::Late, Fault::Mismatch, Fault::Exhausted][..]);
         prop_oneof![
@@ -213,14 +213,14 @@ mod tests {
                 job,
                 nonce
             }),
-            (seat, any::<(Nonce, Proof)>()).prop_map(|(seat, (nonce, proof))| Message::Hello {
-                seat,
+            (slot, any::<(Nonce, Proof)>()).prop_map(|(slot, (nonce, proof))| Message::Hello {
+                slot,
                 nonce,
                 proof
             }),
             any::<Proof>().prop_map(|proof| Message::Admitted { proof }),
             Just(Message::Refused),
-            Just(Message::Anchored),
+            Just(Message::RootJoined),
             any::<Vec<u8>>().prop_map(Message::Piece),
             any::<Vec<u8>>().prop_map(Message::Gathered),
             (fault, "[ -~]{0,40}").prop_map(|(fault, text)| Message::Failed(fault, text)),
@@ -272,10 +272,10 @@ mod tests {
         }
 
         #[test]
-        fn a_long_body_is_refused_unread(length in MAX_GREETING as u32 + 1.., body in vec(any::<u8>(), 0..300)) {
+        fn a_long_body_is_refused_unread(length in MAX_HANDSHAKE as u32 + 1.., body in vec(any::<u8>(), 0..300)) {
             let bytes = [&length.to_le_bytes()[..], &body].concat();
             let mut stream = &bytes[..];
-            let error = Reader::default().next(&mut stream, MAX_GREETING).unwrap_err();
+            let error = Reader::default().next(&mut stream, MAX_HANDSHAKE).unwrap_err();
             prop_assert_eq!((error.kind(), stream.len()), (io::ErrorKind::InvalidData, body.len()));
         }
     }

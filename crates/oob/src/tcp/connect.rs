@@ -1,4 +1,4 @@
-//! A rank's way to a seat: look up the name, connect, answer the challenge, and start over when that fails.
+//! Connects a rank to the server: look up the name, connect, answer the challenge, and start over when that fails.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
@@ -11,16 +11,16 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
 use super::link::Link;
 use super::token::{self, Handshake, Prover};
-use super::wire::{MAX_GREETING, Message, Seat, VERSION};
-use super::{Host, Place, Server};
+use super::wire::{MAX_HANDSHAKE, Message, Slot, VERSION};
+use super::{Endpoint, ServedBy, Server};
 use crate::ranks;
 
-/// How long a server that has been greeted may take past the deadline. It knows who is missing.
-const LAST_WORD: Duration = Duration::from_secs(5);
+/// How long a server that has got our `Hello` may take past the deadline. It knows who is missing.
+const REPORT_GRACE: Duration = Duration::from_secs(5);
 
-pub struct Dialer {
-    place: Place,
-    seat: Seat,
+pub struct Connector {
+    endpoint: Endpoint,
+    slot: Slot,
     timeout: Duration,
     began: Instant,
     state: State,
@@ -28,36 +28,36 @@ pub struct Dialer {
     untried: Vec<SocketAddr>,
     rounds: u32,
     /// How many attempts got no answer.
-    silences: u32,
+    unanswered: u32,
     /// Why the last attempt failed.
-    obstacle: String,
+    last_error: String,
     /// The server, if this rank runs it.
     server: Option<Arc<Server>>,
 }
 
 enum State {
-    Resting { until: Instant },
+    Backoff { until: Instant },
     Resolving(mpsc::Receiver<io::Result<Vec<IpAddr>>>),
     Connecting { link: Link, to: SocketAddr, since: Instant },
-    Greeted { link: Link, handshake: Handshake },
+    HelloSent { link: Link, handshake: Handshake },
 }
 
-impl Dialer {
-    pub fn new(place: Place, channel: u64, rank: usize, size: usize, timeout: Duration) -> Dialer {
+impl Connector {
+    pub fn new(endpoint: Endpoint, channel: u64, rank: usize, size: usize, timeout: Duration) -> Connector {
         let timeout_ms = milliseconds(timeout);
-        let seat =
-            Seat { channel, rank: rank as u32, size: size as u32, timeout_ms, remaining_ms: timeout_ms };
+        let slot =
+            Slot { channel, rank: rank as u32, size: size as u32, timeout_ms, remaining_ms: timeout_ms };
         let began = Instant::now();
-        Dialer {
-            place,
-            seat,
+        Connector {
+            endpoint,
+            slot,
             timeout,
             began,
-            state: State::Resting { until: began },
+            state: State::Backoff { until: began },
             untried: Vec::new(),
             rounds: 0,
-            silences: 0,
-            obstacle: "no answer".into(),
+            unanswered: 0,
+            last_error: "no answer".into(),
             server: None,
         }
     }
@@ -65,21 +65,21 @@ impl Dialer {
     /// Goes as far as it can without blocking. Returns the connection once the server has admitted it.
     pub fn advance(&mut self) -> io::Result<Option<Link>> {
         let now = Instant::now();
-        self.state = match mem::replace(&mut self.state, State::Resting { until: now }) {
-            State::Resting { until } if now < until => State::Resting { until },
-            State::Resting { .. } => self.begin_round()?,
+        self.state = match mem::replace(&mut self.state, State::Backoff { until: now }) {
+            State::Backoff { until } if now < until => State::Backoff { until },
+            State::Backoff { .. } => self.begin_round()?,
             State::Resolving(answer) => match answer.try_recv() {
                 Ok(Ok(ips)) => self.try_all(ips)?,
                 Ok(Err(error)) => self.retry(format!("its name does not resolve ({error})"))?,
                 Err(_) => State::Resolving(answer),
             },
             State::Connecting { link, to, since } => self.await_challenge(link, to, since)?,
-            State::Greeted { mut link, handshake } => {
+            State::HelloSent { mut link, handshake } => {
                 link.flush();
-                match link.receive(MAX_GREETING) {
-                    Ok(None) => State::Greeted { link, handshake },
+                match link.receive(MAX_HANDSHAKE) {
+                    Ok(None) => State::HelloSent { link, handshake },
                     Ok(Some(Message::Admitted { proof }))
-                        if self.place.token.accepts(Prover::Server, &handshake, &proof) =>
+                        if self.endpoint.token.accepts(Prover::Server, &handshake, &proof) =>
                     {
                         return Ok(Some(link));
                     }
@@ -89,9 +89,12 @@ impl Dialer {
             }
         };
         // A server that is known to be there gets the time to say who is missing, however late this rank is.
-        let expected = self.server.is_some() || self.place.host != Host::RankZero;
-        let grace =
-            if expected || matches!(self.state, State::Greeted { .. }) { LAST_WORD } else { Duration::ZERO };
+        let expected = self.server.is_some() || self.endpoint.served_by != ServedBy::RankZero;
+        let grace = if expected || matches!(self.state, State::HelloSent { .. }) {
+            REPORT_GRACE
+        } else {
+            Duration::ZERO
+        };
         if now - self.began > self.timeout.saturating_add(grace) {
             return Err(self.unreachable());
         }
@@ -99,20 +102,20 @@ impl Dialer {
     }
 
     fn serves(&self) -> bool {
-        self.seat.rank == 0 && self.place.host == Host::RankZero
+        self.slot.rank == 0 && self.endpoint.served_by == ServedBy::RankZero
     }
 
     fn begin_round(&mut self) -> io::Result<State> {
-        if !self.place.ips.is_empty() {
-            return self.try_all(self.place.ips.clone());
+        if !self.endpoint.ips.is_empty() {
+            return self.try_all(self.endpoint.ips.clone());
         }
-        if self.serves() && self.place.may_leave_loopback() {
+        if self.serves() && self.endpoint.may_leave_loopback() {
             // A host's name often means loopback to itself and something else to the others.
             return self.serve(None);
         }
         // The lookup can block for seconds, and is repeated because its answer can change.
         let (sender, answer) = mpsc::channel();
-        let name = self.place.name.clone();
+        let name = self.endpoint.name.clone();
         thread::Builder::new().name("allhands-dns".into()).spawn(move || {
             let _ = sender.send((name, 0).to_socket_addrs().map(|all| all.map(|one| one.ip()).collect()));
         })?;
@@ -120,17 +123,17 @@ impl Dialer {
     }
 
     fn try_all(&mut self, ips: Vec<IpAddr>) -> io::Result<State> {
-        let ips = self.place.permitted(ips)?;
+        let ips = self.endpoint.permitted(ips)?;
         if self.serves() {
             return self.serve(Some(ips[0]));
         }
-        let ports = self.place.ports.iter();
+        let ports = self.endpoint.ports.iter();
         self.untried = ports.flat_map(|&port| ips.iter().map(move |&ip| (ip, port).into())).rev().collect();
         self.try_next()
     }
 
     fn serve(&mut self, ip: Option<IpAddr>) -> io::Result<State> {
-        let mut address = self.server.insert(self.place.serve(ip)?).address();
+        let mut address = self.server.insert(self.endpoint.serve(ip)?).address();
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
@@ -142,33 +145,31 @@ impl Dialer {
         let now = Instant::now();
         let Some(to) = self.untried.pop() else {
             self.rounds += 1;
-            return Ok(State::Resting { until: now + Duration::from_millis(1 << self.rounds.min(8)) });
+            return Ok(State::Backoff { until: now + Duration::from_millis(1 << self.rounds.min(8)) });
         };
         match connect(to) {
             Ok(link) => Ok(State::Connecting { link, to, since: now }),
-            Err(error) => self.stumble(to, &error),
+            Err(error) => self.connect_failed(to, &error),
         }
     }
 
     fn await_challenge(&mut self, mut link: Link, to: SocketAddr, since: Instant) -> io::Result<State> {
-        // With nowhere else to try, dialling again would only lose this rank's place in a busy server's queue.
-        let only_choice = self.place.ips.len() == 1 && self.place.ports.len() == 1;
-        let patience = Duration::from_millis(500 << self.silences.min(4));
-        match link.receive(MAX_GREETING) {
+        // With nowhere else to try, connecting again would only lose this rank's position in a busy server's queue.
+        let only_choice = self.endpoint.ips.len() == 1 && self.endpoint.ports.len() == 1;
+        let timeout = Duration::from_millis(500 << self.unanswered.min(4));
+        match link.receive(MAX_HANDSHAKE) {
             Ok(None) if link.stream.local_addr().is_ok_and(|local| local == to) => {
                 // TCP can connect a socket to itself, which would keep rank 0 from its port.
                 sockopt::set_socket_linger(&link.stream, Some(Duration::ZERO))?;
                 self.retry(format!("nothing listens on {to}"))
             }
-            Ok(None) if only_choice || since.elapsed() < patience => {
-                Ok(State::Connecting { link, to, since })
-            }
+            Ok(None) if only_choice || since.elapsed() < timeout => Ok(State::Connecting { link, to, since }),
             Ok(None) => {
                 // The port may belong to a service that waits for its client to speak.
-                self.silences += 1;
+                self.unanswered += 1;
                 self.retry(format!("{to} does not answer"))
             }
-            Ok(Some(Message::Challenge { version, job, nonce })) if job == self.place.job => {
+            Ok(Some(Message::Challenge { version, job, nonce })) if job == self.endpoint.job => {
                 if version != VERSION {
                     return Err(io::Error::other(format!(
                         "the rendezvous at {to} speaks protocol {version} and this rank speaks {VERSION}; \
@@ -176,61 +177,64 @@ impl Dialer {
                     )));
                 }
                 let remaining_ms = milliseconds(self.timeout.saturating_sub(self.began.elapsed()));
-                let seat = Seat { remaining_ms, ..self.seat };
-                let handshake = Handshake { server_nonce: nonce, rank_nonce: token::nonce()?, seat };
-                let proof = self.place.token.prove(Prover::Rank, &handshake);
-                link.queue(&Message::Hello { seat, nonce: handshake.rank_nonce, proof });
+                let slot = Slot { remaining_ms, ..self.slot };
+                let handshake = Handshake { server_nonce: nonce, rank_nonce: token::nonce()?, slot };
+                let proof = self.endpoint.token.prove(Prover::Rank, &handshake);
+                link.queue(&Message::Hello { slot, nonce: handshake.rank_nonce, proof });
                 link.flush();
-                Ok(State::Greeted { link, handshake })
+                Ok(State::HelloSent { link, handshake })
             }
             Ok(Some(_)) => self.retry(format!("{to} belongs to another job")),
-            Err(error) => self.stumble(to, &error),
+            Err(error) => self.connect_failed(to, &error),
         }
     }
 
-    fn stumble(&mut self, to: SocketAddr, error: &io::Error) -> io::Result<State> {
+    fn connect_failed(&mut self, to: SocketAddr, error: &io::Error) -> io::Result<State> {
         if Errno::from_io_error(error) == Some(Errno::MFILE) {
             return Err(io::Error::other(format!("{error}. Raise the limit on descriptors (ulimit -n)")));
         }
-        let was_listening = self.place.host != Host::RankZero && self.place.ips.len() == 1;
+        let was_listening = self.endpoint.served_by != ServedBy::RankZero && self.endpoint.ips.len() == 1;
         if was_listening && error.kind() == ErrorKind::ConnectionRefused {
             return Err(self.server_lost(error));
         }
         self.retry(format!("{to}: {error}"))
     }
 
-    fn retry(&mut self, obstacle: String) -> io::Result<State> {
-        self.obstacle = obstacle;
+    fn retry(&mut self, last_error: String) -> io::Result<State> {
+        self.last_error = last_error;
         self.try_next()
     }
 
     /// The error for a server that was there and is gone.
     pub fn server_lost(&self, cause: &io::Error) -> io::Error {
-        let who = match self.place.host {
-            Host::Launcher => {
+        let who = match self.endpoint.served_by {
+            ServedBy::Launcher => {
                 "the launcher is gone, or ALLHANDS_RENDEZVOUS is left over from another job".into()
             }
-            Host::RankZero | Host::Published => ranks::left(0),
+            ServedBy::RankZero | ServedBy::Published => ranks::left(0),
         };
-        io::Error::new(ErrorKind::ConnectionAborted, format!("{who} (rendezvous at {}: {cause})", self.place))
+        io::Error::new(
+            ErrorKind::ConnectionAborted,
+            format!("{who} (rendezvous at {}: {cause})", self.endpoint),
+        )
     }
 
     fn wrong_token(&self) -> io::Error {
         let message = format!(
             "rank {} and the rendezvous at {} hold different tokens; give all ranks the same ALLHANDS_TOKEN \
              (or Rendezvous::token), and check that no other job uses that address",
-            self.seat.rank, self.place
+            self.slot.rank, self.endpoint
         );
         io::Error::new(ErrorKind::PermissionDenied, message)
     }
 
     fn unreachable(&self) -> io::Error {
-        let who = if self.place.host == Host::Launcher { "the launcher" } else { "rank 0" };
+        let who = if self.endpoint.served_by == ServedBy::Launcher { "the launcher" } else { "rank 0" };
         let message = format!(
             "rank {} could not reach {who} at {} within {:?}: {}. Check that it is running and that this \
              address leads to it (ALLHANDS_RENDEZVOUS sets another), or allow more time with \
              ALLHANDS_BOOTSTRAP_TIMEOUT",
-            self.seat.rank, self.place, self.timeout, self.obstacle
+            self.slot.rank, self.endpoint, self.timeout, self.last_error
         );
         io::Error::new(ErrorKind::TimedOut, message)
     }

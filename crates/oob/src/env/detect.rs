@@ -19,8 +19,9 @@ pub enum Launcher {
     Slurm,
 }
 
+/// What a launcher's variables say about this process.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Claim {
+pub struct Identity {
     pub launcher: Launcher,
     pub rank: usize,
     /// Unknown only under PMIx, which has to be asked.
@@ -36,7 +37,7 @@ struct Family {
     /// What else is needed to find the others, unless `ALLHANDS_RENDEZVOUS` says where they are.
     contact: &'static [&'static str],
     /// Any of these shows that the launcher is there. Together they tell its jobs apart.
-    signs: &'static [&'static str],
+    markers: &'static [&'static str],
 }
 
 const FAMILIES: [Family; 5] = [
@@ -45,46 +46,46 @@ const FAMILIES: [Family; 5] = [
         rank: &[RANK],
         size: &[SIZE],
         contact: &[RENDEZVOUS],
-        signs: &[RANK, SIZE, LAUNCHER_PID],
+        markers: &[RANK, SIZE, LAUNCHER_PID],
     },
     Family {
         launcher: Launcher::Pmix,
         rank: &["PMIX_RANK", "OMPI_COMM_WORLD_RANK"],
         size: &["OMPI_COMM_WORLD_SIZE"],
         contact: &["PMIX_NAMESPACE"],
-        signs: &["PMIX_RANK", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        markers: &["PMIX_RANK", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
     },
     Family {
         launcher: Launcher::Pmi,
         rank: &["PMI_RANK"],
         size: &["PMI_SIZE"],
         contact: &["PMI_FD"],
-        signs: &["PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT", "PMI_ID"],
+        markers: &["PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT", "PMI_ID"],
     },
     Family {
         launcher: Launcher::Torchrun,
         rank: &["RANK"],
         size: &["WORLD_SIZE"],
         contact: &["MASTER_ADDR"],
-        signs: &["RANK", "WORLD_SIZE", "MASTER_ADDR", "TORCHELASTIC_RUN_ID"],
+        markers: &["RANK", "WORLD_SIZE", "MASTER_ADDR", "TORCHELASTIC_RUN_ID"],
     },
     Family {
         launcher: Launcher::Slurm,
         rank: &["SLURM_PROCID"],
         size: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
         contact: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST"],
-        signs: &["SLURM_PROCID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"],
+        markers: &["SLURM_PROCID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"],
     },
 ];
 
 impl Family {
     fn is_present(&self, vars: &Vars) -> bool {
         let hidden = self.launcher == Launcher::Slurm && is_slurm_shell(vars);
-        !hidden && self.signs.iter().any(|name| vars.has(name))
+        !hidden && self.markers.iter().any(|name| vars.has(name))
     }
 
     fn show(&self, vars: &Vars) -> String {
-        let mut names = [self.rank, self.size, self.signs].concat();
+        let mut names = [self.rank, self.size, self.markers].concat();
         names.sort_unstable();
         names.dedup();
         vars.show(&names)
@@ -103,7 +104,7 @@ impl Family {
         Ok((first(self.rank)?, size))
     }
 
-    fn claim(&self, vars: &Vars) -> io::Result<Claim> {
+    fn identity(&self, vars: &Vars) -> io::Result<Identity> {
         let (rank, size) = self.rank_and_size(vars)?;
         let mut missing = Vec::new();
         missing.extend(rank.is_none().then_some(self.rank[0]));
@@ -116,7 +117,7 @@ impl Family {
             Some(rank) if size.is_some_and(|size| rank >= size) => {
                 Err(invalid(format!("the rank must be below the size, but the environment has {shown}")))
             }
-            Some(rank) if missing.is_empty() => Ok(Claim { launcher: self.launcher, rank, size }),
+            Some(rank) if missing.is_empty() => Ok(Identity { launcher: self.launcher, rank, size }),
             _ => Err(invalid(format!(
                 "the environment has {shown} but not {}; set what is missing to join a job, or unset the \
                  rest to run alone",
@@ -125,11 +126,11 @@ impl Family {
         }
     }
 
-    /// Whether the variables that are set say the same as `claim`.
-    fn agrees(&self, vars: &Vars, claim: Claim) -> io::Result<bool> {
+    /// Whether the variables that are set say the same as `identity`.
+    fn agrees(&self, vars: &Vars, identity: Identity) -> io::Result<bool> {
         let (rank, size) = self.rank_and_size(vars)?;
-        let sizes_differ = size.zip(claim.size).is_some_and(|(ours, theirs)| ours != theirs);
-        Ok(rank.is_none_or(|rank| rank == claim.rank) && !sizes_differ)
+        let sizes_differ = size.zip(identity.size).is_some_and(|(ours, theirs)| ours != theirs);
+        Ok(rank.is_none_or(|rank| rank == identity.rank) && !sizes_differ)
     }
 }
 
@@ -143,7 +144,7 @@ fn is_slurm_shell(vars: &Vars) -> bool {
 }
 
 /// Picks the launcher, given the environments of this process's ancestors from the nearest on.
-pub fn choose(vars: &Vars, ancestors: impl Iterator<Item = Vars>) -> io::Result<Option<Claim>> {
+pub fn choose(vars: &Vars, ancestors: impl Iterator<Item = Vars>) -> io::Result<Option<Identity>> {
     let mut present: Vec<&Family> = FAMILIES.iter().filter(|family| family.is_present(vars)).collect();
     if present.is_empty() {
         if vars.has(RENDEZVOUS) {
@@ -156,19 +157,19 @@ pub fn choose(vars: &Vars, ancestors: impl Iterator<Item = Vars>) -> io::Result<
     }
     let ancestors: Vec<Vars> = if present.len() > 1 { ancestors.collect() } else { Vec::new() };
     let age = |family: &Family| {
-        let inherited = |above: &&Vars| family.signs.iter().all(|name| above.get(name) == vars.get(name));
+        let inherited = |above: &&Vars| family.markers.iter().all(|name| above.get(name) == vars.get(name));
         ancestors.iter().take_while(inherited).count()
     };
     present.sort_by_key(|family| age(family));
 
     // Scripts often export a few of torchrun's variables beside a real launcher's. Those may be incomplete.
-    let usable = |family: &&&Family| family.launcher != Launcher::Torchrun || family.claim(vars).is_ok();
+    let usable = |family: &&&Family| family.launcher != Launcher::Torchrun || family.identity(vars).is_ok();
     let chosen = *present.iter().find(usable).unwrap_or(&present[0]);
-    let claim = chosen.claim(vars)?;
+    let identity = chosen.identity(vars)?;
     // Other launchers start their daemons as Slurm tasks. That shows in the ancestors unless they are hidden.
-    let rides_on_slurm = chosen.launcher != Launcher::Torchrun || vars.has("TORCHELASTIC_RUN_ID");
+    let started_by_slurm = chosen.launcher != Launcher::Torchrun || vars.has("TORCHELASTIC_RUN_ID");
     for other in present.iter().filter(|other| age(other) <= age(chosen)) {
-        if !(other.launcher == Launcher::Slurm && rides_on_slurm || other.agrees(vars, claim)?) {
+        if !(other.launcher == Launcher::Slurm && started_by_slurm || other.agrees(vars, identity)?) {
             return Err(invalid(format!(
                 "the variables of two launchers contradict each other: {} against {}; unset those that do \
                  not describe this job",
@@ -177,7 +178,7 @@ pub fn choose(vars: &Vars, ancestors: impl Iterator<Item = Vars>) -> io::Result<
             )));
         }
     }
-    Ok(Some(claim))
+    Ok(Some(identity))
 }
 
 #[cfg(test)]
@@ -199,8 +200,10 @@ mod tests {
                 .filter_map(|v| v.split_once('='))
                 .collect()
         };
-        let claim = choose(&vars(layers.len()), (0..layers.len()).rev().map(vars));
-        claim.map(|claim| claim.map(|claim| (claim.launcher, claim.rank))).map_err(|error| error.to_string())
+        let identity = choose(&vars(layers.len()), (0..layers.len()).rev().map(vars));
+        identity
+            .map(|identity| identity.map(|identity| (identity.launcher, identity.rank)))
+            .map_err(|error| error.to_string())
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use allhands_oob::launcher::name_ranks;
 
 /// A dying process closes its connections before it can be reaped, so its peers can fail and be reaped first.
-const OVERTAKING: Duration = Duration::from_millis(250);
+const REORDERING: Duration = Duration::from_millis(250);
 
 pub struct End {
     pub rank: usize,
@@ -26,7 +26,7 @@ pub fn describe(status: ExitStatus) -> String {
 }
 
 /// The job's status and a line that explains it, given the ranks' ends in the order in which they were seen.
-pub fn judge(ends: &[End], keep_going: bool) -> (u8, Option<String>) {
+pub fn summarize(ends: &[End], keep_going: bool) -> (u8, Option<String>) {
     let failed: Vec<&End> = ends.iter().filter(|end| !end.status.success()).collect();
     let Some(&earliest) = failed.first() else { return (0, None) };
     let lost = |end: &End| end.status.signal().is_some() && !end.stopped;
@@ -39,7 +39,7 @@ pub fn judge(ends: &[End], keep_going: bool) -> (u8, Option<String>) {
         return (0, named(&mut failed.iter()).map(|ranks| format!("finished without {ranks}")));
     }
     let first =
-        *failed.iter().find(|end| lost(end) && end.at <= earliest.at + OVERTAKING).unwrap_or(&earliest);
+        *failed.iter().find(|end| lost(end) && end.at <= earliest.at + REORDERING).unwrap_or(&earliest);
     let mut line = if first.stopped {
         "the job was interrupted".into()
     } else {

@@ -1,4 +1,4 @@
-//! Where the ranks meet, and how rank 0 comes to serve there.
+//! The address of the rendezvous, and how rank 0 comes to serve there.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
@@ -11,7 +11,7 @@ use crate::invalid;
 
 /// Who runs the server.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Host {
+pub enum ServedBy {
     /// Rank 0, while it has a channel open. The others may come first.
     RankZero,
     /// Rank 0, which was listening already when it published the address.
@@ -21,7 +21,7 @@ pub enum Host {
 }
 
 #[derive(Clone)]
-pub struct Place {
+pub struct Endpoint {
     pub name: String,
     /// The addresses of `name`, if no lookup is needed.
     pub ips: Vec<IpAddr>,
@@ -29,34 +29,34 @@ pub struct Place {
     pub ports: Vec<u16>,
     /// Tells this job's server from another's on one of the same ports.
     pub job: u64,
-    pub host: Host,
+    pub served_by: ServedBy,
     pub token: Token,
     pub token_waived: bool,
 }
 
-impl Place {
-    pub fn new(name: &str, ports: Vec<u16>) -> Place {
+impl Endpoint {
+    pub fn new(name: &str, ports: Vec<u16>) -> Endpoint {
         let name = name.trim_start_matches('[').trim_end_matches(']');
         let ip = if name == "localhost" { Some(Ipv4Addr::LOCALHOST.into()) } else { name.parse().ok() };
-        Place {
+        Endpoint {
             name: name.to_owned(),
             ips: ip.into_iter().collect(),
             ports,
             job: 0,
-            host: Host::RankZero,
+            served_by: ServedBy::RankZero,
             token: Token::default(),
             token_waived: false,
         }
     }
 
     /// Reads `host:port`, with an IPv6 address in brackets.
-    pub fn parse(address: &str) -> io::Result<Place> {
+    pub fn parse(address: &str) -> io::Result<Endpoint> {
         let is_host = |host: &str| match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
             Some(inner) => inner.parse::<Ipv6Addr>().is_ok(),
             None => !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)),
         };
         match address.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
-            Some((host, Ok(port @ 1..))) if is_host(host) => Ok(Place::new(host, vec![port])),
+            Some((host, Ok(port @ 1..))) if is_host(host) => Ok(Endpoint::new(host, vec![port])),
             _ => Err(invalid(format!(
                 "{address:?} is not a rendezvous address; write host:port with a port from 1 to 65535, as \
                  in node01:29400 or [::1]:29400"
@@ -68,7 +68,7 @@ impl Place {
         self.token.is_secret() || self.token_waived
     }
 
-    /// Keeps those of the place's addresses that the token rule allows.
+    /// Keeps those of the endpoint's addresses that the token rule allows.
     pub(super) fn permitted(&self, mut ips: Vec<IpAddr>) -> io::Result<Vec<IpAddr>> {
         ips.retain(|ip| self.may_leave_loopback() || ip.to_canonical().is_loopback());
         if ips.is_empty() {
@@ -82,7 +82,7 @@ impl Place {
         Ok(ips)
     }
 
-    /// Serves on `ip`, or on all interfaces. Channels of this process to the same place share the server.
+    /// Serves on `ip`, or on all interfaces. Channels of this process to the same endpoint share the server.
     pub(super) fn serve(&self, ip: Option<IpAddr>) -> io::Result<Arc<Server>> {
         static SERVERS: Mutex<Vec<(String, Weak<Server>)>> = Mutex::new(Vec::new());
         let key = format!("{self} {}", self.job);
@@ -95,7 +95,7 @@ impl Place {
         }
         let mut listener = Err(io::ErrorKind::AddrNotAvailable.into());
         for &port in &self.ports {
-            listener = listener.or_else(|_| Place::listen(ip, port));
+            listener = listener.or_else(|_| Endpoint::listen(ip, port));
         }
         let listener = listener.map_err(|error| {
             let message = format!(
@@ -127,7 +127,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ports: Vec<String> = self.ports.iter().map(u16::to_string).collect();
         let (open, close) = if self.name.contains(':') { ("[", "]") } else { ("", "") };
