@@ -10,6 +10,7 @@ use allhands_algorithms::{
 };
 
 use crate::Outcome;
+use crate::bench::memory;
 
 /// Reductions are explained for elements of this size, such as `f32`.
 const ELEMENT: u32 = 4;
@@ -17,6 +18,8 @@ const ELEMENT: u32 = 4;
 /// With at most this many ranks, all the bytes that a rank moves fit in 64 bits.
 const MOST_RANKS: i64 = 1 << 20;
 const MOST_BYTES: usize = 1 << 40;
+/// A generous figure for the memory that the simulator takes for each message.
+const BYTES_PER_MESSAGE: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -81,7 +84,14 @@ pub fn main(args: Args) -> Outcome {
             .map_err(|error| format!("ALLHANDS_TUNE: {error}"))?,
     };
     let machine = Machine::default();
-    let explanation = explain(&call, &tuning, &machine, args.budget)?;
+    let budget = args.budget.min(memory::of_process() / BYTES_PER_MESSAGE);
+    if budget < args.budget {
+        writeln!(
+            io::stderr(),
+            "allhands: --budget is lowered to {budget}, since there is no memory for more"
+        )?;
+    }
+    let explanation = explain(&call, &tuning, &machine, budget)?;
     if let Some(path) = &args.svg {
         std::fs::write(path, draw(&call, explanation.choice)?)
             .map_err(|error| format!("cannot write {}: {error}", path.display()))?;

@@ -32,8 +32,10 @@ pub fn sweep(collective: Collective, args: &Args) -> Fallible<Sweep<'_>> {
             }
         }
         let mut rows = Vec::new();
+        let call = |bytes| Call { in_place: args.in_place, ..Call::new(collective, args.datatype, bytes) };
+        call(sizes[sizes.len() - 1]).check_fits(world, kinds.len())?;
         for bytes in sizes {
-            let call = Call { in_place: args.in_place, ..Call::new(collective, args.datatype, bytes) };
+            let call = call(bytes);
             let workloads = kinds.iter().map(|&shared| Workload::new(world, Call { shared, ..call }));
             let mut workloads = workloads.collect::<Fallible<Vec<_>>>()?;
             let timings =

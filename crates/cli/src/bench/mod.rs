@@ -1,6 +1,7 @@
 //! `allhands bench`, and the measuring that `check` and `tune` share with it.
 
 mod collective;
+pub mod memory;
 mod pairs;
 mod pattern;
 mod plot;

@@ -12,6 +12,7 @@ use allhands::{Atomic, Min, Result, Team, Transport, Update, wait_all};
 
 use super::Args;
 use super::collective::Sweep;
+use super::memory::{self, zeroed};
 use super::report::{Report, Row};
 use crate::{Fallible, show};
 
@@ -61,6 +62,8 @@ pub fn sweep<'a>(test: &'static str, args: &'a Args) -> Fallible<Sweep<'a>> {
         if world.size() != 2 {
             return Err(format!("{test} is measured between 2 ranks, not {}; pass -n 2", world.size()).into());
         }
+        // The data and its copy, and besides them a window or a message that waits for its handler.
+        memory::check_fits(world, sizes[sizes.len() - 1], if test == "tag" { 2 } else { 3 })?;
         let (is_initiator, other) = (world.rank() == 0, 1 - world.rank());
         let shares_memory = matches!(world.transport(other)?, Transport::SharedMemory { .. });
         let pair = Pair { team: world, other, is_initiator, shares_memory, time: args.time };
@@ -80,17 +83,17 @@ pub fn sweep<'a>(test: &'static str, args: &'a Args) -> Fallible<Sweep<'a>> {
     }))
 }
 
-fn pattern(bytes: usize) -> Vec<u8> {
-    (0..bytes).map(|index| (index % 251) as u8 + 1).collect()
+fn pattern(bytes: usize) -> Fallible<Vec<u8>> {
+    let mut data = zeroed(bytes)?;
+    data.iter_mut().enumerate().for_each(|(index, byte)| *byte = (index % 251) as u8 + 1);
+    Ok(data)
 }
 
-/// Puts a copy of `bytes` on a page boundary, as `ucx_perftest` has its buffers.
-fn aligned<'a>(storage: &'a mut Vec<u8>, bytes: &[u8]) -> &'a mut [u8] {
-    storage.resize(bytes.len() + PAGE, 0);
+/// Makes `storage` hold `bytes` zeros from a page boundary on, as `ucx_perftest` has its buffers.
+fn aligned(storage: &mut Vec<u8>, bytes: usize) -> Fallible<&mut [u8]> {
+    *storage = zeroed(bytes + PAGE)?;
     let start = storage.as_ptr().align_offset(PAGE);
-    let place = &mut storage[start..][..bytes.len()];
-    place.copy_from_slice(bytes);
-    place
+    Ok(&mut storage[start..][..bytes])
 }
 
 impl Pair<'_> {
@@ -159,8 +162,8 @@ impl Pair<'_> {
         })
     }
 
-    fn tag(&self, bytes: usize) -> Result<Timing> {
-        let (data, mut buffer) = (pattern(bytes), vec![0; bytes]);
+    fn tag(&self, bytes: usize) -> Fallible<Timing> {
+        let (data, mut buffer) = (pattern(bytes)?, zeroed(bytes)?);
         let send = |_: &mut Vec<u8>| self.team.send(&data, self.other, 0);
         let receive = |buffer: &mut Vec<u8>| self.team.recv(buffer, self.other, 0).map(drop);
         let latency = self.ping_pong(&mut buffer, send, receive)?;
@@ -172,9 +175,9 @@ impl Pair<'_> {
         Ok((latency, gap, buffer == data))
     }
 
-    fn active(&self, bytes: usize) -> Result<Timing> {
-        let (data, handled) = (pattern(bytes), Arc::new(AtomicUsize::new(0)));
-        let (expected, counter, mut count) = (data.clone(), Arc::clone(&handled), 0);
+    fn active(&self, bytes: usize) -> Fallible<Timing> {
+        let (data, handled) = (pattern(bytes)?, Arc::new(AtomicUsize::new(0)));
+        let (expected, counter, mut count) = (pattern(bytes)?, Arc::clone(&handled), 0);
         let (result, results) = std::sync::mpsc::channel();
         let _handler = self.team.on_message(0, move |message| {
             if count == 0 {
@@ -201,7 +204,7 @@ impl Pair<'_> {
         Ok((latency, gap, results.try_recv() == Ok(true)))
     }
 
-    fn put(&self, bytes: usize) -> Result<Timing> {
+    fn put(&self, bytes: usize) -> Fallible<Timing> {
         let window = self.team.window::<u8>(bytes)?;
         let (remote, last) = (window.at(self.other)?, bytes - 1);
         // The last byte counts the rounds, and tells the target that a put has come.
@@ -223,17 +226,18 @@ impl Pair<'_> {
             }
             Ok(())
         };
-        let (mut storage, mut arrived) = (Vec::new(), vec![0; bytes]);
-        let latency = self.ping_pong(&mut (aligned(&mut storage, &vec![0; bytes]), 0), send, receive)?;
-        let data = aligned(&mut storage, &pattern(bytes));
+        let (mut storage, mut arrived) = (Vec::new(), zeroed(bytes)?);
+        let latency = self.ping_pong(&mut (aligned(&mut storage, bytes)?, 0), send, receive)?;
+        let data = aligned(&mut storage, bytes)?;
+        data.copy_from_slice(&pattern(bytes)?);
         let gap = self.one_sided(|| remote.put_implicit(0, data))?;
         window.local().read(0, &mut arrived)?;
         Ok((latency, gap, self.is_initiator || arrived == data))
     }
 
-    fn get(&self, bytes: usize) -> Result<Timing> {
-        let (window, data, mut storage) = (self.team.window::<u8>(bytes)?, pattern(bytes), Vec::new());
-        let buffer = aligned(&mut storage, &vec![0; bytes]);
+    fn get(&self, bytes: usize) -> Fallible<Timing> {
+        let (window, data, mut storage) = (self.team.window::<u8>(bytes)?, pattern(bytes)?, Vec::new());
+        let buffer = aligned(&mut storage, bytes)?;
         if !self.is_initiator {
             window.local().write(0, &data)?;
         }
@@ -245,7 +249,7 @@ impl Pair<'_> {
         Ok((latency, gap, right && buffer == data))
     }
 
-    fn atomic<T: allhands::Word + From<u32> + Into<u64>>(&self) -> Result<Timing> {
+    fn atomic<T: allhands::Word + From<u32> + Into<u64>>(&self) -> Fallible<Timing> {
         let window = self.team.window::<T>(1)?;
         let (remote, add, mut count) = (window.at(self.other)?, Update::Add(T::from(1)), 0u32);
         let latency = self.one_sided(|| {

@@ -6,8 +6,9 @@ use allhands::{self as ah, Element, Operator, Sum, Team, bf16, f16};
 use allhands_core::Collective::{self, *};
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use super::memory;
 use super::pattern::{Datatype, Pattern, phase};
-use crate::{Fallible, show};
+use crate::Fallible;
 
 /// What to call.
 #[derive(Clone, Copy)]
@@ -26,6 +27,18 @@ pub struct Call {
 impl Call {
     pub fn new(collective: Collective, datatype: Datatype, bytes: usize) -> Self {
         Self { collective, datatype, bytes, in_place: false, uneven: false, shared: false }
+    }
+
+    /// How many times `bytes` the input and the output hold, in a team of `size`.
+    fn blocks(self, size: usize) -> [usize; 2] {
+        let [input, output] =
+            [splits_input, splits_output].map(|splits| if splits(self.collective) { size } else { 1 });
+        if self.in_place || self.collective == Bcast { [0, input.max(output)] } else { [input, output] }
+    }
+
+    /// Refuses the call if this host has no memory for so many workloads of it.
+    pub fn check_fits(self, team: &Team, workloads: usize) -> Fallible {
+        memory::check_fits(team, self.bytes, workloads * self.blocks(team.size()).iter().sum::<usize>())
     }
 }
 
@@ -73,10 +86,7 @@ impl Workload {
             (call.collective, team.rank(), team.size(), call.datatype.size());
         call.in_place |= collective == Bcast;
         call.bytes = if carries_data(collective) { call.bytes } else { 0 };
-        let has_blocks = splits_input(collective) || splits_output(collective);
-        let too_large =
-            || format!("there is no memory for buffers of {}; lower --max", show::bytes(call.bytes));
-        let whole = call.bytes.checked_mul(size).ok_or_else(too_large)?;
+        call.check_fits(team, 1)?;
 
         let (count, mut end) = (call.bytes / element, 0);
         let block = |peer| {
@@ -90,11 +100,7 @@ impl Workload {
         let layout: Vec<_> = (0..size).map(block).collect();
         let blocks = layout.iter().map(|block| block.start * element..block.end * element).collect();
 
-        let room = |is_whole| if is_whole { whole } else { call.bytes };
-        let (input, output) = match call.in_place {
-            true => (0, room(has_blocks)),
-            false => (room(splits_input(collective)), room(splits_output(collective))),
-        };
+        let [input, output] = call.blocks(size).map(|blocks| blocks * call.bytes);
         let most = if collective.is_reduction() { size } else { 1 };
         let terms = match collective {
             Scan => rank + 1,
@@ -106,7 +112,7 @@ impl Workload {
             if call.shared {
                 return Ok(Box::new(team.alloc::<u64>(words)?));
             }
-            Ok(Box::new(bytemuck::try_zeroed_vec(words).map_err(|()| too_large())?))
+            Ok(Box::new(memory::zeroed(words)?))
         };
         Ok(Self {
             input: allocate(input)?,

@@ -16,8 +16,8 @@ use serde::Serialize;
 
 use self::progress::Progress;
 use self::search::{Candidates, Cell};
-use crate::bench::seconds;
-use crate::bench::workload::carries_data;
+use crate::bench::workload::{Call, carries_data};
+use crate::bench::{Datatype, seconds};
 use crate::ranks::Ranks;
 use crate::{Fallible, Outcome, show};
 
@@ -102,6 +102,9 @@ fn measure(world: &Team, args: &Args) -> Fallible<Vec<Cell>> {
         |collective: &Collective| args.collectives.is_empty() || args.collectives.contains(collective);
     let collectives = Collective::ALL.into_iter().filter(wanted);
     let plan: Vec<_> = collectives.map(|it| (it, sizes(it, args.max, world.size()))).collect();
+    for (collective, sizes) in &plan {
+        Call::new(*collective, Datatype::F32, sizes.last().copied().unwrap_or(0)).check_fits(world, 1)?;
+    }
     let total = plan.iter().map(|(_, sizes)| sizes.len()).sum();
     let (progress, began) = (Progress::new(total, world.rank() == 0), Instant::now());
     let mut cells = Vec::new();

@@ -59,3 +59,27 @@ fn mistakes_are_told_once() {
         sh(command).exits(1).says(1, words);
     }
 }
+
+#[test]
+fn sizes_beyond_the_memory_are_an_error() {
+    let refused = |script: String| {
+        let run = sh(&script).exits(1).says(0, "memory allocation of").says(0, "killed");
+        assert!(
+            run.lines[0].contains("no memory for") || run.lines[0].contains("cannot be allocated"),
+            "{script}: {run:#?}"
+        );
+    };
+    for subject in ["tag", "am", "put", "get", "allreduce", "alltoall --shared"] {
+        for sizes in ["--min 1000G --max 1000G", "--min 18446744073709551612", "--max 1000T"] {
+            refused(format!("allhands bench {subject} {sizes}"));
+        }
+    }
+    // The host has that much, but the process may not take it.
+    for subject in ["tag", "am", "put", "get", "allreduce"] {
+        refused(format!("ulimit -v 800000; allhands bench {subject} --min 800M"));
+    }
+    refused("allhands tune allreduce --max 1000T -o $SCRATCH/table".into());
+    sh("ulimit -d 400000; allhands explain alltoall -n 30000 --budget 100000000000000")
+        .exits(0)
+        .says(1, "lowered to");
+}
