@@ -8,14 +8,14 @@ mod threads;
 use std::io;
 
 pub use env::{VARIABLES, from_env};
-pub use tcp::Rendezvous;
+pub use tcp::{Loss, Rendezvous};
 pub use threads::Threads;
 
 /// The launcher's side of [`from_env`], for `allhands run`.
 pub mod launcher {
-    pub use crate::env::{LIBUCC, rank_variables};
+    pub use crate::env::{LIBUCC, check_inherited, rank_variables};
     pub use crate::ranks::name_ranks;
-    pub use crate::tcp::Server;
+    pub use crate::tcp::{Losses, Server};
 }
 
 /// A channel on which the ranks of a job can exchange data before the library connects them.
@@ -35,6 +35,13 @@ pub trait Oob: Send + 'static {
 
     /// Advances the allgather without blocking. At its end, returns all ranks' data in rank order.
     fn poll(&mut self) -> io::Result<Option<Vec<u8>>>;
+
+    /// Tells the launcher, without blocking, that this rank has lost `ranks` of this channel.
+    ///
+    /// `allhands run` needs this to tell a failure from its consequences, and a rank that the others went on
+    /// without from one that is only slow. Other channels do nothing.
+    #[doc(hidden)]
+    fn report(&mut self, _loss: Loss, _ranks: &[usize]) {}
 }
 
 impl Oob for Box<dyn Oob> {
@@ -52,6 +59,10 @@ impl Oob for Box<dyn Oob> {
 
     fn poll(&mut self) -> io::Result<Option<Vec<u8>>> {
         (**self).poll()
+    }
+
+    fn report(&mut self, loss: Loss, ranks: &[usize]) {
+        (**self).report(loss, ranks);
     }
 }
 

@@ -13,11 +13,12 @@ mod supervisor;
 mod tree;
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, ExitCode};
 use std::time::Duration;
 
+use allhands_oob::launcher::check_inherited;
 use rustix::process::{Pid, kill_process};
 
 use self::signals::Signals;
@@ -86,6 +87,9 @@ impl Job {
             return Err(io::Error::other(format!(
                 "--nodes {nodes} needs at least {nodes} ranks, but there are {ranks}; lower it or raise -n"
             )));
+        }
+        if let Some(warning) = check_inherited(self.ranks)? {
+            let _ = writeln!(io::stderr(), "allhands: {warning}");
         }
         let signals = Signals::catch()?;
         let unrelated = tree::adopt_orphans()?;

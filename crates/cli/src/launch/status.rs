@@ -1,20 +1,38 @@
 //! What the ranks' ends mean for the job.
 
+use std::collections::BTreeSet;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use allhands_oob::launcher::name_ranks;
+use allhands_oob::launcher::{Losses, name_ranks};
 
 /// A dying process closes its connections before it can be reaped, so its peers can fail and be reaped first.
-const REORDERING: Duration = Duration::from_millis(250);
+pub const REORDERING: Duration = Duration::from_millis(250);
 
+#[derive(Clone, Copy)]
 pub struct End {
     pub rank: usize,
     pub status: ExitStatus,
     pub at: Instant,
-    /// Whether the supervisor had begun to stop the ranks.
-    pub stopped: bool,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cause {
+    /// The supervisor had no part in it.
+    Own,
+    /// The supervisor had begun to stop the job.
+    Stopped,
+    /// The supervisor ended it because the others had finished without it.
+    Excluded,
+}
+
+impl End {
+    /// Whether `--keep-going` lets the job succeed without this rank.
+    fn is_loss(&self) -> bool {
+        self.cause == Cause::Excluded || self.cause == Cause::Own && self.status.signal().is_some()
+    }
 }
 
 /// Completes the sentence "rank 3 ...".
@@ -25,31 +43,46 @@ pub fn describe(status: ExitStatus) -> String {
     }
 }
 
+fn failures(ends: &[End]) -> impl Iterator<Item = &End> + Clone {
+    ends.iter().filter(|end| !end.status.success())
+}
+
+/// The earliest failure that neither the supervisor nor, as far as is known, another rank's has caused.
+pub fn original_failure<'a>(ends: &'a [End], losses: &Losses) -> Option<&'a End> {
+    let succeeded: BTreeSet<usize> =
+        ends.iter().filter(|end| end.status.success()).map(|end| end.rank).collect();
+    let is_original = |end: &&End| losses.failed.get(&end.rank).is_none_or(|lost| lost.is_subset(&succeeded));
+    let mut own = failures(ends).filter(|end| end.cause == Cause::Own);
+    let earliest = own.clone().find(is_original)?;
+    own.find(|end| end.is_loss() && end.at <= earliest.at + REORDERING).or(Some(earliest))
+}
+
+/// Whether some ranks have finished, and each of them had left all of `running` out of its team.
+pub fn finished_without(running: &BTreeSet<usize>, ends: &[End], losses: &Losses) -> bool {
+    let excluded: BTreeSet<usize> = losses.excluded.values().flatten().copied().collect();
+    let took_part = |end: &&End| end.status.success() || losses.excluded.contains_key(&end.rank);
+    let mut finished = ends.iter().filter(|end| !excluded.contains(&end.rank)).filter(took_part).peekable();
+    finished.peek().is_some()
+        && finished.all(|end| losses.excluded.get(&end.rank).is_some_and(|lost| running.is_subset(lost)))
+}
+
 /// The job's status and a line that explains it, given the ranks' ends in the order in which they were seen.
-pub fn summarize(ends: &[End], keep_going: bool) -> (u8, Option<String>) {
-    let failed: Vec<&End> = ends.iter().filter(|end| !end.status.success()).collect();
-    let Some(&earliest) = failed.first() else { return (0, None) };
-    let lost = |end: &End| end.status.signal().is_some() && !end.stopped;
-    let named = |ends: &mut dyn Iterator<Item = &&End>| {
-        let mut ranks: Vec<usize> = ends.map(|end| end.rank).collect();
-        ranks.sort_unstable();
+pub fn summarize(ends: &[End], losses: &Losses, keep_going: bool) -> (u8, Option<String>) {
+    let Some(first) = original_failure(ends, losses).or(failures(ends).next()) else { return (0, None) };
+    let named = |wanted: &dyn Fn(&&End) -> bool| {
+        let ranks: BTreeSet<usize> = failures(ends).filter(wanted).map(|end| end.rank).collect();
         (!ranks.is_empty()).then(|| name_ranks(ranks))
     };
-    if keep_going && failed.len() < ends.len() && failed.iter().all(|end| lost(end)) {
-        return (0, named(&mut failed.iter()).map(|ranks| format!("finished without {ranks}")));
+    if keep_going && failures(ends).count() < ends.len() && failures(ends).all(End::is_loss) {
+        return (0, named(&|_| true).map(|ranks| format!("finished without {ranks}")));
     }
-    let first =
-        *failed.iter().find(|end| lost(end) && end.at <= earliest.at + REORDERING).unwrap_or(&earliest);
-    let mut line = if first.stopped {
-        "the job was interrupted".into()
-    } else {
-        format!("rank {} failed first: it {}", first.rank, describe(first.status))
+    let mut line = match first.cause {
+        Cause::Own => format!("rank {} failed first: it {}", first.rank, describe(first.status)),
+        _ => "the job was interrupted".into(),
     };
-    for (stopped, what) in [(false, "failed too"), (true, "had to be stopped")] {
-        let mut others =
-            failed.iter().filter(|end| end.stopped == stopped && (stopped || end.rank != first.rank));
-        line.extend(named(&mut others).map(|ranks| format!("; {ranks} {what}")));
-    }
+    let others = named(&|end| end.cause == Cause::Own && end.rank != first.rank);
+    line.extend(others.map(|ranks| format!("; {ranks} failed too")));
+    line.extend(named(&|end| end.cause != Cause::Own).map(|ranks| format!("; {ranks} had to be stopped")));
     let code = first.status.code().or(first.status.signal().map(|signal| 128 + signal));
     (code.unwrap_or(1) as u8, Some(line))
 }

@@ -1,6 +1,6 @@
 //! The ranks' parent: it starts them, watches them, and ends them when the job is over.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::io::{self, PipeWriter, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use allhands_oob::launcher::{Server, rank_variables};
+use allhands_oob::launcher::{Server, name_ranks, rank_variables};
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, getpid, getppid, getrlimit, kill_process,
     set_parent_process_death_signal, setrlimit, wait,
@@ -17,7 +17,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::output::{self, Source, Stream};
 use super::signals::{self, Caught, Signals};
-use super::status::{self, End};
+use super::status::{self, Cause, End};
 use super::{Job, cores, tree};
 
 /// The time between SIGTERM and SIGKILL.
@@ -26,6 +26,8 @@ const TERM_TO_KILL: Duration = Duration::from_secs(1);
 const DRAIN_TIME: Duration = Duration::from_millis(250);
 /// A signal to the process group reaches the supervisor twice within this time: itself and by the launcher.
 const DUPLICATE_WITHIN: Duration = Duration::from_millis(50);
+/// How often the supervisor looks for what no signal tells it, while there can be any.
+const POLL: Duration = Duration::from_millis(50);
 
 /// Runs the job on behalf of the process `launcher`, which is this one's parent.
 pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<ExitCode> {
@@ -48,7 +50,9 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
         running: HashMap::new(),
         ends: Vec::new(),
         next_step: None,
-        stopping: false,
+        cause: Cause::Own,
+        cause_after_grace: Cause::Stopped,
+        announce_at: None,
         last_forwarded: None,
     };
 
@@ -64,7 +68,7 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
     tree::kill_descendants(&[]);
     watched?;
 
-    let (status, line) = status::summarize(&supervisor.ends, job.keep_going);
+    let (status, line) = status::summarize(&supervisor.ends, &supervisor.server.losses(), job.keep_going);
     // From here on a signal ends the supervisor, which may be waiting for a stalled reader.
     signals::unblock_all();
     if supervisor.is_orphaned() {
@@ -100,7 +104,11 @@ struct Supervisor<'a> {
     ends: Vec<End>,
     /// When to send which signal to the ranks that are still running.
     next_step: Option<(Instant, Signal)>,
-    stopping: bool,
+    /// What an end is put down to now, and once the grace period is over.
+    cause: Cause,
+    cause_after_grace: Cause,
+    /// When to name the first failure, if ranks are still running then.
+    announce_at: Option<Instant>,
     last_forwarded: Option<(Instant, Signal)>,
 }
 
@@ -144,13 +152,17 @@ impl Supervisor<'_> {
     /// Returns when the ranks have ended or the launcher has.
     fn watch(&mut self, signals: &Signals) -> io::Result<()> {
         while !self.running.is_empty() && !self.is_orphaned() {
-            let timeout = self.next_step.map(|(at, _)| at.saturating_duration_since(Instant::now()));
+            let poll = (!self.ends.is_empty()).then(|| Instant::now() + POLL);
+            let wake = self.next_step.map(|(at, _)| at).into_iter().chain(poll).min();
+            let timeout = wake.map(|at| at.saturating_duration_since(Instant::now()));
             if let Some(caught) = signals.next(timeout)? {
                 self.pass_on(&caught);
             }
             self.reap();
+            self.announce_failure();
+            self.end_excluded();
             if let Some((_, signal)) = self.next_step.take_if(|(at, _)| *at <= Instant::now()) {
-                self.stopping = true;
+                self.cause = self.cause_after_grace;
                 self.signal_all(signal);
                 self.next_step = Some((Instant::now() + TERM_TO_KILL, Signal::KILL));
             }
@@ -172,6 +184,37 @@ impl Supervisor<'_> {
         }
         // A lone rank that survives a key of the terminal is a debugger or an interpreter.
         if signals::ENDING.contains(&caught.signal) && (caught.needs_forwarding || self.job.ranks > 1) {
+            self.begin_grace();
+            if self.job.keep_going {
+                // A rank that this signal kills is no loss to excuse.
+                (self.cause, self.cause_after_grace) = (Cause::Stopped, Cause::Stopped);
+            }
+        }
+    }
+
+    /// Names the first failure without waiting for the grace period to end.
+    fn announce_failure(&mut self) {
+        if self.announce_at.is_none_or(|at| Instant::now() < at) || self.running.is_empty() {
+            return;
+        }
+        if let Some(first) = status::original_failure(&self.ends, &self.server.losses()) {
+            self.announce_at = None;
+            self.tell(&format!("rank {} {}; ending the job", first.rank, status::describe(first.status)));
+        }
+    }
+
+    /// Starts the grace period if only ranks that were shrunk away are left.
+    fn end_excluded(&mut self) {
+        if self.next_step.is_some() || self.ends.is_empty() || self.running.is_empty() {
+            return;
+        }
+        let running: BTreeSet<usize> = self.running.values().copied().collect();
+        if status::finished_without(&running, &self.ends, &self.server.losses()) {
+            self.tell(&format!(
+                "ending {}, which the others left out before they finished",
+                name_ranks(running)
+            ));
+            self.cause_after_grace = Cause::Excluded;
             self.begin_grace();
         }
     }
@@ -197,12 +240,13 @@ impl Supervisor<'_> {
             let Some(rank) = self.running.remove(&pid) else { continue };
             let how = status::describe(status);
             self.server.rank_ended(rank, &how);
-            // With --keep-going, only a signal to the launcher starts the grace: such an end is no loss to excuse.
-            let stopped = self.stopping || self.job.keep_going && self.next_step.is_some();
-            self.ends.push(End { rank, status, at: Instant::now(), stopped });
+            self.ends.push(End { rank, status, at: Instant::now(), cause: self.cause });
             if !status.success() && !self.job.keep_going {
+                if self.next_step.is_none() {
+                    self.announce_at = Some(Instant::now() + status::REORDERING);
+                }
                 self.begin_grace();
-            } else if !status.success() && !stopped && !self.running.is_empty() {
+            } else if !status.success() && self.cause == Cause::Own && !self.running.is_empty() {
                 self.tell(&format!("rank {rank} {how}; the others keep going"));
             }
         }

@@ -163,6 +163,29 @@ fn a_name_may_resolve_late() {
 }
 
 #[test]
+fn ranks_may_know_different_addresses_of_a_name() {
+    let both = "::1 first.invalid\\n127.0.0.1 first.invalid\\n127.0.0.1 first.invalid";
+    let no_ipv6 = "ip address del ::1/128 dev lo;";
+    for (setup, known_to_rank_1) in [
+        ("", "127.0.0.1"),
+        ("", "::1"),
+        (no_ipv6, "127.0.0.1"),
+        ("export ALLHANDS_TOKEN=secret;", "127.0.0.1"),
+        ("export ALLHANDS_TOKEN=secret;", "::1"),
+    ] {
+        let rank =
+            "unshare --mount sh -c 'mount --bind $SCRATCH/hosts$RANK /etc/hosts && exec $RANK_PROGRAM'";
+        sh(&format!(
+            "{setup} printf '{both}\\n' > $SCRATCH/hosts0; echo {known_to_rank_1} first.invalid > $SCRATCH/hosts1
+             export WORLD_SIZE=2 MASTER_ADDR=first.invalid TEST_TIMEOUT=15 RESOLV_MULTI=on
+             RANK=0 {rank} & RANK=1 {rank} && wait $!"
+        ))
+        .met(2)
+        .says(usize::from(setup.contains("TOKEN")), OPEN);
+    }
+}
+
+#[test]
 fn off_loopback_a_token_is_needed_unless_waived() {
     let job = |security: &str| {
         let variables = format!("WORLD_SIZE=2 MASTER_ADDR=10.9.0.1 {security}");

@@ -1,5 +1,6 @@
 //! Starting jobs: `allhands run`, `allhands mpirun`, and `from_env` under the real launchers.
 
+mod failures;
 mod launchers;
 mod mpirun;
 mod rank;

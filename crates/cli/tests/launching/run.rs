@@ -55,6 +55,15 @@ fn the_first_failure_sets_the_status_and_the_others_are_stopped() {
 }
 
 #[test]
+fn a_failed_rank_is_named_before_the_grace_period_is_over() {
+    let rank = "[ $ALLHANDS_RANK = 1 ] && exit 7; exec sleep 1000";
+    let mut job = Shell::start(&format!("exec allhands run -n 2 --grace 1000 sh -c '{rank}'"));
+    assert_eq!(job.line().unwrap(), "allhands: rank 1 exited with status 7; ending the job");
+    kill_process(job.pid(), Signal::TERM).unwrap();
+    job.finish();
+}
+
+#[test]
 fn survivors_get_to_report_a_killed_rank() {
     for victim in [0, 2] {
         sh(&format!("TEST_KILL={victim} allhands run -n 3 --grace 60 $RANK_PROGRAM"))
@@ -182,6 +191,23 @@ fn mistakes_are_explained() {
     sh("allhands run -np 2 true").exits(2).says(1, "write -n, not -np");
     sh("allhands run -n 2 --nodes 3 true").exits(1).says(1, "needs at least 3 ranks");
     sh("allhands run -n 2 --keep-goin true").exits(2).says(1, "unexpected argument");
+}
+
+#[test]
+fn variables_of_a_larger_job_are_not_silently_replaced() {
+    let address = "ALLHANDS_RENDEZVOUS=127.0.0.1:29400";
+    sh(&format!(
+        "export {address} ALLHANDS_SIZE=4; allhands run -n 2 echo started & allhands run -n 2 echo started"
+    ))
+    .exits(1)
+    .says(2, "ALLHANDS_SIZE is 4")
+    .says(0, "started");
+    for variables in ["", "ALLHANDS_SIZE=2", "ALLHANDS_RANK=1 ALLHANDS_SIZE=4"] {
+        sh(&format!("{address} {variables} allhands run -n 2 $RANK_PROGRAM"))
+            .met(2)
+            .says(1, "ALLHANDS_RENDEZVOUS is not used");
+    }
+    assert_eq!(sh("allhands run -n 1 allhands run -n 2 echo nested").exits(0).lines, ["nested"; 2]);
 }
 
 #[test]

@@ -100,6 +100,19 @@ impl Shell {
         }
     }
 
+    /// Reads on until each of `wanted` has been found in a line of its own, in any order. Returns those lines.
+    #[track_caller]
+    pub fn await_lines(&mut self, wanted: &[&str]) -> Vec<String> {
+        let mut found = vec![None; wanted.len()];
+        while found.contains(&None) {
+            let Some(line) = self.line() else { panic!("no {wanted:?} in {:#?}", self.seen) };
+            if let Some(at) = (0..wanted.len()).find(|&at| found[at].is_none() && line.contains(wanted[at])) {
+                found[at] = Some(line);
+            }
+        }
+        found.into_iter().flatten().collect()
+    }
+
     pub fn finish(&mut self) -> Finished {
         while self.line().is_some() {}
         let status = self.child.wait().unwrap();

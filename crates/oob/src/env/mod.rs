@@ -47,6 +47,25 @@ pub fn rank_variables(server: &Server, rank: usize, size: usize) -> [(&'static s
     ]
 }
 
+/// Checks the variables that a launcher is about to replace for a job of `size` ranks on this host alone.
+///
+/// It is an error if the user has set them for a job of another size. Returns a warning if they name an address.
+pub fn check_inherited(size: usize) -> io::Result<Option<String>> {
+    let vars = Vars::own();
+    if !vars.has(RENDEZVOUS) || vars.has(LAUNCHER_PID) {
+        return Ok(None);
+    }
+    let remedy = format!("To start one job in parts, give each rank {RANK} and run it directly");
+    // With a rank as well, they are an outer launcher's, and launchers may nest.
+    match vars.number::<usize>(SIZE)?.filter(|&wanted| wanted != size && !vars.has(RANK)) {
+        Some(wanted) => Err(invalid(format!(
+            "{RENDEZVOUS} is set and {SIZE} is {wanted}, but this would start a separate job of {size}. {remedy}; \
+             for a separate job, unset them"
+        ))),
+        None => Ok(Some(format!("{RENDEZVOUS} is not used: these ranks are a job of their own. {remedy}"))),
+    }
+}
+
 /// Makes a channel to the other ranks of the job that this process was started in.
 ///
 /// It knows `allhands run`, PMIx (Open MPI's `mpirun`), PMI (MPICH's `mpiexec`), Slurm's `srun` and

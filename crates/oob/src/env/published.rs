@@ -58,7 +58,7 @@ fn exchange(store: impl Store, rank: usize, timeout: Duration) -> io::Result<Pub
     let outward = if store.is_one_host() { Vec::new() } else { own_addresses()? };
     let listener = Endpoint::listen(outward.is_empty().then_some(loopback), 0)?;
     let (token, port) = (Token::fresh()?, listener.local_addr()?.port());
-    let server = Server::start(listener, token.clone(), job(&token.0))?;
+    let server = Server::start(vec![listener], token.clone(), job(&token.0))?;
     let ips = if outward.is_empty() { vec![loopback] } else { outward };
     store.share(Some(&write_record(&token, port, &ips)), timeout)?;
     Ok(Published { size, endpoint: endpoint_at(token, port, vec![loopback]), _server: Some(server) })

@@ -111,7 +111,7 @@ impl Connector {
         }
         if self.serves() && self.endpoint.may_leave_loopback() {
             // A host's name often means loopback to itself and something else to the others.
-            return self.serve(None);
+            return self.serve(&[]);
         }
         // The lookup can block for seconds, and is repeated because its answer can change.
         let (sender, answer) = mpsc::channel();
@@ -125,15 +125,15 @@ impl Connector {
     fn try_all(&mut self, ips: Vec<IpAddr>) -> io::Result<State> {
         let ips = self.endpoint.permitted(ips)?;
         if self.serves() {
-            return self.serve(Some(ips[0]));
+            return self.serve(&ips);
         }
         let ports = self.endpoint.ports.iter();
         self.untried = ports.flat_map(|&port| ips.iter().map(move |&ip| (ip, port).into())).rev().collect();
         self.try_next()
     }
 
-    fn serve(&mut self, ip: Option<IpAddr>) -> io::Result<State> {
-        let mut address = self.server.insert(self.endpoint.serve(ip)?).address();
+    fn serve(&mut self, ips: &[IpAddr]) -> io::Result<State> {
+        let mut address = self.server.insert(self.endpoint.serve(ips)?).address();
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }

@@ -1,5 +1,6 @@
 //! The address of the rendezvous, and how rank 0 comes to serve there.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
 use std::{fmt, io};
@@ -82,8 +83,9 @@ impl Endpoint {
         Ok(ips)
     }
 
-    /// Serves on `ip`, or on all interfaces. Channels of this process to the same endpoint share the server.
-    pub(super) fn serve(&self, ip: Option<IpAddr>) -> io::Result<Arc<Server>> {
+    /// Serves on `ips`, or with none on all interfaces. Channels of this process to the same endpoint share the
+    /// server.
+    pub(super) fn serve(&self, ips: &[IpAddr]) -> io::Result<Arc<Server>> {
         static SERVERS: Mutex<Vec<(String, Weak<Server>)>> = Mutex::new(Vec::new());
         let key = format!("{self} {}", self.job);
         let mut servers = SERVERS.lock();
@@ -93,20 +95,36 @@ impl Endpoint {
         {
             return Ok(server);
         }
-        let mut listener = Err(io::ErrorKind::AddrNotAvailable.into());
+        let mut listeners = Err(io::ErrorKind::AddrNotAvailable.into());
         for &port in &self.ports {
-            listener = listener.or_else(|_| Endpoint::listen(ip, port));
+            listeners = listeners.or_else(|_| Endpoint::listen_on_each(ips, port));
         }
-        let listener = listener.map_err(|error| {
+        let listeners = listeners.map_err(|error| {
             let message = format!(
                 "rank 0 cannot listen at {self}: {error}. Choose a free port on rank 0's host, in \
                  ALLHANDS_RENDEZVOUS=host:port or Rendezvous::new"
             );
             io::Error::new(error.kind(), message)
         })?;
-        let server = Arc::new(Server::start(listener, self.token.clone(), self.job)?);
+        let server = Arc::new(Server::start(listeners, self.token.clone(), self.job)?);
         servers.push((key, Arc::downgrade(&server)));
         Ok(server)
+    }
+
+    /// The other ranks may know any one of a name's addresses, so the port must be free on all that this host has.
+    fn listen_on_each(ips: &[IpAddr], port: u16) -> io::Result<Vec<TcpListener>> {
+        if ips.is_empty() {
+            return Ok(vec![Endpoint::listen(None, port)?]);
+        }
+        let (mut listeners, mut unusable) = (Vec::new(), None);
+        for ip in BTreeSet::from_iter(ips.iter().map(IpAddr::to_canonical)) {
+            match Endpoint::listen(Some(ip), port) {
+                Ok(listener) => listeners.push(listener),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
+                Err(error) => unusable = Some(error),
+            }
+        }
+        unusable.filter(|_| listeners.is_empty()).map_or(Ok(listeners), Err)
     }
 
     /// Listens on `ip`, or on all interfaces.

@@ -16,4 +16,6 @@ mod wire;
 pub(crate) use endpoint::{Endpoint, ServedBy};
 pub use rendezvous::Rendezvous;
 pub use server::Server;
+pub use sessions::Losses;
 pub(crate) use token::Token;
+pub use wire::Loss;

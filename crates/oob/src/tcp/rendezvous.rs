@@ -6,8 +6,8 @@ use std::{fmt, process};
 
 use super::connect::Connector;
 use super::link::Link;
-use super::wire::{Fault, MAX_FAILURE, MAX_GATHERED, MAX_PIECE, MAX_RANKS, Message};
-use super::{Endpoint, Token};
+use super::wire::{Fault, Loss, MAX_FAILURE, MAX_GATHERED, MAX_PIECE, MAX_RANKS, Message};
+use super::{Endpoint, ServedBy, Token};
 use crate::{Oob, already_started, invalid, not_started};
 
 /// The channel for ranks that know the TCP address of rank 0.
@@ -179,6 +179,15 @@ impl Oob for Rendezvous {
             self.failure = Some((error.kind(), error.to_string()));
             self.link = None;
         })
+    }
+
+    fn report(&mut self, loss: Loss, ranks: &[usize]) {
+        let is_wanted = self.endpoint.served_by == ServedBy::Launcher && self.check().is_ok();
+        let Some(link) = self.link.as_mut().filter(|_| is_wanted) else { return };
+        for ranks in ranks.chunks(MAX_PIECE / 8) {
+            link.queue(&Message::Report(loss, ranks.iter().map(|&rank| rank as u32).collect()));
+        }
+        link.flush();
     }
 }
 

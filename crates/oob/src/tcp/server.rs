@@ -12,7 +12,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 
 use super::link::Link;
-use super::sessions::{Peer, Sessions};
+use super::sessions::{Losses, Peer, Sessions};
 use super::token::{self, Handshake, Prover, Token};
 use super::wire::{MAX_HANDSHAKE, MAX_PIECE, Message, Nonce, VERSION};
 
@@ -37,24 +37,28 @@ pub struct Server {
 
 enum Command {
     FailAll(String),
+    GetLosses(mpsc::Sender<Losses>),
     Stop,
 }
 
 impl Server {
     /// Serves on a free loopback port, with a fresh token.
     pub fn on_loopback() -> io::Result<Server> {
-        Server::start(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, Token::fresh()?, 0)
+        Server::start(vec![TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?], Token::fresh()?, 0)
     }
 
-    pub(crate) fn start(listener: TcpListener, token: Token, job: u64) -> io::Result<Server> {
-        listener.set_nonblocking(true)?;
-        // All ranks may connect at once. The kernel lowers the backlog to its own limit.
-        rustix::net::listen(&listener, i32::MAX)?;
-        let address = listener.local_addr()?;
+    /// Serves on at least one listener. The first gives the server's address.
+    pub(crate) fn start(listeners: Vec<TcpListener>, token: Token, job: u64) -> io::Result<Server> {
+        for listener in &listeners {
+            listener.set_nonblocking(true)?;
+            // All ranks may connect at once. The kernel lowers the backlog to its own limit.
+            rustix::net::listen(listener, i32::MAX)?;
+        }
+        let address = listeners[0].local_addr()?;
         let wakeup = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let (commands, receiver) = mpsc::channel();
         let service = Service {
-            listener,
+            listeners,
             token: token.clone(),
             job,
             wakeup: wakeup.clone(),
@@ -73,6 +77,13 @@ impl Server {
     /// sentence "rank 3 ...".
     pub fn rank_ended(&self, rank: usize, how: &str) {
         self.command(Command::FailAll(format!("rank {rank} has left: it {how}")));
+    }
+
+    /// What the ranks have [reported](crate::Oob::report) about each other.
+    pub fn losses(&self) -> Losses {
+        let (reply, losses) = mpsc::channel();
+        self.command(Command::GetLosses(reply));
+        losses.recv().unwrap_or_default()
     }
 
     pub(crate) fn address(&self) -> SocketAddr {
@@ -104,7 +115,7 @@ impl Drop for Server {
 }
 
 struct Service {
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
     token: Token,
     job: u64,
     wakeup: Arc<OwnedFd>,
@@ -129,14 +140,17 @@ impl Service {
                     self.close(peer);
                 }
             }
-            self.accept();
+            (0..self.listeners.len()).for_each(|listener| self.accept(listener));
             let _ = rustix::io::read(&*self.wakeup, &mut [0; 8]);
             for command in commands.try_iter() {
                 match command {
                     Command::FailAll(text) => self.sessions.fail_all(text),
+                    Command::GetLosses(reply) => drop(reply.send(self.sessions.losses().clone())),
                     Command::Stop => {
                         // Stops the listening even if a forked child has a copy of the socket.
-                        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+                        for listener in &self.listeners {
+                            let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
+                        }
                         return self.send();
                     }
                 }
@@ -152,7 +166,9 @@ impl Service {
             fds.push(PollFd::new(&link.stream, PollFlags::IN | writing));
         }
         fds.push(PollFd::new(&*self.wakeup, PollFlags::IN));
-        fds.extend(accepting.then(|| PollFd::new(&self.listener, PollFlags::IN)));
+        fds.extend(
+            self.listeners.iter().filter(|_| accepting).map(|listener| PollFd::new(listener, PollFlags::IN)),
+        );
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         if poll(&mut fds, timeout.as_ref()).is_err() {
             thread::sleep(Duration::from_millis(1));
@@ -191,6 +207,7 @@ impl Service {
             (Some(Message::Piece(data)), None) if link.backlog() <= MAX_BACKLOG => {
                 self.sessions.piece(peer, data)
             }
+            (Some(Message::Report(loss, ranks)), None) => self.sessions.report(peer, loss, &ranks),
             (Some(Message::Hello { slot, nonce, proof }), Some(server_nonce)) => {
                 let handshake = Handshake { server_nonce, rank_nonce: nonce, slot };
                 if !self.token.accepts(Prover::Rank, &handshake, &proof) {
@@ -224,13 +241,13 @@ impl Service {
         }
     }
 
-    fn accept(&mut self) {
+    fn accept(&mut self, listener: usize) {
         let now = Instant::now();
         for _ in 0..MAX_UNAUTHENTICATED {
             if self.unauthenticated.len() >= MAX_UNAUTHENTICATED {
                 return self.pause_accepting(now);
             }
-            match self.listener.accept() {
+            match self.listeners[listener].accept() {
                 // A connection that cannot be set up is dropped, and its rank connects again.
                 Ok((stream, _)) => drop(Link::new(stream).and_then(|link| self.challenge(link, now))),
                 Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) => {

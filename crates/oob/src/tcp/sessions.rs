@@ -3,13 +3,13 @@
 //! A *session* is one channel's ranks from their joining to their leaving. Channel numbers recur, as when a
 //! script runs two programs in turn, so a rank takes its slot in the oldest session that it has not yet joined.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::link::Frame;
-use super::wire::{Fault, MAX_GATHERED, Message, Slot};
+use super::wire::{Fault, Loss, MAX_GATHERED, Message, Slot};
 use crate::ranks;
 
 /// How many failed sessions with nobody left in them are kept to tell late ranks what happened.
@@ -18,8 +18,18 @@ const MAX_EMPTY: usize = 256;
 /// Identifies a connection.
 pub type Peer = u64;
 
+/// What ranks have reported about each other. Each map goes from a rank to those that it has lost.
+#[derive(Clone, Default)]
+pub struct Losses {
+    /// Those whose death or departure failed one of its operations.
+    pub failed: BTreeMap<usize, BTreeSet<usize>>,
+    /// Those that its shrinks have left out, since all ranks last took part in an allgather.
+    pub excluded: BTreeMap<usize, BTreeSet<usize>>,
+}
+
 #[derive(Default)]
 pub struct Sessions {
+    losses: Losses,
     by_id: BTreeMap<u64, Session>,
     opened: u64,
     /// Each admitted connection's session and rank.
@@ -145,7 +155,24 @@ impl Sessions {
         if session.pieces.len() == session.size {
             let pieces: Vec<_> = mem::take(&mut session.pieces).into_values().collect();
             session.broadcast(&Message::Gathered(pieces.concat()), &mut self.outgoing);
+            self.losses.excluded.clear();
         }
+    }
+
+    /// Notes that the rank at `peer` has lost `ranks`.
+    pub fn report(&mut self, peer: Peer, loss: Loss, ranks: &[u32]) {
+        let Some(&(id, reporter)) = self.members.get(&peer) else { return };
+        let size = self.by_id.get(&id).map_or(0, |session| session.size);
+        let reports = match loss {
+            Loss::Failed => &mut self.losses.failed,
+            Loss::Excluded => &mut self.losses.excluded,
+        };
+        let others = ranks.iter().map(|&rank| rank as usize).filter(|&rank| rank < size && rank != reporter);
+        reports.entry(reporter).or_default().extend(others);
+    }
+
+    pub fn losses(&self) -> &Losses {
+        &self.losses
     }
 
     /// Notes that a connection has ended.

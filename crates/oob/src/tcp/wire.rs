@@ -9,6 +9,7 @@
 //! ```
 
 use std::io::{self, Read};
+use std::iter;
 
 const MAGIC: [u8; 8] = *b"allhands";
 pub const VERSION: u16 = 1;
@@ -51,6 +52,17 @@ pub enum Message {
     Piece(Vec<u8>),
     Gathered(Vec<u8>),
     Failed(Fault, String),
+    /// A rank tells `allhands run` that it has lost these ranks. It may come at any time, and has no answer.
+    Report(Loss, Vec<u32>),
+}
+
+/// How a rank has lost another.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Loss {
+    /// An operation failed because the other rank had died or left.
+    Failed = 0,
+    /// A shrink left the other rank out.
+    Excluded = 1,
 }
 
 /// The channel and rank that a connection asks for.
@@ -109,6 +121,9 @@ impl Message {
             Message::Piece(data) => frame(6, &[data]),
             Message::Gathered(data) => frame(7, &[data]),
             Message::Failed(fault, text) => frame(8, &[&[*fault as u8], text.as_bytes()]),
+            Message::Report(loss, ranks) => {
+                frame(9, &[&[*loss as u8], &Vec::from_iter(ranks.iter().flat_map(|rank| rank.to_le_bytes()))])
+            }
         }
     }
 
@@ -137,6 +152,11 @@ impl Message {
                 // The text ends up on the user's terminal.
                 let text = String::from_utf8(fields.rest()).ok().filter(|t| !t.contains(char::is_control))?;
                 Message::Failed(fault, text)
+            }
+            [9] => {
+                let loss =
+                    *[Loss::Failed, Loss::Excluded].get(usize::from(u8::from_le_bytes(fields.take()?)))?;
+                Message::Report(loss, iter::from_fn(|| fields.take().map(u32::from_le_bytes)).collect())
             }
             _ => return None,
         };
@@ -220,6 +240,8 @@ mod tests {
             }),
             any::<Proof>().prop_map(|proof| Message::Admitted { proof }),
             Just(Message::Refused),
+            (prop::sample::select(&[Loss::Failed, Loss::Excluded][..]), any::<Vec<u32>>())
+                .prop_map(|(loss, ranks)| Message::Report(loss, ranks)),
             Just(Message::RootJoined),
             any::<Vec<u8>>().prop_map(Message::Piece),
             any::<Vec<u8>>().prop_map(Message::Gathered),

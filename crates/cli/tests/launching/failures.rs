@@ -1,0 +1,108 @@
+//! What `allhands run` makes of a rank that returns an error, or that the others go on without.
+
+use std::time::Duration;
+use std::{env, thread};
+
+use allhands::{Context, Error, Fanin};
+use allhands_oob::{Loss, Oob};
+use rustix::process::{Signal, kill_process};
+
+use crate::shell::{Shell, WATCHDOG, sh};
+
+/// The command that runs [`program`] with `scenario`, in which `rank` is the one that fails or stops.
+pub fn rank_program(scenario: &str, rank: usize) -> String {
+    let tests = env::current_exe().unwrap();
+    format!("env TEST_SCENARIO={scenario} TEST_RANK={rank} {} failures::program --nocapture", tests.display())
+}
+
+/// Stops the process before this thread runs on, which a signal to the whole process does not ensure.
+fn stop() {
+    // SAFETY: it takes no pointers.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
+/// A second channel to the launcher, for the reports that the context does not make yet.
+fn second_channel() -> std::io::Result<Box<dyn Oob>> {
+    let mut channel = allhands_oob::from_env(WATCHDOG)?;
+    channel.start(&[])?;
+    while channel.poll()?.is_none() {
+        thread::sleep(Duration::from_millis(1));
+    }
+    Ok(channel)
+}
+
+/// The ranks of the tests below. Run by itself, it is a lone rank that passes a barrier.
+#[test]
+fn program() -> Result<(), Box<dyn std::error::Error>> {
+    let mut channel = second_channel()?;
+    let context = Context::from_env()?;
+    let world = context.world();
+    world.barrier()?;
+    let Ok(scenario) = env::var("TEST_SCENARIO") else { return Ok(()) };
+    let chosen: usize = env::var("TEST_RANK")?.parse()?;
+    // Nobody needs the chosen rank for the first barrier any more.
+    world.run(Fanin::new(chosen))?;
+    match (scenario.as_str(), world.rank() == chosen) {
+        ("slow-error", true) => {
+            drop((world, context));
+            thread::sleep(Duration::from_millis(500));
+            return Err("the input is damaged".into());
+        }
+        ("slow-error", false) => world.barrier().inspect_err(|error| {
+            assert!(matches!(error, Error::PeerFailed { .. }));
+            channel.report(Loss::Failed, &[chosen]);
+        })?,
+        ("shrink", true) => stop(),
+        ("shrink", false) => {
+            world.set_timeout(Some(Duration::from_secs(2)));
+            assert!(world.barrier().is_err());
+            let team = world.shrink()?;
+            channel.report(Loss::Excluded, &[chosen]);
+            team.barrier()?;
+            eprintln!("{} ranks are left", team.size());
+        }
+        ("late", true) => {
+            eprintln!("stopping {}", std::process::id());
+            stop();
+            eprintln!("wrote the results");
+        }
+        // They give up on the barrier of closing, without having left anybody out.
+        ("late", false) => world.set_timeout(Some(Duration::from_millis(100))),
+        _ => panic!("there is no scenario {scenario}"),
+    }
+    Ok(())
+}
+
+#[test]
+fn a_rank_that_fails_because_another_left_is_not_blamed_for_exiting_sooner() {
+    sh(&format!("allhands run -n 2 --grace 60 {}", rank_program("slow-error", 1)))
+        .exits(101)
+        .says(1, "rank 1 failed first: it exited with status 101; rank 0 failed too")
+        .says(0, "allhands: rank 0");
+}
+
+#[test]
+fn a_stopped_rank_is_ended_once_those_that_left_it_out_have_finished() {
+    for (stopped, options) in [(2, ""), (0, "--nodes 3")] {
+        sh(&format!(
+            "allhands run -n 3 --keep-going --grace 0.1 {options} {}",
+            rank_program("shrink", stopped)
+        ))
+        .exits(0)
+        .says(2, "2 ranks are left")
+        .says(1, &format!("ending rank {stopped}, which the others left out"))
+        .says(1, &format!("finished without rank {stopped}"));
+    }
+}
+
+#[test]
+fn a_stopped_rank_that_nobody_left_out_is_waited_for() {
+    let rank = format!("sh -c '{}; echo ended'", rank_program("late", 0));
+    let mut job = Shell::start(&format!("allhands run -n 3 --keep-going --grace 0 {rank}"));
+    let lines = job.await_lines(&["stopping", "ended", "ended"]);
+    // Longer than the grace period and the second that SIGTERM gets.
+    thread::sleep(Duration::from_millis(1500));
+    let pid = lines[0].rsplit(' ').next().unwrap().parse().unwrap();
+    kill_process(rustix::process::Pid::from_raw(pid).unwrap(), Signal::CONT).unwrap();
+    job.finish().exits(0).says(1, "wrote the results").says(0, "ending").says(0, "finished without");
+}
