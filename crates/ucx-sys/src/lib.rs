@@ -6,9 +6,11 @@
 #[allow(missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+mod config;
 mod load;
 mod process;
 mod signals;
 
 pub use bindings::*;
+pub use config::{UserSetting, user_setting};
 pub use load::{LoadError, Ucx, Version, load};

@@ -7,6 +7,7 @@ use std::{env, fmt, ops};
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 
 use crate::bindings::{Functions, UCP_API_MAJOR, UCP_API_MINOR};
+use crate::config::{self, user_setting};
 use crate::process::loaded;
 use crate::signals::Signals;
 
@@ -97,7 +98,7 @@ pub fn load() -> Result<&'static Ucx, LoadError> {
 fn load_keeping_signals() -> Result<Ucx, LoadError> {
     let signals = Signals::save();
     let ucx = choose().and_then(bind);
-    if ["UCX_HANDLE_ERRORS", "UCX_DEBUG_SIGNO"].iter().all(|name| env::var_os(name).is_none()) {
+    if ["HANDLE_ERRORS", "DEBUG_SIGNO"].iter().all(|name| user_setting(name).is_none()) {
         if let Ok(ucx) = &ucx {
             // UCX is told, or it would reinstate today's handlers at exit.
             // SAFETY: it takes any signal number.
@@ -109,7 +110,7 @@ fn load_keeping_signals() -> Result<Ucx, LoadError> {
 }
 
 fn choose() -> Result<Library, LoadError> {
-    let setting = env::var_os(SETTING).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let setting = setting();
     if setting.as_deref() == Some(Path::new("none")) {
         return Err(LoadError::Missing(format!("{SETTING} is `none`")));
     }
@@ -117,23 +118,43 @@ fn choose() -> Result<Library, LoadError> {
         return open(&path).map_err(|cause| LoadError::Unusable { path, cause });
     }
     if let Some(path) = setting {
-        let inside =
-            [path.join(LIBUCP), path.join("lib").join(LIBUCP)].into_iter().find(|file| file.exists());
-        let file = inside.unwrap_or_else(|| if path.is_dir() { path.join(LIBUCP) } else { path.clone() });
+        let file = library_at(&path);
         return open_with_siblings(&file).map_err(|cause| LoadError::BadPath { path, cause });
     }
     open(Path::new(LIBUCP)).or_else(|cause| {
-        let folders = [
-            option_env!("ALLHANDS_UCX_BUILD_FOLDER").map(PathBuf::from),
-            env::var_os("CONDA_PREFIX").map(|prefix| Path::new(&prefix).join("lib")),
-            Some("/usr/local/lib".into()),
-            Some("/opt/ucx/lib".into()),
-        ];
-        let found =
-            folders.into_iter().flatten().map(|folder| folder.join(LIBUCP)).find(|file| file.exists());
+        let found = other_folders().map(|folder| folder.join(LIBUCP)).find(|file| file.exists());
         let path = found.ok_or(LoadError::Missing(cause))?;
         open_with_siblings(&path).map_err(|cause| LoadError::Unusable { path, cause })
     })
+}
+
+fn setting() -> Option<PathBuf> {
+    env::var_os(SETTING).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// The libucp that a file, a folder or an installation prefix stands for.
+fn library_at(path: &Path) -> PathBuf {
+    let inside = [path.join(LIBUCP), path.join("lib").join(LIBUCP)].into_iter().find(|file| file.exists());
+    inside.unwrap_or_else(|| if path.is_dir() { path.join(LIBUCP) } else { path.into() })
+}
+
+/// Where to look if the dynamic loader finds no libucp.
+fn other_folders() -> impl Iterator<Item = PathBuf> {
+    let built = option_env!("ALLHANDS_UCX_BUILD_FOLDER").map(PathBuf::from);
+    let conda = env::var_os("CONDA_PREFIX").map(|prefix| Path::new(&prefix).join("lib"));
+    [built, conda, Some("/usr/local/lib".into()), Some("/opt/ucx/lib".into())].into_iter().flatten()
+}
+
+/// The folder that [`load`] would take libucp from, as far as that can be told without loading anything.
+pub(crate) fn expected_folder() -> Option<PathBuf> {
+    let beside_mpi = loaded("libmpi").map(|libmpi| libmpi.with_file_name(LIBUCP));
+    let named = [in_process(), beside_mpi, setting().map(|path| library_at(&path))];
+    let search_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let system =
+        [format!("/usr/lib/{}-linux-gnu", env::consts::ARCH), "/usr/lib64".into(), "/usr/lib".into()];
+    let folders = env::split_paths(&search_path).chain(system.map(PathBuf::from)).chain(other_folders());
+    let mut files = named.into_iter().flatten().chain(folders.map(|folder| folder.join(LIBUCP)));
+    Some(files.find(|file| file.is_file())?.parent()?.into())
 }
 
 /// The libucp that is loaded, or the one that belongs to a loaded libucs.
@@ -176,6 +197,7 @@ fn open(path: &Path) -> Result<Library, String> {
 fn bind(library: Library) -> Result<Ucx, LoadError> {
     let path = loaded("libucp").or_else(|| env::var_os(SETTING).map(PathBuf::from)).unwrap_or_default();
     let unusable = |cause| LoadError::Unusable { path: path.clone(), cause };
+    let host = config::host_of(&library);
     // SAFETY: functions of these names have had these signatures in every UCX that has them all.
     let functions =
         unsafe { Functions::from_library(library) }.map_err(|error| unusable(error.to_string()))?;
@@ -185,5 +207,6 @@ fn bind(library: Library) -> Result<Ucx, LoadError> {
     if version.major != UCP_API_MAJOR || version.minor < UCP_API_MINOR {
         return Err(unusable(format!("it is UCX {version}")));
     }
+    config::read_at_load(&path, &host);
     Ok(Ucx { functions, version, path })
 }
