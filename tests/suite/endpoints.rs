@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use allhands::{Barrier, Context, Sum, Team, Transport};
 use allhands_core::faults::{self, Hooks};
 
-use crate::common::{Job, Net, count, lookup, publish};
+use crate::common::{Job, Net, count, lookup, publish, shared_file};
 use crate::model::{Case, Collective};
 
 /// A barrier that makes no endpoint.
@@ -205,5 +205,37 @@ fn one_host_needs_no_ucx() {
     });
     Job::new(2, Net::Shm).env("ALLHANDS_UCX_PATH", "none").run_bare(|rank| {
         Case::new(Collective::Allreduce, 3).check(&team_from_addresses(rank, 2));
+    });
+}
+
+/// Makes a context in a working directory whose `ucx.conf` has this text.
+fn world_with_ucx_conf(rank: usize, text: &str) -> Team {
+    let folder = shared_file(&format!("directory-{rank}"));
+    std::fs::create_dir(&folder).unwrap();
+    std::fs::write(folder.join("ucx.conf"), text).unwrap();
+    std::env::set_current_dir(folder).unwrap();
+    Context::from_env().unwrap().world()
+}
+
+#[test]
+fn a_ucx_conf_without_shared_memory_switches_ours_off() {
+    for text in ["UCX_TLS=tcp\n", "# Site defaults\r\n[all]\r\nUCX_TLS = ^sm ; for now\r\n"] {
+        Job::new(2, Net::Shm).run_bare(|rank| {
+            let world = world_with_ucx_conf(rank, text);
+            Case::new(Collective::Allreduce, 3).check(&world);
+            assert!(matches!(world.transport(1 - rank).unwrap(), Transport::Ucx { .. }));
+            let cause = allhands::discovery::discover().shared_memory.unwrap_err().to_string();
+            assert!(cause.contains("ucx.conf"), "{cause}");
+        });
+    }
+}
+
+#[test]
+fn reading_a_ucx_conf_does_not_load_ucx() {
+    Job::new(2, Net::Shm).run_bare(|rank| {
+        let world = world_with_ucx_conf(rank, "UCX_TLS=^tcp\n");
+        Case::new(Collective::Allreduce, 3).check(&world);
+        assert!(matches!(world.transport(1 - rank).unwrap(), Transport::SharedMemory { .. }));
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libucs"));
     });
 }

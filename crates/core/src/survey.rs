@@ -87,10 +87,13 @@ fn check_chosen(settings: &Settings) -> Result<()> {
         let _ = thread::Builder::new().spawn_scoped(scope, || path(second));
         path(first)
     });
-    match (path, settings.values.transports.or_else(|| std::env::var("UCX_TLS").ok())) {
+    let own = settings.values.transports.map(|value| ucp::UserSetting { value, file: None });
+    match (path, own.or_else(|| ucp::user_setting("TLS"))) {
         (Ok(Path::Shm { .. }), _) => Ok(()),
         (_, Some(list)) => Err(Error::unsupported(format!(
-            "the transport list `{list}` leaves it out; let ALLHANDS_TRANSPORTS or UCX_TLS include `sm`"
+            "the transport list `{}`{} leaves it out; let ALLHANDS_TRANSPORTS or UCX_TLS include `sm`",
+            list.value,
+            list.origin()
         ))),
         (path, None) => {
             Err(path.err().unwrap_or_else(|| Error::transport("two contexts could not share it")))

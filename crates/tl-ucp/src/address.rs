@@ -1,13 +1,16 @@
-//! What contexts tell each other in order to connect. UCX trusts the addresses it is given, so ours carry a
-//! checksum that catches truncation and garbage before UCX sees them.
+//! The address of a transport: its UCX worker addresses, and the settings that must match on both sides.
+//!
+//! UCX does not validate a worker address, so ours has a checksum that catches truncation and corruption first.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::Error;
-use crate::sockets::{Door, ip, socket_address};
+use siphasher::sip::SipHasher13;
 
-const MAGIC: u64 = u64::from_le_bytes(*b"ah-ucp\x00\x01");
+use crate::Error;
+use crate::sockets::{ListenAddress, ip, socket_address};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"ah-ucp\x00\x02");
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
@@ -16,9 +19,10 @@ pub(crate) struct Address {
     pub(crate) stack: u64,
     /// UCX's minor version.
     pub(crate) version: u64,
+    /// The sizes of its TCP send and receive segments.
     pub(crate) segments: [u64; 2],
     /// Where its workers listen for TCP connections.
-    pub(crate) doors: Vec<Door>,
+    pub(crate) listen_addresses: Vec<ListenAddress>,
     pub(crate) data: Vec<u8>,
     /// Empty when there is no service worker.
     pub(crate) service: Vec<u8>,
@@ -27,17 +31,17 @@ pub(crate) struct Address {
 impl Address {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let [send, receive] = self.segments;
-        let (doors, data) = (self.doors.len() as u64, self.data.len() as u64);
-        let words = [MAGIC, self.id, self.stack, self.version, send, receive, doors, data];
+        let (listen_addresses, data) = (self.listen_addresses.len() as u64, self.data.len() as u64);
+        let words = [MAGIC, self.id, self.stack, self.version, send, receive, listen_addresses, data];
         let mut bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
-        bytes.extend(self.doors.iter().flatten().chain(&self.data).chain(&self.service));
-        bytes.extend(fnv1a(&bytes).to_le_bytes());
+        bytes.extend(self.listen_addresses.iter().flatten().chain(&self.data).chain(&self.service));
+        bytes.extend(digest(&bytes).to_le_bytes());
         bytes
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
         let (mut rest, checksum) = bytes.split_last_chunk()?;
-        if fnv1a(rest) != u64::from_le_bytes(*checksum) {
+        if digest(rest) != u64::from_le_bytes(*checksum) {
             return None;
         }
         let mut word = || {
@@ -47,12 +51,20 @@ impl Address {
         };
         word().filter(|&magic| magic == MAGIC)?;
         let (id, stack, version, segments) = (word()?, word()?, word()?, [word()?, word()?]);
-        let doors = usize::try_from(word()?).ok()?.checked_mul(size_of::<Door>())?;
+        let listen_addresses = usize::try_from(word()?).ok()?.checked_mul(size_of::<ListenAddress>())?;
         let length = usize::try_from(word()?).ok().filter(|&length| length > 0)?;
-        let (doors, rest) = rest.split_at_checked(doors)?;
-        let doors = doors.as_chunks().0.to_vec();
+        let (listen_addresses, rest) = rest.split_at_checked(listen_addresses)?;
+        let listen_addresses = listen_addresses.as_chunks().0.to_vec();
         let (data, service) = rest.split_at_checked(length)?;
-        Some(Self { id, stack, version, segments, doors, data: data.into(), service: service.into() })
+        Some(Self {
+            id,
+            stack,
+            version,
+            segments,
+            listen_addresses,
+            data: data.into(),
+            service: service.into(),
+        })
     }
 
     /// Refuses a peer that differs in something that must match.
@@ -70,15 +82,19 @@ impl Address {
         }
     }
 
-    /// The peer's doors, less those that would lead back to this host: its loopback, or a bridge like ours.
-    pub(crate) fn doors_to<'a>(&self, peer: &'a Self) -> impl Iterator<Item = &'a Door> {
-        let is_ours = |door: &Door| {
-            socket_address(door).ip().is_loopback() || self.doors.iter().any(|own| ip(own) == ip(door))
+    /// The peer's listen addresses, without those that would lead back to this host: loopback, or a container
+    /// bridge that has the same IP address as ours.
+    pub(crate) fn listen_addresses_of<'a>(&self, peer: &'a Self) -> impl Iterator<Item = &'a ListenAddress> {
+        let is_ours = |listener: &ListenAddress| {
+            socket_address(listener).ip().is_loopback()
+                || self.listen_addresses.iter().any(|own| ip(own) == ip(listener))
         };
-        peer.doors.iter().filter(move |door| self.shares_stack_with(peer) || !is_ours(door))
+        peer.listen_addresses
+            .iter()
+            .filter(move |listener| self.shares_stack_with(peer) || !is_ours(listener))
     }
 
-    /// Whether no network lies between the two, so that no partition can part them.
+    /// Whether both are in one network namespace of one host, so that no partition can separate them.
     pub(crate) fn shares_stack_with(&self, peer: &Self) -> bool {
         self.stack != 0 && self.stack == peer.stack
     }
@@ -88,13 +104,12 @@ impl Address {
 pub(crate) fn network_stack() -> Option<u64> {
     let mut identity = fs::read("/proc/sys/kernel/random/boot_id").ok()?;
     identity.extend(fs::metadata("/proc/thread-self/ns/net").ok()?.ino().to_le_bytes());
-    Some(fnv1a(&identity))
+    Some(digest(&identity))
 }
 
-fn fnv1a(bytes: &[u8]) -> u64 {
-    bytes
-        .iter()
-        .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+/// Peers compare these values, so they depend on the bytes alone, and not on the compiler or the platform.
+fn digest(bytes: &[u8]) -> u64 {
+    SipHasher13::new().hash(bytes)
 }
 
 #[cfg(test)]
@@ -107,7 +122,7 @@ mod tests {
             stack: 9,
             version: 13,
             segments: [64, 128],
-            doors: vec![[5; 18]],
+            listen_addresses: vec![[5; 18]],
             data: vec![1, 2, 3],
             service: vec![4],
         }
@@ -125,6 +140,16 @@ mod tests {
             damaged[bit / 8] ^= 1 << (bit % 8);
             assert_eq!(Address::decode(&damaged), None);
         }
+    }
+
+    /// The checksum was computed with another implementation of SipHash-1-3, with a key of zeros.
+    #[test]
+    fn the_encoding_is_pinned() {
+        let bytes = sample().encode();
+        assert_eq!(
+            (bytes.len(), u64::from_le_bytes(*bytes.last_chunk().unwrap())),
+            (94, 0xfdcf_a689_6fb0_dbbe)
+        );
     }
 
     #[test]

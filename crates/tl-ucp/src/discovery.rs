@@ -134,7 +134,7 @@ impl<F: FnMut()> Drop for Defer<F> {
 /// A structure that UCX fills in without being told its size, with room for a later version's additions.
 #[derive(Default)]
 #[repr(C)]
-struct Roomy<T>(T, [[u64; 32]; 4]);
+struct Padded<T>(T, [[u64; 32]; 4]);
 
 fn domains(ucx: &Ucx) -> Result<Vec<Domain>, Error> {
     let (mut events, mut worker) = (ptr::null_mut(), ptr::null_mut());
@@ -181,7 +181,7 @@ unsafe fn domain(
 ) -> Result<Domain, Error> {
     let (mut config, mut md) = (ptr::null_mut(), ptr::null_mut());
     let (mut resources, mut count) = (ptr::null_mut(), 0);
-    let mut attributes = Roomy::<uct_md_attr_t>::default();
+    let mut attributes = Padded::<uct_md_attr_t>::default();
     // SAFETY: each handle is used only between its creation and its deferred release.
     unsafe {
         check(
@@ -225,7 +225,7 @@ unsafe fn query(
     params.mode.device.tl_name = tl_name;
     params.mode.device.dev_name = dev_name;
     let (mut config, mut iface) = (ptr::null_mut(), ptr::null_mut());
-    let mut attributes = Roomy::<uct_iface_attr_t>::default();
+    let mut attributes = Padded::<uct_iface_attr_t>::default();
     log::take();
     // SAFETY: each handle is used only between its creation and its deferred release.
     unsafe {
@@ -264,7 +264,7 @@ fn device(resource: &uct_tl_resource_desc_t, queried: Result<uct_iface_attr_t, E
 ///
 /// Unless `count` is zero, that many items lie at `first` for as long as the slice is used.
 unsafe fn listed<'a, T>(first: *const T, count: u32) -> &'a [T] {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller guarantees that `count` items at `first` stay valid while the slice is used.
     if count == 0 { &[] } else { unsafe { slice::from_raw_parts(first, count as usize) } }
 }
 

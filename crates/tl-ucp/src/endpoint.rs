@@ -8,25 +8,25 @@ use std::rc::Rc;
 use allhands_ucx_sys::*;
 
 use crate::log;
-use crate::outlet::Outlet;
+use crate::send_queue::SendQueue;
 use crate::worker::{Request, Worker, printed, status_text};
 
-/// It dereferences to its sending side. Dropping it forces it shut.
+/// A UCP endpoint. It dereferences to its send queue. Dropping it force-closes it.
 pub(crate) struct Endpoint {
     pub(crate) worker: Rc<Worker>,
     pub(crate) raw: ucp_ep_h,
-    outlet: Rc<Outlet>,
+    send_queue: Rc<SendQueue>,
     /// Its transports and devices, such as `tcp/lo`. The lane for messages is first.
     pub(crate) lanes: String,
     pub(crate) over_tcp: bool,
 }
 
 impl Endpoint {
-    /// Starts connecting. If the endpoint fails later, `vital_to` is put among the inbox's broken peers.
+    /// Starts connecting. If the endpoint fails later, the peer `peer_key` is reported as failed.
     ///
     /// `address` comes from an [`Address`](crate::address::Address).
-    pub(crate) fn new(worker: &Rc<Worker>, address: &[u8], vital_to: Option<u64>) -> Result<Self, String> {
-        let (ucx, outlet) = (worker.ucx, Outlet::new(worker, vital_to));
+    pub(crate) fn new(worker: &Rc<Worker>, address: &[u8], peer_key: Option<u64>) -> Result<Self, String> {
+        let (ucx, send_queue) = (worker.ucx, SendQueue::new(worker, peer_key));
         let fields = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
             | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
             | UCP_EP_PARAM_FIELD_ERR_HANDLER;
@@ -34,45 +34,49 @@ impl Endpoint {
             field_mask: fields.into(),
             address: address.as_ptr().cast(),
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
-            err_handler: ucp_err_handler_t { cb: Some(on_error), arg: Rc::as_ptr(&outlet).cast_mut().cast() },
+            err_handler: ucp_err_handler_t {
+                cb: Some(on_error),
+                arg: Rc::as_ptr(&send_queue).cast_mut().cast(),
+            },
             ..Default::default()
         };
         let mut raw = ptr::null_mut();
         log::take();
         // SAFETY: the address passed its checksum, so a worker made it. UCX calls the handler only until the
-        // endpoint is closed, and `outlet` lives longer.
+        // endpoint is closed, and `send_queue` lives longer.
         let status = unsafe { ucx.ucp_ep_create(worker.raw, &params, &mut raw) };
         if status != UCS_OK {
             return Err(log::explain(&status_text(ucx, status)));
         }
+        worker.shared.connections.note_outgoing();
         // SAFETY: the endpoint and the stream are open.
         let lanes = parse_lanes(&printed(|stream| unsafe { ucx.ucp_ep_print_info(raw, stream) }));
         let over_tcp = lanes.starts_with("tcp/");
-        Ok(Self { worker: worker.clone(), raw, outlet, lanes, over_tcp })
+        Ok(Self { worker: worker.clone(), raw, send_queue, lanes, over_tcp })
     }
 
-    /// Readies it for messages.
+    /// Opens its send queue, which endpoints for rendezvous or keepalive do not use.
     pub(crate) fn for_messages(self) -> Self {
-        // SAFETY: the endpoint is open and is the worker's, and dropping it shuts the outlet first.
-        unsafe { self.outlet.open(&self.worker, self.raw, self.over_tcp) };
+        // SAFETY: the endpoint is open and is the worker's, and dropping it closes the send queue first.
+        unsafe { self.send_queue.open(&self.worker, self.raw, self.over_tcp) };
         self
     }
 }
 
 impl Deref for Endpoint {
-    type Target = Rc<Outlet>;
+    type Target = Rc<SendQueue>;
 
     #[inline]
-    fn deref(&self) -> &Rc<Outlet> {
-        &self.outlet
+    fn deref(&self) -> &Rc<SendQueue> {
+        &self.send_queue
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.outlet.shut();
+        self.send_queue.close();
         // SAFETY: the endpoint is open, belongs to the worker, and is not used again.
-        unsafe { force_shut(&self.worker, self.raw) };
+        unsafe { force_close(&self.worker, self.raw) };
     }
 }
 
@@ -81,19 +85,19 @@ impl Drop for Endpoint {
 /// # Safety
 ///
 /// The endpoint is open and belongs to `worker`.
-pub(crate) unsafe fn force_shut(worker: &Rc<Worker>, endpoint: ucp_ep_h) {
+pub(crate) unsafe fn force_close(worker: &Rc<Worker>, endpoint: ucp_ep_h) {
     let param = ucp_request_param_t {
         op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
         flags: UCP_EP_CLOSE_FLAG_FORCE,
         ..Default::default()
     };
-    // SAFETY: the caller vouches for the endpoint.
+    // SAFETY: the caller guarantees that the endpoint is open, and that it belongs to this worker.
     drop(unsafe { Request::new(worker, worker.ucx.ucp_ep_close_nbx(endpoint, &param)) });
 }
 
-unsafe extern "C" fn on_error(outlet: *mut c_void, _: ucp_ep_h, status: ucs_status_t) {
+unsafe extern "C" fn on_error(send_queue: *mut c_void, _: ucp_ep_h, status: ucs_status_t) {
     // SAFETY: `Endpoint::new` passed this, and the endpoint is still open.
-    unsafe { &*outlet.cast::<Outlet>() }.fail(status);
+    unsafe { &*send_queue.cast::<SendQueue>() }.fail(status);
 }
 
 /// Picks `tcp/lo` out of lines such as `#  lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] am wireup`.

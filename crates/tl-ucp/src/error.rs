@@ -17,7 +17,7 @@ pub enum Error {
     },
     /// A call of UCX failed.
     #[error(
-        "UCX could not {action}: {cause}; check the UCX_* variables and `ulimit -n`, or set \
+        "UCX could not {action}: {cause}; check the UCX_* variables, any ucx.conf and `ulimit -n`, or set \
          UCX_LOG_LEVEL=debug to learn more"
     )]
     Ucx {

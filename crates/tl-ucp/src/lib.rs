@@ -1,49 +1,50 @@
 //! Internal to allhands: the transport over UCX.
 //!
-//! A [`Transport`] carries small, ordered *messages* and large, zero-copy *offers* between contexts. Nothing
-//! blocks, and every endpoint is in peer-error mode. It owns these UCX workers:
+//! A [`Transport`] carries two kinds of traffic between contexts, both as UCP active messages: small, ordered eager
+//! *messages*, and large zero-copy *rendezvous* transfers. No call blocks, and every endpoint is in peer-error
+//! mode. It owns these UCX workers:
 //!
-//! | Worker | Made | Job |
+//! | Worker | Created | Job |
 //! |---|---|---|
-//! | data | at once | Sends and receives messages, and receives offers. |
-//! | service | if configured | The same for [`Lane::Service`], on its own devices, with throttled progress. |
-//! | bulk | at the first offer | Sends offers, each on an endpoint that can be forced shut by itself. |
-//! | watch | at the first TCP peer on another host | Holds idle connections that reveal a partition. |
+//! | data | at once | Sends and receives messages, and receives rendezvous transfers. |
+//! | service | if configured | Carries [`Lane::Service`], on its own devices, with throttled progress. |
+//! | rendezvous | at the first rendezvous send | Sends each transfer on an endpoint that can be force-closed alone. |
+//! | keepalive | at the first TCP peer on another host | Holds idle connections that detect a partition. |
 //!
-//! The last two only make outgoing connections, so UCX never pairs their
-//! endpoints with the peer's own, and closing one disturbs nothing else.
-//!
-//! No RDMA device was at hand: the same code runs there, but it has been tested over TCP only.
+//! The last two only make outgoing connections, so UCX never pairs their endpoints with the peer's own, and
+//! closing one affects no other traffic.
 
 mod address;
-mod bulk;
 mod discovery;
 mod endpoint;
 mod error;
-mod inbox;
-mod inquest;
+mod keepalive;
+mod liveness;
 mod log;
-mod outlet;
 mod peers;
+mod receive_handler;
+mod rendezvous;
 mod selection;
+mod send_queue;
 mod settings;
+mod shared;
 mod sockets;
 mod transport;
-mod watch;
 mod worker;
 
 use std::time::Duration;
 
-pub use bulk::{Offer, Transfer};
+pub use allhands_ucx_sys::{UserSetting, user_setting};
 pub use discovery::{Device, DeviceKind, Discovery, Domain, discover};
 pub use error::Error;
-pub use inquest::Fate;
+pub use liveness::Fate;
+pub use rendezvous::{Offer, Transfer};
 pub use transport::Transport;
 
 /// The size of a [`Header`].
 pub const HEADER: usize = 28;
 
-/// What the caller attaches to each message and offer. The transport does not look inside.
+/// What the caller attaches to each message and RTS. The transport does not interpret it.
 pub type Header = [u8; HEADER];
 
 /// How to set up a [`Transport`].
@@ -53,16 +54,17 @@ pub struct Config {
     pub id: u64,
     /// With `Some(n)`, peers are stored in an array by key `0..n`; with `None`, in a hash table.
     pub ranks: Option<usize>,
-    /// `UCX_TLS` for this transport alone. It takes precedence over the variable.
+    /// `UCX_TLS` for this transport alone. It takes precedence over the user's UCX settings.
     pub transports: Option<String>,
-    /// `UCX_NET_DEVICES` for this transport alone. It takes precedence over the variable.
+    /// `UCX_NET_DEVICES` for this transport alone. It takes precedence over the user's UCX settings.
     pub devices: Option<String>,
     /// A second worker for [`Lane::Service`].
     pub service: Option<ServiceConfig>,
     /// A host that is cut off fails within about this time; a stopped or slow process never does.
     /// Zero means 30 s, and the kernel's granularity makes 3 s the shortest.
     pub peer_timeout: Duration,
-    /// Whether large transfers should be offers. `None` means: on RDMA lanes only. So does `Some(true)` on UCX 1.13.
+    /// Whether large transfers should use rendezvous. `None` means on RDMA lanes only, and so does `Some(true)` on
+    /// UCX 1.13.
     pub rendezvous: Option<bool>,
 }
 
@@ -103,7 +105,7 @@ pub trait Sink {
     /// A message arrived. `payload` lies in UCX's receive buffer and has **no particular alignment**.
     fn message(&mut self, source: u64, header: &Header, payload: &[u8]);
 
-    /// An offer arrived. It waits for [`Transport::fetch`] or [`Transport::decline`].
+    /// The RTS of a rendezvous arrived. The transfer waits for [`Transport::fetch`] or [`Transport::decline`].
     fn offer(&mut self, source: u64, header: &Header, offer: Offer);
 
     /// A peer has failed or left. This comes once, after all that was received from it.
@@ -123,16 +125,16 @@ pub struct Stats {
     pub messages: u64,
     /// Messages accepted on the service worker.
     pub service_messages: u64,
-    /// Offers made.
+    /// Rendezvous sends started.
     pub rendezvous: u64,
     /// Calls of [`Transport::progress`].
     pub progress_calls: u64,
     /// Those of them that included the service worker.
     pub service_progress_calls: u64,
-    /// Data and service endpoints whose close [`Transport::begin_close`] started.
+    /// Data and service endpoints whose close has started since [`Transport::begin_close`].
     pub closes_started: usize,
-    /// How many had been started when the first was awaited.
+    /// How many of them started before any worker was progressed again. In a batched close, all do.
     pub closes_started_before_first_wait: usize,
-    /// Those that were shut on request, without waiting for the peer to take in what was sent.
+    /// How many were force-closed on request, without waiting for the peer to receive what was sent.
     pub closes_forced: usize,
 }

@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use allhands_ucx_sys::{UCS_LOG_LEVEL_ERROR, UCS_LOG_LEVEL_WARN, Ucx, ucs_log_level_t};
+use allhands_ucx_sys::{UCS_LOG_LEVEL_ERROR, UCS_LOG_LEVEL_WARN, Ucx, ucs_log_level_t, user_setting};
 
 const KEPT_LINES: usize = 4;
 const STOP: c_uint = 0;
@@ -27,7 +27,7 @@ unsafe extern "C" {
 pub(crate) fn install(ucx: &Ucx) {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        VERBOSE.store(std::env::var_os("UCX_LOG_LEVEL").is_some(), Relaxed);
+        VERBOSE.store(user_setting("LOG_LEVEL").is_some(), Relaxed);
         // SAFETY: `dladdr` fills `info` with the name of the library that holds `handle`. Reopening that with
         // `RTLD_NODELETE` keeps the handler valid for as long as UCX may call it.
         unsafe {
@@ -87,8 +87,12 @@ unsafe extern "C" fn handle(
         vsnprintf(buffer.as_mut_ptr(), buffer.len(), format, arguments);
         CStr::from_ptr(buffer.as_ptr()).to_string_lossy()
     };
-    // Our TCP settings go unused where TCP does, which is nothing that the user could mend.
+    // UCX warns of our TCP settings when TCP is not in use. The user could do nothing about that.
     if line.starts_with("invalid configuration") {
+        return STOP;
+    }
+    // UCX does read `UCX_CONFIG_DIR`, but reports it as an unused variable.
+    if line.starts_with("unused env") && line.contains("variable: UCX_CONFIG_DIR") {
         return STOP;
     }
     // The thread's storage is gone if a transport is dropped while the thread exits.

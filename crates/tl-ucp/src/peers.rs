@@ -4,27 +4,30 @@ use hashbrown::HashMap;
 
 use crate::address::Address;
 use crate::endpoint::Endpoint;
-use crate::inquest::Inquest;
+use crate::liveness::LivenessProbe;
+use crate::sockets::Registration;
 use crate::{Error, Lane};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Health {
-    Sound,
+pub(crate) enum PeerState {
+    Up,
     /// It has failed, and what it sent before is being delivered.
     Draining,
-    /// The sink has been told.
-    Gone,
+    /// Its failure has been reported to the sink.
+    Failed,
 }
 
 pub(crate) struct Peer {
     pub(crate) address: Address,
-    pub(crate) health: Health,
+    pub(crate) state: PeerState,
     /// By [`Lane`].
     pub(crate) endpoints: [Option<Endpoint>; 2],
-    pub(crate) watch: Option<Endpoint>,
-    pub(crate) inquest: Option<Inquest>,
-    /// Carries the last word to a peer that has failed and yet lives.
-    pub(crate) rebuff: Option<Endpoint>,
+    pub(crate) keepalive: Option<Endpoint>,
+    pub(crate) liveness_probe: Option<LivenessProbe>,
+    /// Carries a rejection to a peer that we have declared failed, but that still sends.
+    pub(crate) rejection: Option<Endpoint>,
+    /// Has forked children close our sockets to it, for as long as it has an endpoint.
+    pub(crate) registration: Option<Registration>,
 }
 
 impl Peer {
@@ -33,12 +36,18 @@ impl Peer {
         self.endpoints[lane as usize].as_ref()
     }
 
+    /// Comes with each new endpoint. `ours` is the address of this transport.
+    pub(crate) fn register(&mut self, ours: &Address) {
+        self.registration.get_or_insert_with(|| Registration::new(ours.listen_addresses_of(&self.address)));
+    }
+
     pub(crate) fn disconnect(&mut self) {
         self.endpoints = [None, None];
-        (self.watch, self.rebuff) = (None, None);
+        (self.keepalive, self.rejection, self.registration) = (None, None, None);
     }
 }
 
+/// The endpoint store: an array for the ranks of an out-of-band channel, and otherwise a hash table.
 pub(crate) enum Peers {
     ByRank(Vec<Option<Peer>>),
     ByKey(HashMap<u64, Peer>),
@@ -59,11 +68,12 @@ impl Peers {
         }
         let peer = Peer {
             address,
-            health: Health::Sound,
+            state: PeerState::Up,
             endpoints: [None, None],
-            watch: None,
-            inquest: None,
-            rebuff: None,
+            keepalive: None,
+            liveness_probe: None,
+            rejection: None,
+            registration: None,
         };
         match self {
             Self::ByRank(peers) => {
@@ -73,6 +83,21 @@ impl Peers {
             Self::ByKey(peers) => drop(peers.insert(key, peer)),
         }
         Ok(())
+    }
+
+    pub(crate) fn remove(&mut self, key: u64) -> Option<Peer> {
+        match self {
+            Self::ByRank(peers) => peers.get_mut(key as usize)?.take(),
+            Self::ByKey(peers) => peers.remove(&key),
+        }
+    }
+
+    /// The number of entries, including the empty ones of an array.
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::ByRank(peers) => peers.len(),
+            Self::ByKey(peers) => peers.len(),
+        }
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use allhands_ucx_sys::Ucx;
+use allhands_ucx_sys::{Ucx, user_setting};
 
 use crate::settings::{Settings, user};
 use crate::worker::Context;
@@ -11,10 +11,10 @@ use crate::{Error, discovery};
 
 #[derive(Debug)]
 pub(crate) struct Selection {
-    /// The lists from the configuration. Where there is none, the user's variable applies.
+    /// The lists from the configuration. Where there is none, the user's UCX setting applies.
     pub(crate) transports: Option<String>,
     pub(crate) devices: Option<String>,
-    /// The network devices that they came to.
+    /// The network devices that UCX selected with these lists.
     found: Vec<String>,
 }
 
@@ -69,9 +69,9 @@ impl Selection {
     }
 
     fn no_device(&self, ucx: &Ucx) -> Error {
-        let describe = |kind: &str, ours: &Option<String>, name: &str| match (ours, user(name)) {
+        let describe = |kind: &str, ours: &Option<String>, name: &str| match (ours, user_setting(name)) {
             (Some(list), _) => format!("{kind} `{list}`"),
-            (None, Some(list)) => format!("UCX_{name}=`{list}`"),
+            (None, Some(list)) => format!("UCX_{name}=`{}`{}", list.value, list.origin()),
             (None, None) => format!("all {kind}"),
         };
         let transports = describe("transports", &self.transports, "TLS");
@@ -85,7 +85,7 @@ impl Selection {
         }
     }
 
-    /// The cause for a peer that was never reached, where routing is as likely a fault as its death.
+    /// The error text for a peer that was never reached. Bad routing is then as likely as the peer's death.
     pub(crate) fn unreachable(&self, lanes: &str, cause: &str) -> String {
         format!(
             "it could not be reached over {lanes}: {cause}. Either it has exited, or UCX chose a device with no \

@@ -1,26 +1,26 @@
-//! The UCX settings that speed and the failure promises rest on. They go to our contexts alone, never into
-//! the environment, and a user's own `UCX_*` variable wins over each.
+//! The UCX settings that our speed and our failure handling depend on. They go to our UCP contexts alone, never
+//! into the environment. The user's own value, from a `UCX_*` variable or a `ucx.conf`, wins over each.
 
 use std::ffi::CString;
+use std::fs;
 use std::time::Duration;
-use std::{env, fs};
 
-use allhands_ucx_sys::{UCS_OK, Ucx};
+use allhands_ucx_sys::{UCS_OK, Ucx, user_setting};
 
 use crate::Config;
-use crate::inbox::Envelope;
+use crate::receive_handler::AmHeader;
 use crate::selection::Selection;
 
 /// The largest payload of a message.
 const PAYLOAD: usize = 256 << 10;
 /// Room in a TCP segment for UCX's header and ours. With not a byte to spare, each read of a stream of full
 /// messages ends where a message does, and so uses only the first half of UCX's receive buffer.
-const FRAMING: usize = 8 + Envelope::SIZE;
+const FRAMING: usize = 8 + AmHeader::SIZE;
 const SMALLEST_PAYLOAD: usize = 8 << 10;
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Variables that void a promise unless they have a value listed here, and what is lost.
-const PROMISES: [(&str, &[&str], &str); 7] = [
+/// Settings that break a guarantee unless they have a value listed here, and the consequence.
+const GUARANTEES: [(&str, &[&str], &str); 7] = [
     ("ZCOPY_THRESH", &["inf"], "UCX's zero-copy over TCP can crash a rank whose peer dies"),
     ("TCP_CONN_NB", &["y", "yes", "on", "1"], "connecting to an unreachable host blocks"),
     ("TCP_USER_TIMEOUT", &["auto"], "a peer that is only stopped or slow can be taken for dead"),
@@ -58,7 +58,7 @@ impl Settings {
     pub(crate) fn for_traffic(&self, selection: &Selection) -> Vec<(&'static str, String)> {
         let mut keys = self.common(selection);
         keys.extend(unless_set_by_user([
-            // This is how a rank learns of a death over RDMA, and of an offer that was cancelled.
+            // This is how a rank learns of a death over RDMA, and of a rendezvous that was cancelled.
             ("KEEPALIVE_INTERVAL", KEEPALIVE.into()),
             // Each send says which protocol it wants. Any threshold would also cap the path that hands a
             // payload straight to the socket.
@@ -70,11 +70,10 @@ impl Settings {
         keys
     }
 
-    /// The keys and values for the context of the watch worker, whose connections must stay silent.
-    pub(crate) fn for_watching(&self, selection: &Selection) -> Vec<(&'static str, String)> {
+    /// The keys and values for the context of the keepalive worker, whose connections must stay idle.
+    pub(crate) fn for_keepalive(&self, selection: &Selection) -> Vec<(&'static str, String)> {
         let mut keys = self.common(&Selection::new(Some("tcp".into()), selection.devices.clone()));
         keys.extend([("RESOLVE_REMOTE_EP_ID", "off".into()), ("KEEPALIVE_INTERVAL", "inf".into())]);
-        keys.push(("TCP_RCVBUF", crate::sockets::WATCH_BUFFER.to_string()));
         keys
     }
 
@@ -101,32 +100,38 @@ impl Settings {
             keys.extend(unless_set_by_user([("RCACHE_ENABLE", "n".into())]));
         }
         keys.extend(selection.transports.clone().map(|list| ("TLS", list)));
-        keys.extend(selection.devices.clone().map(|list| ("NET_DEVICES", list)));
+        keys.extend(
+            selection.devices.clone().or_else(|| user("NET_DEVICES")).map(|list| ("NET_DEVICES", list)),
+        );
         keys
     }
 
-    /// One line for each of the user's variables that voids a promise.
+    /// One line for each of the user's settings that breaks a guarantee.
     pub(crate) fn warnings(&self) -> Vec<String> {
-        let warn =
-            |name: &str, loss: &str| Some(format!("UCX_{name}={} is set: {loss}; unset it", user(name)?));
-        let voided = PROMISES.iter().filter(|(name, harmless, _)| {
+        let warn = |name: &str, loss: &str| {
+            let set = user_setting(name)?;
+            Some(format!("UCX_{name}={} is set{}: {loss}; unset it", set.value, set.origin()))
+        };
+        let broken_guarantees = GUARANTEES.iter().filter(|(name, harmless, _)| {
             user(name).is_some_and(|value| !harmless.contains(&value.to_lowercase().as_str()))
         });
         let timers = ["TCP_SYN_CNT", "TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"];
-        voided
+        broken_guarantees
             .filter_map(|(name, _, loss)| warn(name, loss))
             .chain(timers.iter().filter_map(|name| warn(name, "it overrides the time-out for silent hosts")))
             .collect()
     }
 }
 
+/// Replaces each default with the user's value, if there is one. UCX is given that value too, so that it is in
+/// effect even if this build of UCX does not read the file that it came from.
 fn unless_set_by_user<const N: usize>(keys: [(&'static str, String); N]) -> Vec<(&'static str, String)> {
-    keys.into_iter().filter(|(name, _)| user(name).is_none()).collect()
+    keys.into_iter().map(|(name, default)| (name, user(name).unwrap_or(default))).collect()
 }
 
-/// The value of the variable `UCX_<name>`.
+/// The user's value of `UCX_<name>`, from the environment or a `ucx.conf`.
 pub(crate) fn user(name: &str) -> Option<String> {
-    env::var(format!("UCX_{name}")).ok()
+    user_setting(name).map(|setting| setting.value)
 }
 
 /// A value that does not parse is left for UCX to refuse.

@@ -8,10 +8,11 @@ use std::{mem, slice};
 
 use allhands_ucx_sys::*;
 
-use crate::inbox::{self, Inbox};
+use crate::receive_handler::Handler;
+use crate::shared::Shared;
 use crate::{Error, log};
 
-/// How often a worker that is going away is progressed, at most, so that UCX can retire its endpoints.
+/// How often a worker that is going away is progressed, at most, so that UCX can finish closing its endpoints.
 const FINAL_PROGRESS: usize = 100;
 
 pub(crate) fn status_text(ucx: &Ucx, status: ucs_status_t) -> String {
@@ -148,12 +149,12 @@ pub(crate) struct Worker {
     pub(crate) ucx: &'static Ucx,
     pub(crate) raw: ucp_worker_h,
     pub(crate) context: Rc<Context>,
-    pub(crate) inbox: Rc<Inbox>,
+    pub(crate) shared: Rc<Shared>,
     descriptor: RawFd,
 }
 
 impl Worker {
-    pub(crate) fn new(context: Rc<Context>, inbox: Rc<Inbox>) -> Result<Rc<Self>, Error> {
+    pub(crate) fn new(context: Rc<Context>, shared: Rc<Shared>) -> Result<Rc<Self>, Error> {
         check_descriptors()?;
         let ucx = context.ucx;
         let params = ucp_worker_params_t {
@@ -165,14 +166,14 @@ impl Worker {
         // SAFETY: the context is alive, and the mask names the fields that are set.
         let status = without_signals(|| unsafe { ucx.ucp_worker_create(context.raw, &params, &mut raw) });
         check(ucx, "create a worker", status)?;
-        let mut worker = Self { ucx, raw, context, inbox, descriptor: -1 };
+        let mut worker = Self { ucx, raw, context, shared, descriptor: -1 };
         // SAFETY: the worker is alive.
         check(ucx, "give a descriptor", unsafe { ucx.ucp_worker_get_efd(raw, &mut worker.descriptor) })?;
         Ok(Rc::new(worker))
     }
 
-    /// Has arriving active messages with this id passed to `handler`, whose argument is the inbox.
-    pub(crate) fn receive(&self, id: u32, handler: inbox::Handler) -> Result<(), Error> {
+    /// Registers the callback of an active-message id. Its argument is the transport's [`Shared`].
+    pub(crate) fn set_handler(&self, id: u32, handler: Handler) -> Result<(), Error> {
         let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
             | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
             | UCP_AM_HANDLER_PARAM_FIELD_CB
@@ -182,9 +183,9 @@ impl Worker {
             id,
             flags: UCP_AM_FLAG_WHOLE_MSG,
             cb: Some(handler),
-            arg: Rc::as_ptr(&self.inbox).cast_mut().cast(),
+            arg: Rc::as_ptr(&self.shared).cast_mut().cast(),
         };
-        // SAFETY: the worker holds the inbox until it has been destroyed.
+        // SAFETY: the worker keeps the argument alive until it has been destroyed.
         check(self.ucx, "set a handler", unsafe {
             self.ucx.ucp_worker_set_am_recv_handler(self.raw, &params)
         })
@@ -204,6 +205,7 @@ impl Worker {
 
     #[inline]
     pub(crate) fn progress(&self) -> bool {
+        self.shared.closes.note_progress();
         // SAFETY: the worker is alive, and no callback of ours calls this.
         unsafe { self.ucx.ucp_worker_progress(self.raw) != 0 }
     }

@@ -144,7 +144,7 @@ impl Open {
 
 /// A user who takes shared memory away from UCX means to take it from us too.
 fn transports_allow_shm(settings: &Values) -> bool {
-    let Some(list) = settings.transports.clone().or_else(|| std::env::var("UCX_TLS").ok()) else {
+    let Some(list) = settings.transports.clone().or_else(|| Some(ucp::user_setting("TLS")?.value)) else {
         return true;
     };
     let names =

@@ -1,53 +1,44 @@
 //! Closing all endpoints as one batch.
 //!
-//! UCX's own graceful close cannot be hurried once it has begun. So a graceful close here is a flush of every
-//! endpoint, which ends when each peer has taken in all that was sent, followed by a forced close of them all.
+//! UCX's own graceful close cannot be turned into a forced one once it has begun. So a graceful close here is a flush of every
+//! endpoint, which ends when each peer has received all that was sent, followed by a forced close of them all.
 
 use std::rc::Rc;
 
 use super::{Inner, Transport};
 use crate::log;
-use crate::outlet::Outlet;
+use crate::send_queue::SendQueue;
 
 pub(super) enum Phase {
     Open,
-    /// The endpoints whose flush has not ended yet.
-    Flushing(Vec<Rc<Outlet>>),
-    /// The endpoints are shut. Transfers that this cancelled may still have to end.
-    Shut,
+    /// The send queues whose flush has not been seen to end yet.
+    Flushing(Vec<Rc<SendQueue>>),
+    /// The endpoints are closed. Transfers that this cancelled may still have to end.
+    Closed,
 }
 
 impl Transport {
-    /// Starts closing every endpoint, and declines all offers. A graceful close waits until each living peer has
-    /// taken in what was sent to it, and for transfers under way; calling again with `false` forces what is left.
+    /// Starts closing every endpoint, and declines every RTS. A graceful close waits until each living peer has
+    /// received what was sent to it, and for transfers under way; calling again with `false` forces what is left.
     pub fn begin_close(&mut self, graceful: bool) {
         let _capture = log::capture();
         let inner = &mut *self.inner;
-        let stats = &mut inner.stats;
-        match &inner.phase {
-            Phase::Open => {
+        match (&inner.phase, graceful) {
+            (Phase::Open, true) => {
                 let endpoints = inner.peers.iter_mut().flat_map(|peer| peer.endpoints.iter().flatten());
-                if graceful {
-                    let flushes: Vec<_> = endpoints.map(|endpoint| Rc::clone(endpoint)).collect();
-                    flushes.iter().for_each(|outlet| _ = outlet.flush());
-                    stats.closes_started = flushes.len();
-                    inner.phase = Phase::Flushing(flushes);
-                } else {
-                    stats.closes_started = endpoints.count();
-                    stats.closes_forced = stats.closes_started;
-                }
-                inner.bulk.stop_receiving();
+                let queues: Vec<_> = endpoints.map(|endpoint| Rc::clone(endpoint)).collect();
+                queues.iter().for_each(|queue| queue.begin_close());
+                inner.phase = Phase::Flushing(queues);
+                inner.rendezvous.stop_receiving();
             }
-            Phase::Flushing(flushes) if !graceful => {
-                stats.closes_forced = flushes.iter().filter(|outlet| !outlet.flush()).count();
+            (Phase::Open | Phase::Flushing(_), false) => {
+                inner.data.shared.closes.forcing.set(true);
+                inner.force_close_all();
             }
-            Phase::Flushing(_) | Phase::Shut => return,
+            (Phase::Flushing(_), true) | (Phase::Closed, _) => return,
         }
-        if !graceful {
-            inner.shut_all();
-        }
-        inner.pace.all = true;
-        inner.enlist_workers();
+        inner.schedule.all = true;
+        inner.register_workers();
     }
 
     /// Whether the close has finished. [`Transport::progress`] advances it.
@@ -56,12 +47,12 @@ impl Transport {
     pub fn is_closed(&mut self) -> bool {
         let _capture = log::capture();
         self.inner.advance_close();
-        matches!(self.inner.phase, Phase::Shut) && self.inner.bulk.is_idle()
+        matches!(self.inner.phase, Phase::Closed) && self.inner.rendezvous.is_idle()
     }
 }
 
 impl Inner {
-    /// Returns whether that shut the endpoints.
+    /// Returns whether that closed the endpoints.
     #[inline]
     pub(super) fn advance_close(&mut self) -> bool {
         !matches!(self.phase, Phase::Open) && self.await_close()
@@ -69,23 +60,21 @@ impl Inner {
 
     #[cold]
     fn await_close(&mut self) -> bool {
-        self.pace.all = true;
-        if self.stats.closes_started_before_first_wait == 0 {
-            self.stats.closes_started_before_first_wait = self.stats.closes_started;
-        }
+        self.schedule.all = true;
         let Phase::Flushing(flushes) = &mut self.phase else { return false };
-        flushes.retain(|outlet| !outlet.flush());
-        let flushed = flushes.is_empty() && self.bulk.is_idle();
+        // All flushes run at once, so it is enough to wait for one at a time.
+        while flushes.pop_if(|queue| queue.is_flushed()).is_some() {}
+        let flushed = flushes.is_empty() && self.rendezvous.is_idle();
         if flushed {
-            self.shut_all();
+            self.force_close_all();
         }
         flushed
     }
 
-    pub(super) fn shut_all(&mut self) {
-        self.bulk.stop_receiving();
-        self.bulk.abandon(None);
+    pub(super) fn force_close_all(&mut self) {
+        self.rendezvous.stop_receiving();
+        self.rendezvous.abandon(None);
         self.peers.iter_mut().for_each(|peer| peer.disconnect());
-        self.phase = Phase::Shut;
+        self.phase = Phase::Closed;
     }
 }

@@ -1,38 +1,43 @@
-//! The transport: creation, peers and sending. Progress and closing have their own files.
+//! The transport: creation, peers and sending. Progress, the periodic tick and closing have their own files.
 
 mod close;
 mod progress;
+mod tick;
 
+use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::{process, ptr};
 
 use self::close::Phase;
-use self::progress::{Failure, Pace};
+use self::progress::{Failure, Schedule};
 use crate::address::{Address, network_stack};
-use crate::bulk::Bulk;
 use crate::endpoint::Endpoint;
-use crate::inbox::{Envelope, Inbox, MESSAGE, on_message};
-use crate::inquest::{Fate, Inquest};
-use crate::peers::{Health, Peers};
+use crate::keepalive::Keepalive;
+use crate::liveness::{Fate, LivenessProbe};
+use crate::peers::{PeerState, Peers};
+use crate::receive_handler::{AmHeader, Handler, MESSAGE, on_message};
+use crate::rendezvous::Rendezvous;
 use crate::selection::Selection;
 use crate::settings::Settings;
-use crate::watch::Watch;
+use crate::shared::Shared;
+use crate::sockets::Registration;
 use crate::worker::Worker;
 use crate::{Config, Error, Header, Lane, Offer, Sent, Stats, Transfer, log, sockets};
 
-/// From this size a transfer is better offered than sent, where offers are used at all.
+/// The rendezvous threshold, on the lanes that use rendezvous at all.
 const RENDEZVOUS_FROM: usize = 32 << 10;
 
-/// An assertion of UCX 1.13 fails if a connection ends while its reply to a handshake is queued. Messages need
-/// no such handshake, but the first offer on an endpoint does, and over TCP the reply waits for the connection.
-const FRAGILE_OFFERS: &str = "ALLHANDS_ZERO_COPY=on has no effect over TCP on UCX 1.13, which would abort a rank \
+/// An assertion of UCX 1.13 fails if a connection ends while its reply to a wireup handshake is queued. Eager
+/// messages need no such handshake, but the first rendezvous on an endpoint does, and over TCP the reply waits for
+/// the connection.
+const NO_TCP_RENDEZVOUS: &str = "ALLHANDS_ZERO_COPY=on has no effect over TCP on UCX 1.13, which would abort a rank \
     whose peer leaves at the wrong moment; use a newer UCX";
 
-/// Messages and offers between contexts, over UCX.
+/// Eager messages and rendezvous transfers between contexts, over UCX.
 ///
-/// Dropping it forces shut whatever is open. In a forked child, dropping it does nothing.
+/// Dropping it force-closes its endpoints. In a forked child, dropping it does nothing.
 pub struct Transport {
     inner: ManuallyDrop<Inner>,
     process: u32,
@@ -46,21 +51,25 @@ unsafe impl Send for Transport {}
 struct Inner {
     peers: Peers,
     phase: Phase,
-    bulk: Bulk,
+    rendezvous: Rendezvous,
     /// By [`Lane`], since each may have devices of its own.
-    watches: [Watch; 2],
+    keepalives: [Keepalive; 2],
     service: Option<Rc<Worker>>,
     data: Rc<Worker>,
     /// An epoll set of all workers but the data worker, some of which are made late.
     others: OwnedFd,
-    pace: Pace,
-    failures: Vec<Failure>,
+    schedule: Schedule,
+    /// Oldest first.
+    failures: VecDeque<Failure>,
+    /// The ticks since the last one that saw a new connection.
+    quiet_ticks: u32,
+    _registration: Registration,
     ours: Address,
     encoded: Vec<u8>,
     /// By [`Lane`].
     selections: [Selection; 2],
     settings: Settings,
-    rendezvous: Option<bool>,
+    use_rendezvous: Option<bool>,
     stats: Stats,
     warnings: Vec<String>,
 }
@@ -75,12 +84,13 @@ impl Transport {
         let mut warnings = settings.warnings();
         let rendezvous = config.rendezvous.filter(|&forced| !forced || ucx.version.minor > 13);
         if rendezvous != config.rendezvous {
-            warnings.push(FRAGILE_OFFERS.into());
+            warnings.push(NO_TCP_RENDEZVOUS.into());
         }
-        let inbox = Rc::new(Inbox::default());
-        let mut open = |selection: &mut Selection| {
-            let worker = Worker::new(selection.open(ucx, &settings)?, inbox.clone())?;
-            worker.receive(MESSAGE, on_message)?;
+        let shared = Rc::new(Shared::default());
+        let earlier_listeners = sockets::listeners();
+        let mut open = |selection: &mut Selection, handler: Handler| {
+            let worker = Worker::new(selection.open(ucx, &settings)?, shared.clone())?;
+            worker.set_handler(MESSAGE, handler)?;
             for line in log::take().into_iter().map(|line| format!("UCX says: {line}")) {
                 if !warnings.contains(&line) {
                     warnings.push(line);
@@ -90,13 +100,17 @@ impl Transport {
         };
 
         let mut for_data = Selection::new(config.transports.clone(), config.devices.clone());
-        let wish = config.service.clone().unwrap_or_default();
+        let service_config = config.service.clone().unwrap_or_default();
         let mut for_service = Selection::new(
-            wish.transports.or(config.transports.clone()),
-            wish.devices.or(config.devices.clone()),
+            service_config.transports.or(config.transports.clone()),
+            service_config.devices.or(config.devices.clone()),
         );
-        let data = open(&mut for_data)?;
-        let service = config.service.as_ref().map(|_| open(&mut for_service)).transpose()?;
+        let data = open(&mut for_data, on_message::<{ Lane::Data as usize }>)?;
+        let service = config
+            .service
+            .as_ref()
+            .map(|_| open(&mut for_service, on_message::<{ Lane::Service as usize }>))
+            .transpose()?;
         let addresses =
             [data.address()?, service.as_ref().map_or(Ok(Vec::new()), |worker| worker.address())?];
         let ours = Address {
@@ -104,30 +118,34 @@ impl Transport {
             stack: network_stack().unwrap_or(0),
             version: ucx.version.minor.into(),
             segments: settings.segments.map(|size| size as u64),
-            doors: sockets::doors_of([&addresses[0], &addresses[1]]),
+            listen_addresses: sockets::listen_addresses_of(
+                [&addresses[0], &addresses[1]],
+                &earlier_listeners,
+            ),
             data: addresses[0].clone(),
             service: addresses[1].clone(),
         };
         let mut inner = Inner {
             peers: Peers::new(config.ranks),
             phase: Phase::Open,
-            bulk: Bulk::new(data.clone())?,
-            watches: [&for_data, &for_service].map(|it| Watch::new(settings.for_watching(it))),
+            rendezvous: Rendezvous::new(data.clone())?,
+            keepalives: [&for_data, &for_service].map(|it| Keepalive::new(settings.for_keepalive(it))),
             service,
             data,
             others: progress::epoll_set()?,
-            pace: Pace::new(wish.throttle),
-            failures: Vec::new(),
+            schedule: Schedule::new(service_config.throttle),
+            failures: VecDeque::new(),
+            quiet_ticks: 0,
+            _registration: Registration::new(ours.listen_addresses.iter()),
             encoded: ours.encode(),
             ours,
             selections: [for_data, for_service],
             settings,
-            rendezvous,
-            stats: Stats { by_rank: config.ranks.is_some(), ..Stats::default() },
+            use_rendezvous: rendezvous,
+            stats: Stats::default(),
             warnings,
         };
-        inner.enlist_workers();
-        sockets::enrol(config.id, inner.ours.doors.iter());
+        inner.register_workers();
         Ok(Self { inner: ManuallyDrop::new(inner), process: process::id() })
     }
 
@@ -141,6 +159,24 @@ impl Transport {
         let address = Address::decode(address).ok_or(Error::BadAddress)?;
         self.inner.ours.check(&address)?;
         self.inner.peers.add(key, address)
+    }
+
+    /// Frees all that is held for a peer that has failed or closed: its address, its endpoints, its liveness probe
+    /// and its registered listen addresses. An unknown key is ignored, and the key may be used again.
+    ///
+    /// The endpoints are force-closed, so messages that are still queued for the peer are dropped, and transfers
+    /// with it end with an error. No [`Sink::failed`](crate::Sink::failed) for it follows.
+    pub fn remove_peer(&mut self, key: u64) {
+        let _capture = log::capture();
+        let inner = &mut *self.inner;
+        let Some(id) = inner.peers.remove(key).map(|peer| peer.address.id) else { return };
+        inner.rendezvous.abandon(Some((key, id)));
+        inner.failures.retain(|failure| failure.key != key);
+        inner.data.shared.failed_keys.borrow_mut().retain(|&failed| failed != key);
+        inner.data.shared.connections.prune(inner.peers.len());
+        // UCX releases a closed endpoint in a later progress of its worker.
+        inner.schedule.all = true;
+        inner.register_workers();
     }
 
     /// Connects ahead of the first message. From now on the sink learns if the peer fails.
@@ -160,9 +196,9 @@ impl Transport {
     pub fn send(&mut self, key: u64, lane: Lane, header: &Header, payload: &[u8]) -> Sent {
         let _capture = log::capture();
         let inner = &mut *self.inner;
-        let (lane, envelope) = (inner.resolve(lane), Envelope::new(inner.ours.id, header));
+        let (lane, am_header) = (inner.resolve(lane), AmHeader::new(inner.ours.id, header));
         let sent =
-            inner.endpoint(key, lane).map_or(Sent::Failed, |endpoint| endpoint.send(&envelope, payload));
+            inner.endpoint(key, lane).map_or(Sent::Failed, |endpoint| endpoint.send(&am_header, payload));
         match (sent, lane) {
             (Sent::Done, Lane::Data) => inner.stats.messages += 1,
             (Sent::Done, Lane::Service) => inner.stats.service_messages += 1,
@@ -171,15 +207,15 @@ impl Transport {
         sent
     }
 
-    /// The size from which a transfer to this peer should be an offer, if any should. Left to itself it says
-    /// so for RDMA lanes only, and knows the lanes once the peer is connected.
+    /// The size from which a transfer to this peer should use rendezvous, if any should. By default only RDMA lanes
+    /// do, and the lanes are known once the peer is connected.
     pub fn rendezvous_from(&self, key: u64) -> Option<usize> {
         let rdma = || Some(!self.inner.peers.get(key)?.endpoint(Lane::Data)?.over_tcp);
-        self.inner.rendezvous.or_else(rdma)?.then_some(RENDEZVOUS_FROM)
+        self.inner.use_rendezvous.or_else(rdma)?.then_some(RENDEZVOUS_FROM)
     }
 
-    /// Offers `len` bytes to a peer, without copying them. Offers are ordered neither with messages nor with
-    /// each other. The transfer succeeds when the peer has fetched or declined it.
+    /// Starts a rendezvous send of `len` bytes, without copying them. It is ordered neither with messages nor with
+    /// other rendezvous sends. It succeeds when the peer has received or declined the data.
     ///
     /// # Safety
     ///
@@ -190,17 +226,17 @@ impl Transport {
         // It is the endpoint for messages that tells whether the peer is alive.
         let connected = inner.endpoint(key, Lane::Data).is_some();
         let Some(peer) = inner.peers.get(key).filter(|_| connected) else {
-            return inner.bulk.refuse("the peer cannot be reached".into());
+            return inner.rendezvous.refuse("the peer cannot be reached".into());
         };
-        let (envelope, data) = (Envelope::new(inner.ours.id, header), ptr::slice_from_raw_parts(data, len));
-        // SAFETY: the caller makes the same promise.
-        let transfer = unsafe { inner.bulk.offer(key, &peer.address.data, envelope, data) };
+        let (am_header, data) = (AmHeader::new(inner.ours.id, header), ptr::slice_from_raw_parts(data, len));
+        // SAFETY: the caller keeps the buffer valid until the transfer has ended or `self` is dropped.
+        let transfer = unsafe { inner.rendezvous.send(key, &peer.address.data, am_header, data) };
         inner.stats.rendezvous += 1;
-        inner.enlist_workers();
+        inner.register_workers();
         transfer
     }
 
-    /// Receives an offer.
+    /// Accepts an RTS, and starts receiving its data.
     ///
     /// # Safety
     ///
@@ -208,32 +244,32 @@ impl Transport {
     /// `Some` or `self` is dropped.
     pub unsafe fn fetch(&mut self, offer: Offer, into: *mut u8) -> Transfer {
         let _capture = log::capture();
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.inner.bulk.fetch(offer, into) }
+        // SAFETY: the caller keeps the buffer valid until the transfer has ended or `self` is dropped.
+        unsafe { self.inner.rendezvous.receive(offer, into) }
     }
 
-    /// Lets an offer go unread.
+    /// Declines an RTS. The sender's transfer completes without moving the data.
     pub fn decline(&mut self, offer: Offer) {
         let _capture = log::capture();
-        self.inner.bulk.decline(offer);
+        self.inner.rendezvous.decline(offer);
     }
 
-    /// How a transfer ended, if it has. UCX has then let go of the buffer, and the handle is spent.
+    /// How a transfer ended, if it has. UCX then no longer uses the buffer, and the handle is invalid.
     pub fn test(&mut self, transfer: Transfer) -> Option<Result<(), String>> {
-        self.inner.bulk.test(transfer)
+        self.inner.rendezvous.test(transfer)
     }
 
     /// Makes a transfer end soon, even if the peer is stopped or dead. Messages to that peer are not affected,
-    /// and neither are other transfers, unless more than eight offers to it are under way.
+    /// and neither are other transfers, unless more than eight sends to it are under way.
     pub fn cancel(&mut self, transfer: Transfer) {
         let _capture = log::capture();
-        self.inner.bulk.cancel(transfer);
-        self.inner.enlist_workers();
+        self.inner.rendezvous.cancel(transfer);
+        self.inner.register_workers();
     }
 
     /// Whether any accepted message is still waiting for UCX to take it.
     pub fn has_backlog(&self) -> bool {
-        self.inner.data.inbox.backlog.any()
+        self.inner.data.shared.backlog.any()
     }
 
     /// The transports and devices to a connected peer, such as `tcp/lo`.
@@ -241,41 +277,45 @@ impl Transport {
         Some(self.inner.peers.get(key)?.endpoints.iter().flatten().next()?.lanes.clone())
     }
 
-    /// Whether a peer that has failed is certainly gone. Ask again until there is an answer, which takes at
-    /// most a second and then stays.
+    /// Runs the liveness probe of a failed peer. Call it again until there is a result, which takes at most a
+    /// second and then does not change.
     pub fn fate(&mut self, key: u64) -> Option<Fate> {
         let inner = &mut *self.inner;
         let Some(peer) = inner.peers.get_mut(key) else { return Some(Fate::Unknown) };
-        peer.inquest.get_or_insert_with(|| Inquest::open(&inner.ours, &peer.address)).advance()
+        peer.liveness_probe.get_or_insert_with(|| LivenessProbe::start(&inner.ours, &peer.address)).advance()
     }
 
-    /// Tries to send an empty message to a peer that has failed and is heard again. It may not know that we have
-    /// given up on it, and would wait for us for ever.
+    /// Tries to send a rejection, which is a message without payload, to a peer that we have declared failed and
+    /// that still sends. It may not know of its failure, and would wait for us for ever.
     pub fn rebuff(&mut self, key: u64, header: &Header) {
         let _capture = log::capture();
         let inner = &mut *self.inner;
         let Some(peer) = inner.peers.get_mut(key).filter(|_| matches!(inner.phase, Phase::Open)) else {
             return;
         };
-        if peer.rebuff.as_ref().is_none_or(|endpoint| endpoint.failure().is_some()) {
-            peer.rebuff =
+        if peer.rejection.as_ref().is_none_or(|endpoint| endpoint.failure().is_some()) {
+            peer.rejection =
                 Endpoint::new(&inner.data, &peer.address.data, None).map(Endpoint::for_messages).ok();
+            peer.register(&inner.ours);
         }
-        peer.rebuff.iter().for_each(|endpoint| _ = endpoint.send(&Envelope::new(inner.ours.id, header), &[]));
-    }
-
-    /// Sets the options on new connections that UCX has no settings for. It looks at all of the process's
-    /// descriptors, so call it seldom: a moment after connections have been made.
-    pub fn adjust_sockets(&self) {
-        sockets::adjust(self.inner.ours.id, self.inner.settings.peer_timeout);
+        peer.rejection
+            .iter()
+            .for_each(|endpoint| _ = endpoint.send(&AmHeader::new(inner.ours.id, header), &[]));
     }
 
     /// What has been done so far.
     pub fn stats(&self) -> Stats {
-        self.inner.stats
+        let closes = &self.inner.data.shared.closes;
+        Stats {
+            by_rank: matches!(self.inner.peers, Peers::ByRank(_)),
+            closes_started: closes.started.get(),
+            closes_started_before_first_wait: closes.started_before_first_wait.get(),
+            closes_forced: closes.forced.get(),
+            ..self.inner.stats
+        }
     }
 
-    /// The user's `UCX_*` variables that void a promise, and what UCX itself warned of. The list grows if a
+    /// The user's UCX settings that break a guarantee, and what UCX itself warned of. The list grows if a
     /// safeguard cannot be set up later.
     pub fn warnings(&self) -> &[String] {
         &self.inner.warnings
@@ -287,8 +327,7 @@ impl Drop for Transport {
         // A forked child shares its parent's sockets, and must not close connections on them.
         if self.process == process::id() {
             let _capture = log::capture();
-            self.inner.shut_all();
-            sockets::forget(self.inner.ours.id);
+            self.inner.force_close_all();
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.inner) };
         }
@@ -308,7 +347,7 @@ impl Inner {
             && self
                 .peers
                 .get(key)
-                .is_some_and(|peer| peer.health == Health::Sound && peer.endpoint(lane).is_some());
+                .is_some_and(|peer| peer.state == PeerState::Up && peer.endpoint(lane).is_some());
         if !usable && let Err(cause) = self.open(key, lane) {
             self.fail(key, cause);
             return None;
@@ -319,7 +358,7 @@ impl Inner {
     #[cold]
     fn open(&mut self, key: u64, lane: Lane) -> Result<(), String> {
         let peer = self.peers.get_mut(key).ok_or("its address is not known")?;
-        if peer.health != Health::Sound || !matches!(self.phase, Phase::Open) {
+        if peer.state != PeerState::Up || !matches!(self.phase, Phase::Open) {
             return Err("the connection to it is closed".into());
         }
         let (worker, address, made) = match (lane, &self.service) {
@@ -331,10 +370,9 @@ impl Inner {
         let endpoint = Endpoint::new(worker, address, Some(key))
             .map_err(|cause| self.selections[lane as usize].unreachable("any device", &cause))?;
         *made += 1;
-        sockets::enrol(self.ours.id, self.ours.doors_to(&peer.address));
-        if endpoint.over_tcp && peer.watch.is_none() && !self.ours.shares_stack_with(&peer.address) {
-            match self.watches[lane as usize].connect(worker, key, address) {
-                Ok(watch) => peer.watch = Some(watch),
+        if endpoint.over_tcp && peer.keepalive.is_none() && !self.ours.shares_stack_with(&peer.address) {
+            match self.keepalives[lane as usize].connect(worker, key, address) {
+                Ok(keepalive) => peer.keepalive = Some(keepalive),
                 Err(error) => {
                     let warning =
                         format!("a host that is cut off may go unnoticed for many minutes: {error}");
@@ -345,7 +383,8 @@ impl Inner {
             }
         }
         peer.endpoints[lane as usize] = Some(endpoint.for_messages());
-        self.enlist_workers();
+        peer.register(&self.ours);
+        self.register_workers();
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Progress, sleeping, and the way a failure reaches the sink.
+//! Progress, sleeping, and the reporting of failed peers.
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::rc::Rc;
@@ -6,7 +6,7 @@ use std::rc::Rc;
 use rustix::event::epoll;
 
 use super::{Inner, Transport};
-use crate::peers::Health;
+use crate::peers::PeerState;
 use crate::worker::Worker;
 use crate::{Error, Lane, Sink, log};
 
@@ -15,32 +15,33 @@ use crate::{Error, Lane, Sink, log};
 const IDLE_THROTTLE: u64 = 1024;
 /// A failure is reported once the workers are idle, or after this many calls if other peers keep them busy.
 /// Each call reads from every socket that has data.
-const DRAIN_CALLS: u32 = 1024;
+const DRAIN_CALLS: u64 = 1024;
 
 /// Which workers the next progress includes.
-pub(super) struct Pace {
+pub(super) struct Schedule {
     throttle: u32,
     countdown: u32,
     /// The next progress includes them all.
     pub(super) all: bool,
     /// The workers beside the data worker may have work that no descriptor will signal.
-    unsettled: bool,
+    others_busy: bool,
     /// Whether each of [`Inner::other_workers`] is in the epoll set.
-    enlisted: [bool; 4],
+    registered: [bool; 4],
 }
 
-impl Pace {
+impl Schedule {
     pub(super) fn new(throttle: u32) -> Self {
         let throttle = throttle.max(1);
-        Self { throttle, countdown: throttle, all: false, unsettled: false, enlisted: [false; 4] }
+        Self { throttle, countdown: throttle, all: false, others_busy: false, registered: [false; 4] }
     }
 }
 
-/// A failure that the sink has yet to hear of.
+/// A failure that has not been reported to the sink yet.
 pub(super) struct Failure {
-    key: u64,
+    pub(super) key: u64,
     cause: String,
-    patience: u32,
+    /// The number of the progress call by which it is reported, even if the workers are not idle.
+    due: u64,
 }
 
 pub(super) fn epoll_set() -> Result<OwnedFd, Error> {
@@ -68,108 +69,119 @@ impl Transport {
     pub fn arm(&mut self) -> bool {
         let _capture = log::capture();
         let inner = &mut *self.inner;
-        inner.pace.all = true;
-        !inner.pace.unsettled
+        inner.schedule.all = true;
+        !inner.schedule.others_busy
             && inner.failures.is_empty()
-            && !inner.data.inbox.has_news()
+            && inner.data.shared.failed_keys.borrow().is_empty()
+            && !inner.data.shared.handler.has_deferred()
             && inner.data.arm()
             && inner.other_workers().into_iter().flatten().all(|worker| worker.arm())
     }
 }
 
 impl Inner {
-    fn other_workers(&self) -> [Option<&Rc<Worker>>; 4] {
-        let [data_watch, service_watch] = self.watches.each_ref().map(|watch| watch.worker.as_ref());
-        [self.service.as_ref(), self.bulk.sender.as_ref(), data_watch, service_watch]
+    pub(super) fn other_workers(&self) -> [Option<&Rc<Worker>>; 4] {
+        let [data_keepalive, service_keepalive] =
+            self.keepalives.each_ref().map(|keepalive| keepalive.worker.as_ref());
+        [self.service.as_ref(), self.rendezvous.sender.as_ref(), data_keepalive, service_keepalive]
     }
 
-    /// Follows any call that may have made a worker, or given one something to do.
-    pub(super) fn enlist_workers(&mut self) {
-        let mut enlisted = self.pace.enlisted;
-        for (worker, enlisted) in self.other_workers().into_iter().zip(&mut enlisted) {
-            if let (Some(worker), false) = (worker, *enlisted) {
+    /// Adds new workers to the epoll set, and keeps the caller awake until they have been progressed. It follows
+    /// any call that may have created a worker, or given one work.
+    pub(super) fn register_workers(&mut self) {
+        let mut registered = self.schedule.registered;
+        for (worker, registered) in self.other_workers().into_iter().zip(&mut registered) {
+            if let (Some(worker), false) = (worker, *registered) {
                 let (data, events) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
-                *enlisted = epoll::add(&self.others, worker.descriptor(), data, events).is_ok();
+                *registered = epoll::add(&self.others, worker.descriptor(), data, events).is_ok();
             }
         }
-        self.pace.enlisted = enlisted;
-        self.pace.unsettled = enlisted.contains(&true);
+        self.schedule.registered = registered;
+        self.schedule.others_busy = registered.contains(&true);
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {
         self.stats.progress_calls += 1;
-        self.pace.countdown -= 1;
-        let all = std::mem::take(&mut self.pace.all);
+        self.schedule.countdown -= 1;
+        let all = std::mem::take(&mut self.schedule.all);
         let idle_too = all || self.stats.progress_calls.is_multiple_of(IDLE_THROTTLE);
-        let due = [all || self.pace.countdown == 0, idle_too || self.bulk.is_offering(), idle_too, idle_too];
+        let due = [
+            all || self.schedule.countdown == 0,
+            idle_too || self.rendezvous.is_sending(),
+            idle_too,
+            idle_too,
+        ];
         if due[0] {
-            self.pace.countdown = self.pace.throttle;
+            self.schedule.countdown = self.schedule.throttle;
             self.stats.service_progress_calls += u64::from(self.service.is_some());
         }
 
         let mut others_moved = false;
-        let moved = self.data.inbox.deliver(sink, || {
+        let moved = self.data.shared.handler.deliver(sink, || {
             let moved = self.data.progress();
             for (worker, due) in self.other_workers().into_iter().zip(due) {
                 others_moved |= due && worker.is_some_and(|worker| worker.progress());
             }
             moved || others_moved
         });
-        let moved = moved | self.data.inbox.backlog.advance();
-        self.pace.unsettled = others_moved || (self.pace.unsettled && !all);
+        let moved = moved | self.data.shared.backlog.advance();
+        self.schedule.others_busy = others_moved || (self.schedule.others_busy && !all);
 
-        let troubled = !self.failures.is_empty() || !self.data.inbox.broken.borrow().is_empty();
-        if troubled {
-            self.see_to_failures(sink, all && !moved);
+        let any_failed = !self.failures.is_empty() || !self.data.shared.failed_keys.borrow().is_empty();
+        if any_failed {
+            self.report_failures(sink, all && !moved);
         }
-        moved | troubled | self.advance_close()
+        moved | any_failed | self.advance_close()
     }
 
     /// Marks a peer as failed, unless it already is.
     #[cold]
     pub(super) fn fail(&mut self, key: u64, cause: String) {
         match self.peers.get_mut(key) {
-            Some(peer) if peer.health == Health::Sound => peer.health = Health::Draining,
+            Some(peer) if peer.state == PeerState::Up => peer.state = PeerState::Draining,
             None if self.failures.iter().all(|failure| failure.key != key) => {}
             _ => return,
         }
-        self.failures.push(Failure { key, cause, patience: DRAIN_CALLS });
-        self.pace.all = true;
+        self.failures.push_back(Failure { key, cause, due: self.stats.progress_calls + DRAIN_CALLS });
+        self.schedule.all = true;
     }
 
     /// A failed peer's other connections may still hold messages, so it is reported only after a later progress
     /// has found every worker `idle`.
     #[cold]
-    fn see_to_failures(&mut self, sink: &mut dyn Sink, idle: bool) {
-        self.pace.all = true;
-        for failure in &mut self.failures {
-            failure.patience = if idle { 0 } else { failure.patience.saturating_sub(1) };
-        }
-        for key in self.data.inbox.broken.take() {
+    fn report_failures(&mut self, sink: &mut dyn Sink, idle: bool) {
+        self.schedule.all = true;
+        // The failures that are found below have not had their idle progress yet.
+        let mut drained = if idle { self.failures.len() } else { 0 };
+        for key in self.data.shared.failed_keys.take() {
             self.fail(key, self.diagnose(key));
         }
-        while let Some(index) = self.failures.iter().position(|failure| failure.patience == 0) {
-            let Failure { key, cause, .. } = self.failures.remove(index);
+        while self.failures.front().is_some_and(|first| drained > 0 || first.due <= self.stats.progress_calls)
+            && let Some(Failure { key, cause, .. }) = self.failures.pop_front()
+        {
+            drained = drained.saturating_sub(1);
             if let Some(peer) = self.peers.get_mut(key) {
-                peer.health = Health::Gone;
+                peer.state = PeerState::Failed;
                 peer.disconnect();
-                self.bulk.abandon(Some((key, peer.address.id)));
-                self.enlist_workers();
+                self.rendezvous.abandon(Some((key, peer.address.id)));
+                self.register_workers();
             }
             sink.failed(key, &cause);
         }
     }
 
+    /// The error text for a peer whose endpoint has failed.
     fn diagnose(&self, key: u64) -> String {
         let Some(peer) = self.peers.get(key) else { return String::new() };
-        let watched = || peer.watch.as_ref()?.failure();
+        let keepalive_failure = || peer.keepalive.as_ref()?.failure();
         let endpoints =
             || [Lane::Data, Lane::Service].into_iter().filter_map(|lane| Some((lane, peer.endpoint(lane)?)));
         let failed = endpoints().find(|(_, endpoint)| endpoint.failure().is_some());
         let Some((lane, endpoint)) = failed.or_else(|| endpoints().next()) else {
             return "the connection to it was lost".into();
         };
-        let (lanes, status) = (&endpoint.lanes, endpoint.failure().or_else(watched).unwrap_or_default());
+        let (lanes, status) =
+            (&endpoint.lanes, endpoint.failure().or_else(keepalive_failure).unwrap_or_default());
         if !endpoint.has_reached_peer() {
             self.selections[lane as usize].unreachable(lanes, &status)
         } else if self.ours.shares_stack_with(&peer.address) {

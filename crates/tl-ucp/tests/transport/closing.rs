@@ -52,7 +52,7 @@ fn ranks_close_in_any_order_and_manner() {
     role(1, |link| {
         for manner in 0..9 {
             let mut rank = Rank::joined(&with_service(1), 0, link);
-            rank.greet(0);
+            rank.exchange_message(0);
             rank.transport.connect(0, Lane::Service);
             leave(rank, manner / 3);
         }
@@ -60,7 +60,7 @@ fn ranks_close_in_any_order_and_manner() {
     let mut other = spawn(1);
     for manner in 0..9 {
         let mut rank = Rank::joined(&with_service(0), 1, &mut other.link);
-        rank.greet(1);
+        rank.exchange_message(1);
         let _ = rank.send(1, Lane::Data, 1, 100_000);
         leave(rank, manner % 3);
     }
@@ -71,14 +71,14 @@ fn ranks_close_in_any_order_and_manner() {
 fn a_close_that_waits_for_a_stopped_peer_can_be_forced() {
     role(1, |link| {
         let mut rank = Rank::joined(&config(1), 0, link);
-        rank.greet(0);
+        rank.exchange_message(0);
         link.signal();
         rank.failure_of(0);
     });
     for drop_only in [false, true] {
         let mut other = spawn(1);
         let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-        rank.greet(1);
+        rank.exchange_message(1);
         rank.until_signal(&mut other.link);
         other.stop();
         let count = rank.fill(1);
@@ -102,7 +102,7 @@ fn a_close_ends_when_the_peer_it_waits_for_dies() {
     role(1, |link| {
         let mut rank = Rank::joined(&config(1), 0, link);
         if link.get() == [1] {
-            rank.greet(0);
+            rank.exchange_message(0);
         }
         link.signal();
         link.get();
@@ -112,7 +112,7 @@ fn a_close_ends_when_the_peer_it_waits_for_dies() {
         let mut rank = Rank::joined(&config(0), 1, &mut other.link);
         other.link.put(&[connected.into()]);
         if connected {
-            rank.greet(1);
+            rank.exchange_message(1);
         }
         rank.until_signal(&mut other.link);
         rank.fill(1);

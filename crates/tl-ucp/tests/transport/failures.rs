@@ -47,7 +47,7 @@ fn what_a_dead_peer_sent_is_delivered_before_its_failure() {
     role(1, |link| {
         let mut rank = Rank::joined(&with_service(1), 0, link);
         assert_eq!(rank.send(0, Lane::Service, 0, 8), Sent::Done);
-        rank.greet(0);
+        rank.exchange_message(0);
         rank.until_signal(link);
         for number in 0..12 {
             assert_eq!(rank.send(0, [Lane::Data, Lane::Service][number % 2], number, 1000), Sent::Done);
@@ -58,7 +58,7 @@ fn what_a_dead_peer_sent_is_delivered_before_its_failure() {
     });
     let mut other = spawn(1);
     let mut rank = Rank::joined(&with_service(0), 1, &mut other.link);
-    rank.greet(1);
+    rank.exchange_message(1);
     rank.until(|rank| rank.seen.messages.pop().is_some());
     other.link.signal();
     other.link.get();
@@ -77,13 +77,13 @@ fn a_survivor_of_a_two_way_flood_goes_on_with_other_peers() {
     });
     role(2, |link| {
         let mut rank = Rank::joined(&config(2), 0, link);
-        rank.greet(0);
+        rank.exchange_message(0);
         rank.close(true);
     });
     for messages in [1, 2, 7, 30, 100, 101] {
         let (mut victim, mut bystander) = (spawn(1), spawn(2));
         let mut rank = Rank::joined(&config(0), 1, &mut victim.link);
-        rank.meet(2, &mut bystander.link);
+        rank.exchange_addresses(2, &mut bystander.link);
         let most = rank.transport.max_payload();
         (0..messages).for_each(|number| assert_eq!(rank.send(1, Lane::Data, number, most), Sent::Done));
         victim.kill();

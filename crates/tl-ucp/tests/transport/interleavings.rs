@@ -15,13 +15,13 @@ fn pair() -> [Rank; 2] {
     [zero, one]
 }
 
-/// Each rank gets `stride` calls of progress in a turn.
-fn take_turns(ranks: &mut [Rank; 2], turns: usize, stride: usize) {
+/// Each rank gets `calls_per_turn` calls of progress in a turn.
+fn take_turns(ranks: &mut [Rank; 2], turns: usize, calls_per_turn: usize) {
     for turn in 0..turns {
         // UCX accepts connections on a thread of its own.
         thread::sleep(Duration::from_micros(300));
         let rank = &mut ranks[turn % 2];
-        (0..stride).for_each(|_| _ = rank.transport.progress(&mut rank.seen));
+        (0..calls_per_turn).for_each(|_| _ = rank.transport.progress(&mut rank.seen));
     }
 }
 
@@ -42,13 +42,13 @@ fn stages() -> impl Iterator<Item = (usize, usize)> {
 #[test]
 fn a_rank_leaves_at_any_stage_of_connecting() {
     alone(&[("UCX_MEM_EVENTS", "n")], || {
-        for ((turns, stride), leaver) in stages().flat_map(|stage| [(stage, 0), (stage, 1)]) {
+        for ((turns, calls_per_turn), leaver) in stages().flat_map(|stage| [(stage, 0), (stage, 1)]) {
             let mut ranks = pair();
             for (rank, peer) in ranks.iter_mut().zip([1, 0]) {
                 assert_eq!(rank.send(peer, Lane::Data, 0, 8), Sent::Done);
                 rank.transport.begin_close(true);
             }
-            take_turns(&mut ranks, turns, stride);
+            take_turns(&mut ranks, turns, calls_per_turn);
             ranks.rotate_left(leaver);
             let [gone, mut survivor] = ranks;
             drop(gone);
@@ -56,7 +56,7 @@ fn a_rank_leaves_at_any_stage_of_connecting() {
 
             let mut ranks = pair();
             ranks.iter_mut().zip([1, 0]).for_each(|(rank, peer)| _ = rank.send(peer, Lane::Data, 0, 8));
-            take_turns(&mut ranks, turns, stride);
+            take_turns(&mut ranks, turns, calls_per_turn);
             ranks.rotate_left(leaver);
             let [gone, mut survivor] = ranks;
             drop(gone);
@@ -67,18 +67,20 @@ fn a_rank_leaves_at_any_stage_of_connecting() {
 }
 
 #[test]
-fn an_offer_is_cancelled_or_left_at_any_stage() {
-    if !can_break_off_offers() {
+fn a_rendezvous_is_cancelled_or_abandoned_at_any_stage() {
+    if !can_abort_rendezvous() {
         return;
     }
     alone(&[("UCX_MEM_EVENTS", "n")], || {
         let (data, mut buffer) = (pattern(0, 1 << 20), vec![0; 1 << 20]);
-        for ((turns, stride), ending) in stages().flat_map(|stage| [0, 1, 2].map(|ending| (stage, ending))) {
+        for ((turns, calls_per_turn), ending) in
+            stages().flat_map(|stage| [0, 1, 2].map(|ending| (stage, ending)))
+        {
             let mut ranks = pair();
             // SAFETY: the data outlives the ranks.
             let offer = unsafe { ranks[0].transport.offer(1, &header(0), data.as_ptr(), data.len()) };
-            take_turns(&mut ranks, turns, stride);
-            let arrived = ranks[1].seen.offers.pop_front();
+            take_turns(&mut ranks, turns, calls_per_turn);
+            let arrived = ranks[1].seen.rts.pop_front();
             // SAFETY: the buffer outlives the ranks.
             let fetch =
                 arrived.map(|(_, offer)| unsafe { ranks[1].transport.fetch(offer, buffer.as_mut_ptr()) });

@@ -1,11 +1,14 @@
 //! The transport between real processes, on the UCX that the environment selects.
 
 mod closing;
+mod config_files;
 mod failures;
 mod interleavings;
 mod messages;
 mod networks;
-mod offers;
 mod process;
+mod removal;
+mod rendezvous;
 mod setup;
+mod sockets;
 mod support;

@@ -1,12 +1,16 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
 use allhands_tl_ucp::{Config, Header, Lane, Offer, Sent, Sink};
 
 use crate::support::*;
+
+/// What Rust code has allocated and not freed, in the whole process.
+pub static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -15,13 +19,15 @@ struct Counting;
 // SAFETY: it passes every call on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the caller meets the same requirements of `GlobalAlloc`.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is the same.
+        LIVE_BYTES.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: the caller meets the same requirements of `GlobalAlloc`.
         unsafe { System.dealloc(memory, layout) }
     }
 }
@@ -120,8 +126,8 @@ fn a_rank_can_send_to_itself_and_move_between_threads() {
     let mut rank = Rank::new(&config(0));
     let address = rank.transport.address().to_vec();
     rank.transport.add_peer(0, &address).unwrap();
-    rank.greet(0);
-    let mut rank = thread::spawn(move || (rank.greet(0), rank).1).join().unwrap();
+    rank.exchange_message(0);
+    let mut rank = thread::spawn(move || (rank.exchange_message(0), rank).1).join().unwrap();
     assert_eq!(rank.send(0, Lane::Service, 5, 5), Sent::Done);
     rank.close(true);
     assert_eq!(rank.seen.messages, [(id(0), 5, 5)]);
@@ -143,7 +149,7 @@ impl Sink for Count {
     }
 
     fn offer(&mut self, _: u64, _: &Header, _: Offer) {
-        unreachable!("nothing was offered");
+        unreachable!("no rendezvous was started");
     }
 
     fn failed(&mut self, _: u64, cause: &str) {
@@ -155,7 +161,7 @@ impl Sink for Count {
 fn a_panic_in_the_sink_resumes_outside_ucx_and_loses_nothing() {
     role(1, |link| {
         let mut rank = Rank::joined(&config(1), 0, link);
-        rank.greet(0);
+        rank.exchange_message(0);
         rank.until_signal(link);
         (0..10).for_each(|number| assert_eq!(rank.send(0, Lane::Data, number, 8), Sent::Done));
         link.signal();
@@ -163,7 +169,7 @@ fn a_panic_in_the_sink_resumes_outside_ucx_and_loses_nothing() {
     });
     let mut other = spawn(1);
     let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-    rank.greet(1);
+    rank.exchange_message(1);
     other.link.signal();
     other.link.get();
     let (mut sink, mut panics) = (Count { seen: 0, panic_at: 3 }, Vec::new());
@@ -179,12 +185,12 @@ fn a_panic_in_the_sink_resumes_outside_ucx_and_loses_nothing() {
 fn full_messages_go_uncopied_and_repeated_sends_allocate_nothing() {
     role(1, |link| {
         let mut rank = Rank::joined(&config(1), 0, link);
-        rank.greet(0);
+        rank.exchange_message(0);
         rank.until_signal(link);
     });
     let mut other = spawn(1);
     let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-    rank.greet(1);
+    rank.exchange_message(1);
     let payload = pattern(0, rank.transport.max_payload());
     assert!(payload.len() >= 8192);
     let before = ALLOCATIONS.get();
@@ -204,7 +210,7 @@ fn full_messages_go_uncopied_and_repeated_sends_allocate_nothing() {
 fn a_stopped_peer_holds_the_sender_back_and_is_not_taken_for_dead() {
     role(1, |link| {
         let mut rank = Rank::joined(&config(1), 0, link);
-        rank.greet(0);
+        rank.exchange_message(0);
         link.signal();
         let count = usize::from_le_bytes(link.get().try_into().unwrap());
         rank.until_signal(link);
@@ -212,7 +218,7 @@ fn a_stopped_peer_holds_the_sender_back_and_is_not_taken_for_dead() {
     });
     let mut other = spawn(1);
     let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-    rank.greet(1);
+    rank.exchange_message(1);
     rank.until_signal(&mut other.link);
     other.stop();
     let mut count = rank.fill(1);

@@ -89,7 +89,7 @@ fn loopback_alone_is_enough() {
         let mut rank = Rank::new(&Config { id: id(0), ..Config::default() });
         let address = rank.transport.address().to_vec();
         rank.transport.add_peer(0, &address).unwrap();
-        rank.greet(0);
+        rank.exchange_message(0);
     });
 }
 
@@ -97,7 +97,7 @@ fn loopback_alone_is_enough() {
 fn a_partition_fails_both_sides_in_time_but_a_stopped_peer_does_not() {
     as_other_host(|link| {
         let mut rank = Rank::joined(&any_device(1), 0, link);
-        rank.greet(0);
+        rank.exchange_message(0);
         rank.idle_for(Duration::from_millis(100));
         link.signal();
         link.get();
@@ -107,9 +107,13 @@ fn a_partition_fails_both_sides_in_time_but_a_stopped_peer_does_not() {
     isolated(|| {
         let mut other = other_host();
         let mut rank = Rank::joined(&any_device(0), 1, &mut other.link);
-        rank.greet(1);
+        rank.exchange_message(1);
         assert_eq!(rank.transport.lanes(1).as_deref(), Some("tcp/wire0"));
         rank.until_signal(&mut other.link);
+        // Only the keepalive connection may get a time limit, or the stopped peer would be taken for dead.
+        rank.transport.tick();
+        let limits = tcp_sockets().into_iter().map(|it| rustix::net::sockopt::tcp_user_timeout(it).unwrap());
+        assert_eq!(limits.filter(|&limit| limit != 0).collect::<Vec<_>>(), [3000]);
         other.stop();
         rank.fill(1);
         rank.idle_for(TIMEOUT + Duration::from_secs(1));
@@ -168,7 +172,7 @@ fn an_unroutable_bridge_is_avoided_and_is_named_if_chosen() {
             until ip link show docker0 | grep -q 'state UP'; do sleep 0.02; done");
         let peer = 1 - rank;
         let mut free = Rank::joined(&any_device(rank), peer, link);
-        free.greet(peer);
+        free.exchange_message(peer);
         assert_eq!(free.transport.lanes(peer), Some(format!("tcp/wire{rank}")));
         free.close(true);
         drop(free);
@@ -178,7 +182,7 @@ fn an_unroutable_bridge_is_avoided_and_is_named_if_chosen() {
         let cause = match Transport::new(&bridged) {
             Ok(transport) => {
                 let mut bridged = Rank { transport, seen: Seen::default() };
-                bridged.meet(peer, link);
+                bridged.exchange_addresses(peer, link);
                 bridged.transport.connect(peer, Lane::Data);
                 bridged.failure_of(peer)
             }

@@ -15,7 +15,7 @@ fn looped() -> Rank {
     let mut rank = Rank::new(&with_service(0));
     let address = rank.transport.address().to_vec();
     rank.transport.add_peer(0, &address).unwrap();
-    rank.greet(0);
+    rank.exchange_message(0);
     rank
 }
 
@@ -143,7 +143,7 @@ fn descriptors_stay_flat_over_many_transports() {
 fn a_forked_child_that_drops_the_transport_harms_nothing() {
     role(1, |link| {
         let mut rank = Rank::joined(&config(1), 0, link);
-        rank.greet(0);
+        rank.exchange_message(0);
         // SAFETY: the child only drops the transport and exits.
         unsafe {
             let (child, mut status) = (libc::fork(), -1);
@@ -153,13 +153,13 @@ fn a_forked_child_that_drops_the_transport_harms_nothing() {
             }
             assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
         }
-        rank.greet(0);
+        rank.exchange_message(0);
         rank.close(true);
     });
     let mut other = spawn(1);
     let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-    rank.greet(1);
-    rank.greet(1);
+    rank.exchange_message(1);
+    rank.exchange_message(1);
     rank.close(true);
     drop(rank);
     other.join();

@@ -44,7 +44,7 @@ fn a_malformed_variable_is_named() {
 }
 
 #[test]
-fn a_variable_that_voids_a_promise_draws_a_warning() {
+fn a_variable_that_breaks_a_guarantee_draws_a_warning() {
     alone(&[("UCX_ZCOPY_THRESH", "16k"), ("UCX_TCP_CONN_NB", "y")], || {
         let transport = Transport::new(&config(0)).unwrap();
         assert!(matches!(transport.warnings(), [only] if only.contains("UCX_ZCOPY_THRESH=16k")));

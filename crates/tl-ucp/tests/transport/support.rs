@@ -17,7 +17,7 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, set_parent_process
 
 const ROLE: &str = "TL_UCP_TEST_RANK";
 /// How long anything that should be prompt may take on a loaded machine.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 pub fn config(rank: u64) -> Config {
     let (transports, devices) = (Some("tcp".into()), Some("lo".into()));
@@ -53,7 +53,7 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
 pub struct Seen {
     /// Source, number and length.
     pub messages: Vec<(u64, usize, usize)>,
-    pub offers: VecDeque<(usize, Offer)>,
+    pub rts: VecDeque<(usize, Offer)>,
     /// Key, cause, and how many messages had come before.
     pub failures: Vec<(u64, String, usize)>,
 }
@@ -65,7 +65,7 @@ impl Sink for Seen {
     }
 
     fn offer(&mut self, _: u64, header: &Header, offer: Offer) {
-        self.offers.push_back((number(header), offer));
+        self.rts.push_back((number(header), offer));
     }
 
     fn failed(&mut self, key: u64, cause: &str) {
@@ -87,11 +87,11 @@ impl Rank {
     /// Makes a rank and swaps addresses with the rank `key` at the other end of `link`.
     pub fn joined(config: &Config, key: u64, link: &mut Link) -> Self {
         let mut rank = Self::new(config);
-        rank.meet(key, link);
+        rank.exchange_addresses(key, link);
         rank
     }
 
-    pub fn meet(&mut self, key: u64, link: &mut Link) {
+    pub fn exchange_addresses(&mut self, key: u64, link: &mut Link) {
         link.put(self.transport.address());
         self.transport.add_peer(key, &link.get()).unwrap();
     }
@@ -99,7 +99,7 @@ impl Rank {
     /// Progresses until `done`. It sleeps as the engine does, so a lost wake-up fails the test.
     #[track_caller]
     pub fn until(&mut self, done: impl FnMut(&mut Self) -> bool) {
-        let finished = self.run(PATIENCE, None, done);
+        let finished = self.run(TIME_LIMIT, None, done);
         assert!(finished, "gave up after {} messages and {:?}", self.seen.messages.len(), self.seen.failures);
     }
 
@@ -110,7 +110,7 @@ impl Rank {
     /// Progresses until the other end of `link` has signalled.
     #[track_caller]
     pub fn until_signal(&mut self, link: &mut Link) {
-        assert!(self.run(PATIENCE, Some(link.0.as_fd()), |_| link.is_readable()), "no signal came");
+        assert!(self.run(TIME_LIMIT, Some(link.0.as_fd()), |_| link.is_readable()), "no signal came");
         link.get();
     }
 
@@ -154,7 +154,7 @@ impl Rank {
 
     /// Swaps one message with a peer that does the same.
     #[track_caller]
-    pub fn greet(&mut self, key: u64) {
+    pub fn exchange_message(&mut self, key: u64) {
         assert_eq!(self.send(key, Lane::Data, 0, 8), Sent::Done);
         self.until(|rank| !rank.seen.messages.is_empty() && !rank.transport.has_backlog());
         assert_eq!(self.seen.messages.remove(0), (id(key), 0, 8));
@@ -267,7 +267,7 @@ pub fn spawn_with(rank: u64, wrapper: &[&str], variables: &[(&str, &str)]) -> Ot
     let (watchdog, ended) = mpsc::channel();
     let test = thread::current().name().unwrap().to_owned();
     thread::spawn(move || {
-        if ended.recv_timeout(4 * PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+        if ended.recv_timeout(4 * TIME_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout) {
             let _ = writeln!(std::io::stderr(), "{test} hangs");
             process::abort();
         }
@@ -336,10 +336,19 @@ pub fn is_ucx_1_13() -> bool {
     allhands_ucx_sys::load().unwrap().version.minor == 13
 }
 
-/// UCX 1.13 aborts if an offer over TCP is broken off while it connects, which is why the engine makes none there.
-pub fn can_break_off_offers() -> bool {
+/// UCX 1.13 aborts if a rendezvous over TCP is cancelled while it connects, which is why the engine starts none there.
+pub fn can_abort_rendezvous() -> bool {
     if is_ucx_1_13() {
-        cannot_run("breaking off offers over TCP, which needs a newer UCX than 1.13");
+        cannot_run("cancelling a rendezvous over TCP, which needs a newer UCX than 1.13");
     }
     !is_ucx_1_13()
+}
+
+/// The TCP sockets of a process that runs one test. They are valid until its transport is next used.
+pub fn tcp_sockets() -> Vec<BorrowedFd<'static>> {
+    let names = std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().file_name());
+    // SAFETY: a descriptor that has been closed since it was listed fails the query below.
+    let open = names.map(|name| unsafe { BorrowedFd::borrow_raw(name.to_str().unwrap().parse().unwrap()) });
+    open.filter(|&it| rustix::net::sockopt::socket_protocol(it) == Ok(Some(rustix::net::ipproto::TCP)))
+        .collect()
 }

@@ -1,11 +1,11 @@
-//! Offers: large transfers by UCX's rendezvous protocol, which either side can abandon.
+//! Large transfers by UCX's rendezvous protocol, which either side can cancel.
 //!
-//! UCX cannot cancel a rendezvous, except by forcing its endpoint shut. So each offer has an endpoint to itself,
-//! from a small pool for its peer. Over TCP the sender may be done, and have reused the endpoint, while the data
-//! is still on its way. A receiver there leaves the endpoint alone and withdraws its buffer instead.
+//! UCX cannot cancel a rendezvous, except by force-closing its endpoint. So each send has an endpoint to itself,
+//! from a small pool for its peer. Over TCP the sender may have completed, and reused the endpoint, while the data
+//! is still on its way. A receiver there leaves the endpoint open and detaches its buffer instead.
 
+mod generic;
 mod receive;
-mod stream;
 
 use std::ptr;
 use std::rc::Rc;
@@ -13,22 +13,22 @@ use std::rc::Rc;
 use allhands_ucx_sys::*;
 use hashbrown::HashMap;
 
-pub(crate) use self::receive::Arrivals;
-use self::receive::{Fetch, Waiting, on_offer};
-use self::stream::Stream;
+use self::generic::GenericBuffer;
+pub(crate) use self::receive::PendingRts;
+use self::receive::{Receive, Rts, on_rts};
 use crate::Error;
 use crate::endpoint::Endpoint;
-use crate::inbox::{Envelope, on_message};
+use crate::receive_handler::{AmHeader, on_message};
 use crate::worker::{Request, Worker};
 
-/// The active-message ids of offers over RDMA, of offers over TCP, and of an empty message that is ignored.
-const DIRECT: u32 = 1;
-const STREAMED: u32 = 2;
-const PROBE: u32 = 3;
-/// Offers to one peer beyond this many share endpoints, and so fail together when one is cancelled.
+/// The active-message ids of an RTS over RDMA, of an RTS over TCP, and of an empty message that is ignored.
+const RTS_CONTIGUOUS: u32 = 1;
+const RTS_GENERIC: u32 = 2;
+const EMPTY: u32 = 3;
+/// Sends to one peer beyond this many share endpoints, and so fail together when one is cancelled.
 const ENDPOINTS_PER_PEER: usize = 8;
 
-/// A large message that its sender holds ready.
+/// A received RTS: a large message whose data is still at its sender.
 #[derive(Debug)]
 pub struct Offer {
     id: u64,
@@ -47,63 +47,64 @@ impl Offer {
     }
 }
 
-/// An offer or a fetch that is under way.
+/// The handle of a rendezvous send or receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Transfer(u64);
 
 enum State {
-    Offering { request: Request, key: u64, endpoint: Option<Rc<Endpoint>>, _envelope: Box<Envelope> },
-    Fetching(Fetch),
+    Sending { request: Request, key: u64, endpoint: Option<Rc<Endpoint>>, _am_header: Box<AmHeader> },
+    Receiving(Receive),
     Ended(Result<(), String>),
 }
 
 impl State {
     fn outcome(&self) -> Option<Result<(), String>> {
         match self {
-            Self::Offering { request, .. } | Self::Fetching(Fetch { request, .. }) => request.outcome(),
+            Self::Sending { request, .. } | Self::Receiving(Receive { request, .. }) => request.outcome(),
             Self::Ended(outcome) => Some(outcome.clone()),
         }
     }
 }
 
-pub(crate) struct Bulk {
-    /// The data worker, where offers arrive.
+/// The rendezvous transfers of a transport, in both directions.
+pub(crate) struct Rendezvous {
+    /// The data worker, where each RTS arrives.
     receiver: Rc<Worker>,
     pub(crate) sender: Option<Rc<Worker>>,
     /// The endpoints to each peer. One that no transfer shares is idle.
     pools: HashMap<u64, Vec<Rc<Endpoint>>>,
     transfers: HashMap<Transfer, State>,
-    /// Cancelled fetches that UCX still runs, into nothing.
-    withdrawn: Vec<Fetch>,
+    /// Cancelled receives that UCX still runs. Their data is discarded.
+    detached: Vec<Receive>,
     last_transfer: u64,
-    offering: usize,
-    stream_type: ucp_datatype_t,
+    sends: usize,
+    generic_type: ucp_datatype_t,
 }
 
-impl Bulk {
+impl Rendezvous {
     pub(crate) fn new(receiver: Rc<Worker>) -> Result<Self, Error> {
-        receiver.receive(DIRECT, on_offer::<false>)?;
-        receiver.receive(STREAMED, on_offer::<true>)?;
+        receiver.set_handler(RTS_CONTIGUOUS, on_rts::<false>)?;
+        receiver.set_handler(RTS_GENERIC, on_rts::<true>)?;
         Ok(Self {
-            stream_type: stream::datatype(receiver.ucx)?,
+            generic_type: generic::datatype(receiver.ucx)?,
             receiver,
             sender: None,
             pools: HashMap::new(),
             transfers: HashMap::new(),
-            withdrawn: Vec::new(),
+            detached: Vec::new(),
             last_transfer: 0,
-            offering: 0,
+            sends: 0,
         })
     }
 
-    fn arrivals(&self) -> &Arrivals {
-        &self.receiver.inbox.arrivals
+    fn pending_rts(&self) -> &PendingRts {
+        &self.receiver.shared.pending_rts
     }
 
     /// Whether the sending worker has anything to do.
     #[inline]
-    pub(crate) fn is_offering(&self) -> bool {
-        self.offering > 0
+    pub(crate) fn is_sending(&self) -> bool {
+        self.sends > 0
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -122,9 +123,9 @@ impl Bulk {
     }
 
     fn make_sender(&self) -> Result<Rc<Worker>, Error> {
-        let sender = Worker::new(self.receiver.context.clone(), self.receiver.inbox.clone())?;
-        // It ignores a message without an envelope.
-        sender.receive(PROBE, on_message)?;
+        let sender = Worker::new(self.receiver.context.clone(), self.receiver.shared.clone())?;
+        // It ignores a message without a header.
+        sender.set_handler(EMPTY, on_message::<0>)?;
         Ok(sender)
     }
 
@@ -148,74 +149,76 @@ impl Bulk {
     /// # Safety
     ///
     /// As for [`Transport::offer`](crate::Transport::offer).
-    pub(crate) unsafe fn offer(
+    pub(crate) unsafe fn send(
         &mut self,
         key: u64,
         address: &[u8],
-        envelope: Envelope,
+        am_header: AmHeader,
         data: *const [u8],
     ) -> Transfer {
         let endpoint = match self.endpoint(key, address) {
             Ok(endpoint) => endpoint,
             Err(cause) => return self.refuse(cause),
         };
-        let (envelope, len) = (Box::new(envelope), data.len());
-        let (worker, header) = (&endpoint.worker, ptr::from_ref(&*envelope).cast());
+        let (am_header, len) = (Box::new(am_header), data.len());
+        let (worker, header) = (&endpoint.worker, ptr::from_ref(&*am_header).cast());
         // SAFETY: the caller keeps the data, and a send only reads it.
-        let stream = endpoint.over_tcp.then(|| unsafe { Stream::new(data.cast_mut().cast(), len) });
-        let (id, buffer) =
-            stream.as_ref().map_or((DIRECT, data.cast()), |it| (STREAMED, it.as_buffer().cast_const()));
-        let mut param = parameters(endpoint.over_tcp.then_some(self.stream_type));
+        let generic = endpoint.over_tcp.then(|| unsafe { GenericBuffer::new(data.cast_mut().cast(), len) });
+        let (id, buffer) = generic
+            .as_ref()
+            .map_or((RTS_CONTIGUOUS, data.cast()), |it| (RTS_GENERIC, it.as_buffer().cast_const()));
+        let mut param = parameters(endpoint.over_tcp.then_some(self.generic_type));
         param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
         param.flags = UCP_AM_SEND_FLAG_RNDV | UCP_AM_SEND_FLAG_REPLY;
-        // SAFETY: the endpoint is open, the envelope is kept with the request, and the caller keeps the data.
+        // SAFETY: the endpoint is open, the header is kept with the request, and the caller keeps the data.
         let request = unsafe {
             Request::new(
                 worker,
-                worker.ucx.ucp_am_send_nbx(endpoint.raw, id, header, Envelope::SIZE, buffer, len, &param),
+                worker.ucx.ucp_am_send_nbx(endpoint.raw, id, header, AmHeader::SIZE, buffer, len, &param),
             )
         };
-        self.offering += 1;
-        self.track(State::Offering { request, key, endpoint: Some(endpoint), _envelope: envelope })
+        self.sends += 1;
+        self.track(State::Sending { request, key, endpoint: Some(endpoint), _am_header: am_header })
     }
 
     /// # Safety
     ///
     /// As for [`Transport::fetch`](crate::Transport::fetch).
-    pub(crate) unsafe fn fetch(&mut self, offer: Offer, into: *mut u8) -> Transfer {
-        if offer.is_empty() {
-            self.decline(offer);
+    pub(crate) unsafe fn receive(&mut self, rts: Offer, into: *mut u8) -> Transfer {
+        if rts.is_empty() {
+            self.decline(rts);
             return self.track(State::Ended(Ok(())));
         }
-        match self.claim(offer) {
-            Some(waiting) => {
-                // SAFETY: offers arrive on this worker, and the caller vouches for the buffer.
-                let fetch = unsafe { waiting.fetch(&self.receiver, into, self.stream_type) };
-                self.track(State::Fetching(fetch))
+        match self.take_rts(rts) {
+            Some(pending) => {
+                // SAFETY: the RTS arrived on this worker, and the caller keeps the buffer writable until the end.
+                let receive = unsafe { pending.receive(&self.receiver, into, self.generic_type) };
+                self.track(State::Receiving(receive))
             }
-            None => self.refuse("the offer has lapsed: its sender failed, or this context is closing".into()),
+            None => self
+                .refuse("the rendezvous was abandoned: its sender failed, or this context is closing".into()),
         }
     }
 
-    /// The length is compared so that another transport's offer cannot overrun a buffer.
-    fn claim(&self, offer: Offer) -> Option<Waiting> {
-        let mut waiting = self.arrivals().waiting.borrow_mut();
-        waiting.get(&offer.id).filter(|it| it.len == offer.len)?;
-        waiting.remove(&offer.id)
+    /// The length is compared so that another transport's RTS cannot overrun a buffer.
+    fn take_rts(&self, rts: Offer) -> Option<Rts> {
+        let mut by_id = self.pending_rts().by_id.borrow_mut();
+        by_id.get(&rts.id).filter(|it| it.len == rts.len)?;
+        by_id.remove(&rts.id)
     }
 
-    pub(crate) fn decline(&mut self, offer: Offer) {
-        if let Some(waiting) = self.claim(offer) {
-            // SAFETY: offers arrive on this worker.
-            unsafe { waiting.decline(&self.receiver) };
+    pub(crate) fn decline(&mut self, rts: Offer) {
+        if let Some(pending) = self.take_rts(rts) {
+            // SAFETY: every RTS arrives on this worker.
+            unsafe { pending.decline(&self.receiver) };
         }
     }
 
     fn decline_from(&self, chosen: impl Fn(u64) -> bool) {
         let declined: Vec<_> =
-            self.arrivals().waiting.borrow_mut().extract_if(|_, it| chosen(it.source)).collect();
-        // SAFETY: offers arrive on this worker.
-        declined.into_iter().for_each(|(_, waiting)| unsafe { waiting.decline(&self.receiver) });
+            self.pending_rts().by_id.borrow_mut().extract_if(|_, it| chosen(it.source)).collect();
+        // SAFETY: every RTS arrives on this worker.
+        declined.into_iter().for_each(|(_, pending)| unsafe { pending.decline(&self.receiver) });
     }
 
     pub(crate) fn test(&mut self, transfer: Transfer) -> Option<Result<(), String>> {
@@ -223,36 +226,36 @@ impl Bulk {
             return Some(Err("the transfer has already ended".into()));
         };
         let outcome = state.outcome()?;
-        if let Some(State::Offering { .. }) = self.transfers.remove(&transfer) {
-            self.offering -= 1;
+        if let Some(State::Sending { .. }) = self.transfers.remove(&transfer) {
+            self.sends -= 1;
         }
         Some(outcome)
     }
 
     pub(crate) fn cancel(&mut self, transfer: Transfer) {
         match self.transfers.get(&transfer).filter(|state| state.outcome().is_none()) {
-            Some(State::Offering { key, endpoint: Some(endpoint), .. }) => {
+            Some(State::Sending { key, endpoint: Some(endpoint), .. }) => {
                 let raw = endpoint.raw;
                 self.pools.entry(*key).or_default().retain(|endpoint| endpoint.raw != raw);
                 self.release_endpoints(|_, endpoint| endpoint.raw == raw);
             }
-            Some(State::Fetching(Fetch { stream: Some(stream), .. })) => {
-                stream.withdraw();
-                self.withdrawn.retain(|fetch| fetch.request.outcome().is_none());
+            Some(State::Receiving(Receive { generic: Some(generic), .. })) => {
+                generic.detach();
+                self.detached.retain(|receive| receive.request.outcome().is_none());
                 let cancelled = State::Ended(Err("the transfer was cancelled".into()));
-                if let Some(State::Fetching(fetch)) = self.transfers.insert(transfer, cancelled) {
-                    self.withdrawn.push(fetch);
+                if let Some(State::Receiving(receive)) = self.transfers.insert(transfer, cancelled) {
+                    self.detached.push(receive);
                 }
             }
-            Some(State::Fetching(fetch)) => fetch.abort(),
+            Some(State::Receiving(receive)) => receive.abort(),
             _ => {}
         }
     }
 
-    /// Takes the chosen endpoints from the offers on them. One that has also left its pool is forced shut.
+    /// Takes the chosen endpoints from the sends that use them. One that has also left its pool is force-closed.
     fn release_endpoints(&mut self, chosen: impl Fn(u64, &Endpoint) -> bool) {
         for state in self.transfers.values_mut() {
-            if let State::Offering { key, endpoint, .. } = state {
+            if let State::Sending { key, endpoint, .. } = state {
                 endpoint.take_if(|endpoint| chosen(*key, endpoint));
             }
         }
@@ -262,22 +265,25 @@ impl Bulk {
     pub(crate) fn abandon(&mut self, peer: Option<(u64, u64)>) {
         let to = |key| peer.is_none_or(|peer| peer.0 == key);
         let from = |id| peer.is_none_or(|peer| peer.1 == id);
-        self.pools.retain(|&key, _| !to(key));
+        match peer {
+            Some((key, _)) => drop(self.pools.remove(&key)),
+            None => self.pools.clear(),
+        }
         self.release_endpoints(|key, _| to(key));
         self.decline_from(from);
-        self.withdrawn.retain(|fetch| !from(fetch.source));
+        self.detached.retain(|receive| !from(receive.source));
         for state in self.transfers.values() {
-            if let State::Fetching(fetch) = state
-                && from(fetch.source)
+            if let State::Receiving(receive) = state
+                && from(receive.source)
             {
-                fetch.abort();
+                receive.abort();
             }
         }
     }
 
-    /// Declines the offers that wait, and all that are still to come.
+    /// Declines each RTS that waits, and all that are still to come.
     pub(crate) fn stop_receiving(&mut self) {
-        self.arrivals().refusing.set(true);
+        self.pending_rts().refusing.set(true);
         self.decline_from(|_| true);
     }
 }

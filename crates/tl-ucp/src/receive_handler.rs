@@ -1,4 +1,4 @@
-//! What UCX's callbacks share with the transport, and the way from a callback to the caller's [`Sink`].
+//! The receive handler: passes active messages from UCX's callbacks to the caller's [`Sink`].
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -10,13 +10,13 @@ use std::{mem, slice};
 
 use allhands_ucx_sys::{UCP_AM_RECV_ATTR_FLAG_RNDV, UCS_OK, ucp_am_recv_param_t, ucs_status_t};
 
-use crate::bulk::Arrivals;
-use crate::outlet::Backlog;
+use crate::shared::Shared;
 use crate::{HEADER, Header, Offer, Sink};
 
 /// The active-message id of messages.
 pub(crate) const MESSAGE: u32 = 0;
 
+/// The signature of `ucp_am_recv_callback_t`.
 pub(crate) type Handler = unsafe extern "C" fn(
     *mut c_void,
     *const c_void,
@@ -26,15 +26,15 @@ pub(crate) type Handler = unsafe extern "C" fn(
     *const ucp_am_recv_param_t,
 ) -> ucs_status_t;
 
-/// What travels as UCX's header: the sender's id, then the caller's header.
+/// The header of each active message: the sender's id, then the caller's header.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct Envelope {
+pub(crate) struct AmHeader {
     source: [u8; 8],
     pub(crate) header: Header,
 }
 
-impl Envelope {
+impl AmHeader {
     pub(crate) const SIZE: usize = 8 + HEADER;
 
     #[inline]
@@ -47,7 +47,7 @@ impl Envelope {
     /// `length` bytes can be read at `bytes`.
     #[inline]
     pub(crate) unsafe fn read(bytes: *const c_void, length: usize) -> Option<Self> {
-        // SAFETY: an envelope is that many bytes, of any value and alignment.
+        // SAFETY: the header is that many bytes, of any value and alignment.
         (length == Self::SIZE).then(|| unsafe { bytes.cast::<Self>().read() })
     }
 
@@ -57,82 +57,80 @@ impl Envelope {
 }
 
 /// Something that arrived while no sink could take it. UCX may run callbacks inside any call.
-enum Held {
-    Message(Envelope, Vec<u8>),
-    Offer(Envelope, Offer),
+enum Deferred {
+    Message(AmHeader, Vec<u8>),
+    Rts(AmHeader, Offer),
 }
 
 #[derive(Default)]
-pub(crate) struct Inbox {
-    /// Set during [`Inbox::deliver`].
+pub(crate) struct ReceiveHandler {
+    /// Set during [`ReceiveHandler::deliver`].
     sink: Cell<Option<NonNull<dyn Sink>>>,
-    /// Whether `held` or `panic` may have something in it.
-    unusual: Cell<bool>,
-    held: RefCell<VecDeque<Held>>,
+    /// Whether `deferred` or `panic` may have something in it.
+    pending: Cell<bool>,
+    deferred: RefCell<VecDeque<Deferred>>,
     panic: Cell<Option<Box<dyn Any + Send>>>,
-    /// The keys of the peers whose endpoints have failed, until the transport has seen to them.
-    pub(crate) broken: RefCell<Vec<u64>>,
-    pub(crate) backlog: Backlog,
-    pub(crate) arrivals: Arrivals,
 }
 
-impl Inbox {
+impl ReceiveHandler {
     /// Runs `progress`, passing what arrives to `sink`. A panic of the sink resumes once UCX has returned, and
     /// what arrived after it is kept for the next call.
     #[inline]
     pub(crate) fn deliver(&self, sink: &mut dyn Sink, progress: impl FnOnce() -> bool) -> bool {
-        struct Withdraw<'a>(&'a Inbox);
-        impl Drop for Withdraw<'_> {
+        struct ClearSink<'a>(&'a ReceiveHandler);
+        impl Drop for ClearSink<'_> {
             fn drop(&mut self) {
                 self.0.sink.set(None);
             }
         }
 
-        let had_held = self.unusual.get() && self.deliver_held(sink);
-        // SAFETY: only the lifetime changes, and `Withdraw` removes the pointer before the borrow ends.
+        let had_deferred = self.pending.get() && self.deliver_deferred(sink);
+        // SAFETY: only the lifetime changes, and `ClearSink` removes the pointer before the borrow ends.
         self.sink
             .set(Some(unsafe { mem::transmute::<NonNull<dyn Sink + '_>, NonNull<dyn Sink>>(sink.into()) }));
-        let _withdraw = Withdraw(self);
+        let _clear = ClearSink(self);
         let moved = progress();
-        if self.unusual.get()
+        if self.pending.get()
             && let Some(panic) = self.panic.take()
         {
             panic::resume_unwind(panic);
         }
-        moved || had_held
+        moved || had_deferred
     }
 
     #[cold]
-    fn deliver_held(&self, sink: &mut dyn Sink) -> bool {
-        let next = || self.held.borrow_mut().pop_front();
-        while let Some(held) = next() {
-            match held {
-                Held::Message(envelope, payload) => {
-                    sink.message(envelope.source(), &envelope.header, &payload)
+    fn deliver_deferred(&self, sink: &mut dyn Sink) -> bool {
+        let next = || self.deferred.borrow_mut().pop_front();
+        while let Some(deferred) = next() {
+            match deferred {
+                Deferred::Message(am_header, payload) => {
+                    sink.message(am_header.source(), &am_header.header, &payload)
                 }
-                Held::Offer(envelope, offer) => sink.offer(envelope.source(), &envelope.header, offer),
+                Deferred::Rts(am_header, offer) => sink.offer(am_header.source(), &am_header.header, offer),
             }
         }
-        self.unusual.replace(false)
+        self.pending.replace(false)
     }
 
-    /// Whether there is something for the next progress that no descriptor will signal.
-    pub(crate) fn has_news(&self) -> bool {
-        self.unusual.get() || !self.broken.borrow().is_empty()
+    /// Whether the next progress has something to deliver, which no descriptor will signal.
+    pub(crate) fn has_deferred(&self) -> bool {
+        self.pending.get()
     }
 
-    pub(crate) fn offer(&self, envelope: Envelope, offer: Offer) {
+    pub(crate) fn rts(&self, am_header: AmHeader, offer: Offer) {
         match self.sink.take() {
-            Some(sink) => self.call(sink, |sink| sink.offer(envelope.source(), &envelope.header, offer)),
-            None => self.hold(Held::Offer(envelope, offer)),
+            Some(sink) => self.call(sink, |sink| sink.offer(am_header.source(), &am_header.header, offer)),
+            None => self.defer(Deferred::Rts(am_header, offer)),
         }
     }
 
     #[inline]
-    fn message(&self, envelope: Envelope, payload: &[u8]) {
+    fn message(&self, am_header: AmHeader, payload: &[u8]) {
         match self.sink.take() {
-            Some(sink) => self.call(sink, |sink| sink.message(envelope.source(), &envelope.header, payload)),
-            None => self.hold(Held::Message(envelope, payload.into())),
+            Some(sink) => {
+                self.call(sink, |sink| sink.message(am_header.source(), &am_header.header, payload))
+            }
+            None => self.defer(Deferred::Message(am_header, payload.into())),
         }
     }
 
@@ -144,35 +142,37 @@ impl Inbox {
             Ok(()) => self.sink.set(Some(sink)),
             Err(panic) => {
                 self.panic.set(Some(panic));
-                self.unusual.set(true);
+                self.pending.set(true);
             }
         }
     }
 
     #[cold]
-    fn hold(&self, held: Held) {
-        self.held.borrow_mut().push_back(held);
-        self.unusual.set(true);
+    fn defer(&self, deferred: Deferred) {
+        self.deferred.borrow_mut().push_back(deferred);
+        self.pending.set(true);
     }
 }
 
-/// The [`Handler`] of [`MESSAGE`].
-pub(crate) unsafe extern "C" fn on_message(
-    inbox: *mut c_void,
+/// The [`Handler`] of [`MESSAGE`] on the worker of one [`Lane`](crate::Lane).
+pub(crate) unsafe extern "C" fn on_message<const LANE: usize>(
+    shared: *mut c_void,
     header: *const c_void,
     header_length: usize,
     data: *mut c_void,
     length: usize,
     param: *const ucp_am_recv_param_t,
 ) -> ucs_status_t {
-    // SAFETY: the argument is the worker's inbox. UCX lends the header and the parameters for this call, and
+    // SAFETY: the argument is the worker's `Shared`. UCX lends the header and the parameters for this call, and
     // `length` bytes at `data` unless it is a rendezvous.
     unsafe {
         if (*param).recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_RNDV) == 0
-            && let Some(envelope) = Envelope::read(header, header_length)
+            && let Some(am_header) = AmHeader::read(header, header_length)
         {
             let payload = if length == 0 { &[] } else { slice::from_raw_parts(data.cast::<u8>(), length) };
-            (*inbox.cast::<Inbox>()).message(envelope, payload);
+            let shared = &*shared.cast::<Shared>();
+            shared.connections.note_incoming(am_header.source(), LANE);
+            shared.handler.message(am_header, payload);
         }
     }
     UCS_OK

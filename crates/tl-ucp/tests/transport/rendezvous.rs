@@ -10,29 +10,29 @@ use crate::support::*;
 const HUGE: usize = 64 << 20;
 const UNTOUCHED: u8 = 0xff;
 
-fn offer(rank: &mut Rank, key: u64, number: usize, data: &[u8]) -> Transfer {
+fn start_send(rank: &mut Rank, key: u64, number: usize, data: &[u8]) -> Transfer {
     // SAFETY: the tests keep `data` unchanged until the transfer has ended or the rank is gone.
     unsafe { rank.transport.offer(key, &header(number), data.as_ptr(), data.len()) }
 }
 
-/// Fetches the next offer into the buffer for its number.
-fn fetch(rank: &mut Rank, buffers: &mut [Vec<u8>]) -> Transfer {
-    rank.until(|rank| !rank.seen.offers.is_empty());
-    let (number, offer) = rank.seen.offers.pop_front().unwrap();
+/// Receives the next rendezvous into the buffer for its number.
+fn start_receive(rank: &mut Rank, buffers: &mut [Vec<u8>]) -> Transfer {
+    rank.until(|rank| !rank.seen.rts.is_empty());
+    let (number, offer) = rank.seen.rts.pop_front().unwrap();
     assert_eq!(offer.len(), buffers[number].len());
     // SAFETY: the tests keep the buffer until the transfer has ended or the rank is gone.
     unsafe { rank.transport.fetch(offer, buffers[number].as_mut_ptr()) }
 }
 
-/// Starts fetching a huge offer and returns when its first bytes are in.
-fn fetch_partly(rank: &mut Rank, buffers: &mut [Vec<u8>]) -> Transfer {
-    let transfer = fetch(rank, buffers);
+/// Starts a huge rendezvous receive, and returns when its first bytes are in.
+fn receive_partly(rank: &mut Rank, buffers: &mut [Vec<u8>]) -> Transfer {
+    let transfer = start_receive(rank, buffers);
     rank.until(|_| buffers[0][0] != UNTOUCHED);
     transfer
 }
 
 #[test]
-fn many_offers_cross_at_once() {
+fn many_transfers_cross_at_once() {
     fn swap(rank: u64, link: &mut Link) {
         let sizes = [0, 1, 4097, 32 << 10, 300_000, 5 << 20].repeat(2);
         let sent: Vec<_> = sizes.iter().enumerate().map(|(number, &len)| pattern(number, len)).collect();
@@ -42,8 +42,8 @@ fn many_offers_cross_at_once() {
         assert_eq!(rank.transport.rendezvous_from(peer).is_none(), is_ucx_1_13());
         assert_eq!(rank.transport.warnings().iter().any(|line| line.contains("ZERO_COPY")), is_ucx_1_13());
         let mut transfers: Vec<_> =
-            (0..sent.len()).map(|number| offer(&mut rank, peer, number, &sent[number])).collect();
-        transfers.extend(sizes.iter().map(|_| fetch(&mut rank, &mut received)));
+            (0..sent.len()).map(|number| start_send(&mut rank, peer, number, &sent[number])).collect();
+        transfers.extend(sizes.iter().map(|_| start_receive(&mut rank, &mut received)));
         transfers.into_iter().for_each(|transfer| rank.finish(transfer).unwrap());
         assert!(received == sent);
         assert_eq!((rank.transport.stats().rendezvous, rank.transport.stats().endpoints), (12, 1));
@@ -56,21 +56,21 @@ fn many_offers_cross_at_once() {
 }
 
 #[test]
-fn an_offer_ends_when_it_is_declined_or_its_receiver_closes() {
+fn a_send_ends_when_it_is_declined_or_its_receiver_closes() {
     role(1, |link| {
         let mut rank = Rank::joined(&config(1), 0, link);
-        rank.until(|rank| !rank.seen.offers.is_empty());
-        rank.transport.decline(rank.seen.offers.pop_front().unwrap().1);
-        rank.until(|rank| !rank.seen.offers.is_empty());
+        rank.until(|rank| !rank.seen.rts.is_empty());
+        rank.transport.decline(rank.seen.rts.pop_front().unwrap().1);
+        rank.until(|rank| !rank.seen.rts.is_empty());
         rank.close(true);
-        let late = fetch(&mut rank, &mut [vec![0; 100_000]]);
-        assert!(rank.finish(late).unwrap_err().contains("lapsed"));
+        let late = start_receive(&mut rank, &mut [vec![0; 100_000]]);
+        assert!(rank.finish(late).unwrap_err().contains("abandoned"));
         rank.until_signal(link);
     });
     let (mut other, data) = (spawn(1), pattern(0, 100_000));
     let mut rank = Rank::joined(&config(0), 1, &mut other.link);
     for _ in 0..2 {
-        let transfer = offer(&mut rank, 1, 0, &data);
+        let transfer = start_send(&mut rank, 1, 0, &data);
         rank.finish(transfer).unwrap();
     }
     other.link.signal();
@@ -79,7 +79,7 @@ fn an_offer_ends_when_it_is_declined_or_its_receiver_closes() {
 
 #[test]
 fn a_sender_cancels_at_any_stage_while_the_receiver_is_stopped() {
-    if !can_break_off_offers() {
+    if !can_abort_rendezvous() {
         return;
     }
     const UNSEEN: u8 = 0;
@@ -90,17 +90,17 @@ fn a_sender_cancels_at_any_stage_while_the_receiver_is_stopped() {
         let mut rank = Rank::joined(&config(1), 0, link);
         let stage = link.get()[0];
         if stage == SEEN {
-            rank.until(|rank| !rank.seen.offers.is_empty());
+            rank.until(|rank| !rank.seen.rts.is_empty());
         }
-        let flowing = (stage == FLOWING).then(|| fetch_partly(&mut rank, &mut buffers));
+        let flowing = (stage == FLOWING).then(|| receive_partly(&mut rank, &mut buffers));
         link.signal();
         link.get();
         if stage != UNSEEN {
-            let transfer = flowing.unwrap_or_else(|| fetch(&mut rank, &mut buffers));
+            let transfer = flowing.unwrap_or_else(|| start_receive(&mut rank, &mut buffers));
             rank.finish(transfer).unwrap_err();
         }
-        rank.greet(0);
-        let transfer = fetch(&mut rank, &mut buffers);
+        rank.exchange_message(0);
+        let transfer = start_receive(&mut rank, &mut buffers);
         rank.finish(transfer).unwrap();
         assert!(buffers[1] == pattern(1, 100_000));
         rank.until_signal(link);
@@ -111,7 +111,7 @@ fn a_sender_cancels_at_any_stage_while_the_receiver_is_stopped() {
         let mut other = spawn(1);
         let mut rank = Rank::joined(&config(0), 1, &mut other.link);
         other.link.put(&[stage]);
-        let transfer = offer(&mut rank, 1, 0, &huge);
+        let transfer = start_send(&mut rank, 1, 0, &huge);
         rank.until_signal(&mut other.link);
         other.stop();
         rank.idle_for(Duration::from_millis(50));
@@ -120,8 +120,8 @@ fn a_sender_cancels_at_any_stage_while_the_receiver_is_stopped() {
         rank.finish(transfer).unwrap_err();
         other.resume();
         other.link.signal();
-        rank.greet(1);
-        let transfer = offer(&mut rank, 1, 1, &small);
+        rank.exchange_message(1);
+        let transfer = start_send(&mut rank, 1, 1, &small);
         rank.finish(transfer).unwrap();
         assert_eq!(rank.seen.failures, []);
         other.link.signal();
@@ -130,25 +130,25 @@ fn a_sender_cancels_at_any_stage_while_the_receiver_is_stopped() {
 }
 
 #[test]
-fn cancelling_one_offer_spares_the_others() {
-    if !can_break_off_offers() {
+fn cancelling_one_send_spares_the_others() {
+    if !can_abort_rendezvous() {
         return;
     }
     role(1, |link| {
         let mut buffers = [vec![0; 100_000], vec![0; 100_000]];
         let mut rank = Rank::joined(&config(1), 0, link);
-        rank.until(|rank| rank.seen.offers.len() == 2);
+        rank.until(|rank| rank.seen.rts.len() == 2);
         link.signal();
         rank.until_signal(link);
-        rank.seen.offers.retain(|offer| offer.0 == 1);
-        let transfer = fetch(&mut rank, &mut buffers);
+        rank.seen.rts.retain(|offer| offer.0 == 1);
+        let transfer = start_receive(&mut rank, &mut buffers);
         rank.finish(transfer).unwrap();
         assert!(buffers[1] == pattern(1, 100_000));
         rank.until_signal(link);
     });
     let (mut other, data) = (spawn(1), pattern(1, 100_000));
     let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-    let [cancelled, spared] = [0, 1].map(|number| offer(&mut rank, 1, number, &data));
+    let [cancelled, spared] = [0, 1].map(|number| start_send(&mut rank, 1, number, &data));
     rank.until_signal(&mut other.link);
     rank.transport.cancel(cancelled);
     rank.finish(cancelled).unwrap_err();
@@ -159,24 +159,24 @@ fn cancelling_one_offer_spares_the_others() {
 }
 
 #[test]
-fn nothing_is_written_after_a_fetch_was_cancelled() {
+fn nothing_is_written_after_a_receive_was_cancelled() {
     role(1, |link| {
         let data = pattern(0, HUGE);
         let mut rank = Rank::joined(&config(1), 0, link);
-        let transfer = offer(&mut rank, 0, 0, &data);
+        let transfer = start_send(&mut rank, 0, 0, &data);
         rank.finish(transfer).unwrap();
-        rank.greet(0);
+        rank.exchange_message(0);
         rank.close(true);
     });
     let (mut other, mut buffers) = (spawn(1), [vec![UNTOUCHED; HUGE]]);
     let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-    let transfer = fetch_partly(&mut rank, &mut buffers);
+    let transfer = receive_partly(&mut rank, &mut buffers);
     other.stop();
     rank.transport.cancel(transfer);
     rank.finish(transfer).unwrap_err();
     buffers[0].fill(UNTOUCHED);
     other.resume();
-    rank.greet(1);
+    rank.exchange_message(1);
     rank.failure_of(1);
     assert!(buffers[0] == vec![UNTOUCHED; HUGE]);
     other.join();
@@ -184,37 +184,37 @@ fn nothing_is_written_after_a_fetch_was_cancelled() {
 
 #[test]
 fn transfers_in_both_directions_end_when_the_peer_is_killed() {
-    if !can_break_off_offers() {
+    if !can_abort_rendezvous() {
         return;
     }
     role(1, |link| {
         let (data, mut buffers) = (pattern(0, HUGE), [vec![UNTOUCHED; HUGE]]);
         let mut rank = Rank::joined(&config(1), 0, link);
-        offer(&mut rank, 0, 0, &data);
-        offer(&mut rank, 0, 0, &data);
+        start_send(&mut rank, 0, 0, &data);
+        start_send(&mut rank, 0, 0, &data);
         rank.until_signal(link);
-        fetch_partly(&mut rank, &mut buffers);
+        receive_partly(&mut rank, &mut buffers);
         link.signal();
         link.get();
     });
     let (data, mut buffers) = (pattern(0, HUGE), [vec![UNTOUCHED; HUGE]]);
     let mut other = spawn(1);
     let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-    let sending = offer(&mut rank, 1, 0, &data);
-    rank.until(|rank| rank.seen.offers.len() == 2);
+    let sending = start_send(&mut rank, 1, 0, &data);
+    rank.until(|rank| rank.seen.rts.len() == 2);
     other.link.signal();
-    let receiving = fetch(&mut rank, &mut buffers);
+    let receiving = start_receive(&mut rank, &mut buffers);
     rank.until_signal(&mut other.link);
     other.kill();
     rank.finish(sending).unwrap_err();
-    // The sender may have got everything out before it fetched.
+    // The sender may have got everything out before the receive was posted.
     if rank.finish(receiving).is_ok() {
         assert!(buffers[0] == data);
     }
-    let late = fetch(&mut rank, &mut buffers);
+    let late = start_receive(&mut rank, &mut buffers);
     rank.finish(late).unwrap_err();
     rank.failure_of(1);
-    let refused = offer(&mut rank, 1, 0, &data);
+    let refused = start_send(&mut rank, 1, 0, &data);
     rank.finish(refused).unwrap_err();
     assert_eq!(rank.send(1, Lane::Data, 0, 8), Sent::Failed);
     rank.close(true);
@@ -222,19 +222,19 @@ fn transfers_in_both_directions_end_when_the_peer_is_killed() {
 
 #[test]
 fn a_rank_can_be_dropped_in_the_middle_of_transfers() {
-    if !can_break_off_offers() {
+    if !can_abort_rendezvous() {
         return;
     }
     fn abandon(rank: u64, link: &mut Link) {
         let (data, mut buffers) = (pattern(0, HUGE), [vec![UNTOUCHED; HUGE]]);
         let peer = 1 - rank;
         let mut rank = Rank::joined(&config(rank), peer, link);
-        (0..2).for_each(|_| _ = offer(&mut rank, peer, 0, &data));
-        rank.until(|rank| rank.seen.offers.len() == 2);
-        fetch_partly(&mut rank, &mut buffers);
+        (0..2).for_each(|_| _ = start_send(&mut rank, peer, 0, &data));
+        rank.until(|rank| rank.seen.rts.len() == 2);
+        receive_partly(&mut rank, &mut buffers);
         link.signal();
         rank.until_signal(link);
-        offer(&mut rank, peer, 0, &data);
+        start_send(&mut rank, peer, 0, &data);
     }
     role(1, |link| abandon(1, link));
     let mut other = spawn_with(1, &[], &[("UCX_LOG_LEVEL", "warn")]);

@@ -1,6 +1,6 @@
-//! Notices a TCP peer whose host has been cut off.
+//! Keepalive connections, which detect a TCP peer whose host has become unreachable.
 //!
-//! The connection that carries messages cannot be trusted to. The kernel sends keepalive probes only while no
+//! The connection that carries messages cannot do that. The kernel sends keepalive probes only while no
 //! data is outstanding, and otherwise retransmits for a quarter of an hour. `TCP_USER_TIMEOUT` would shorten
 //! that, but it also kills a connection whose reader is merely stopped. So each such peer gets a second
 //! connection that never carries anything. Its probes are answered by the peer's kernel, whatever the process
@@ -12,12 +12,13 @@ use crate::Error;
 use crate::endpoint::Endpoint;
 use crate::worker::{Context, Worker};
 
-pub(crate) struct Watch {
+/// The worker of the keepalive connections, and the settings with which it is created at first use.
+pub(crate) struct Keepalive {
     keys: Vec<(&'static str, String)>,
     pub(crate) worker: Option<Rc<Worker>>,
 }
 
-impl Watch {
+impl Keepalive {
     pub(crate) fn new(keys: Vec<(&'static str, String)>) -> Self {
         Self { keys, worker: None }
     }
@@ -26,7 +27,7 @@ impl Watch {
     pub(crate) fn connect(&mut self, like: &Worker, key: u64, address: &[u8]) -> Result<Endpoint, Error> {
         let worker = match &mut self.worker {
             Some(worker) => worker,
-            none => none.insert(Worker::new(Context::new(like.ucx, &self.keys)?, like.inbox.clone())?),
+            none => none.insert(Worker::new(Context::new(like.ucx, &self.keys)?, like.shared.clone())?),
         };
         Endpoint::new(worker, address, Some(key)).map_err(|cause| Error::Ucx { action: "connect", cause })
     }
