@@ -16,15 +16,12 @@ use crate::segment::Segment;
 use crate::transport::{Address, Transport};
 
 /// Names an attached peer. Like a file descriptor, it may name another peer after [`Transport::detach`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkId(u32);
+pub type LinkId = allhands_transport::Link;
 
-impl LinkId {
-    /// The link's index, which is also the peer's slot in our directory and the index of its inbox.
-    #[inline(always)]
-    pub(crate) fn index(self) -> usize {
-        self.0 as usize
-    }
+/// A link's index, which is also the peer's slot in our directory and the index of its inbox.
+#[inline(always)]
+pub(crate) fn index(link: LinkId) -> usize {
+    link.0 as usize
 }
 
 /// This rank's private state for one peer.
@@ -32,7 +29,7 @@ pub(crate) struct Link {
     pub address: Address,
     /// The peer's segment. A free link has an alias of ours, so that no call has to check for one.
     segment: Segment,
-    is_attached: bool,
+    pub is_attached: bool,
     /// Our slot in the peer's directory, once we have found it.
     slot: Option<usize>,
     /// The serial of that directory when we last searched it.
@@ -142,12 +139,12 @@ impl Transport {
         }
         let readable = self.single_copy && cma::probe(address);
         let link = Link::new(*address, segment, true, readable);
-        let id = self.free_links.pop().unwrap_or(LinkId(self.links.len() as u32));
-        match self.links.get_mut(id.index()) {
+        let id = self.free_links.pop().unwrap_or(allhands_transport::Link(self.links.len() as u32));
+        match self.links.get_mut(index(id)) {
             Some(free) => *free = link,
             None => self.links.push(link),
         }
-        self.directory().enter(id.index(), address.id, readable);
+        self.directory().enter(index(id), address.id, readable);
         self.wake(id);
         Ok(id)
     }
@@ -174,9 +171,9 @@ impl Transport {
         link.ping_pong.drop_held();
         self.wake(id);
         self.peer_buffers.get_mut().remove_peer(id);
-        self.directory().remove(id.index());
+        self.directory().remove(index(id));
         // Unless the peer has detached us already, it may have attached us since the search above.
-        let is_done = self.directory().entries[id.index()].detached.load(Acquire);
+        let is_done = self.directory().entries[index(id)].detached.load(Acquire);
         let link = self.link(id);
         match listing.or_else(|| link.directory().find(our_id)) {
             Some(listing) if !is_done && link.is_in_use(listing) => self.detaching.push((id, listing)),
@@ -201,14 +198,14 @@ impl Transport {
     fn free(&mut self, id: LinkId) {
         // SAFETY: the transport owns both the segment and the link.
         let free = Link::new(Address::default(), unsafe { self.segment.alias() }, false, false);
-        let link = std::mem::replace(&mut self.links[id.index()], free);
+        let link = std::mem::replace(&mut self.links[index(id)], free);
         let in_flight = link.in_flight.iter().map(|(_, chunk)| chunk);
         in_flight.chain(link.ping_pong.given()).for_each(|&chunk| self.pool.release(chunk));
         self.ping_pong_budget += link.ping_pong.given().len();
-        if self.directory().entries[id.index()].used.swap(false, Relaxed) {
+        if self.directory().entries[index(id)].used.swap(false, Relaxed) {
             let layout = self.segment.base().cast::<Layout>().as_ptr();
             // SAFETY: zeroes are an empty inbox. Its writer is done, and `&mut self` excludes references to it.
-            unsafe { (&raw mut (*layout).inboxes[id.index()]).write_bytes(0, 1) };
+            unsafe { (&raw mut (*layout).inboxes[index(id)]).write_bytes(0, 1) };
         }
         self.free_links.push(id);
     }
@@ -218,19 +215,20 @@ impl Transport {
     /// The link stays, and what the peer sent can still be read. [`detach`](Self::detach) frees the rest.
     pub fn forget(&mut self, link: LinkId) {
         self.peer_buffers.get_mut().remove_peer(link);
-        self.links[link.index()].in_flight.drain(..).for_each(|(_, chunk)| self.pool.release(chunk));
+        self.links[index(link)].in_flight.drain(..).for_each(|(_, chunk)| self.pool.release(chunk));
     }
 
     /// The peer's state. What it sent before it went can still be read.
     pub fn standing(&self, id: LinkId) -> Standing {
         let link = self.link(id);
-        let is_linked = link.is_attached && !self.directory().entries[id.index()].detached.load(Acquire);
+        let is_linked = link.is_attached && !self.directory().entries[index(id)].detached.load(Acquire);
         if is_linked { link.layout().control.liveness.0.peer_state() } else { Standing::Left }
     }
 
     /// Whether the peer has ever sent. Peeking at one that has not would allocate the page of its inbox.
+    #[inline(always)]
     pub fn has_sent(&self, from: LinkId) -> bool {
-        self.directory().entries[from.index()].used.load(Acquire)
+        self.directory().entries[index(from)].used.load(Acquire)
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! Reference counts for the chunks of a rank's segment.
 
+use allhands_transport::Staged;
+
 use crate::layout::CHUNKS;
 
 /// How many chunks are taken between checks for consumed ones. A check costs a cache miss, which these share; but
@@ -8,10 +10,6 @@ const ROTATION: usize = 8;
 
 /// The most chunks in flight to one peer, so that a stopped peer cannot drain the pool.
 pub(crate) const CHUNKS_PER_PEER: usize = 16;
-
-/// Remembers where a payload was staged, so that sending it to further ranks does not copy it again.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Staged(Option<(u32, u64)>);
 
 #[derive(Clone, Copy, Default)]
 struct Use {

@@ -5,12 +5,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::sync::{AtomicU32, UnsafeCell};
+use allhands_transport::Header;
 
-/// Bytes of header that travel with each message.
-pub const HEADER: usize = 28;
-/// A message's header, which the transport does not interpret.
-pub type Header = [u8; HEADER];
+use crate::sync::{AtomicU32, UnsafeCell};
 
 /// Bytes of payload in a cell. The first 32 share the stamp's cache line.
 pub(crate) const INLINE: usize = 96;

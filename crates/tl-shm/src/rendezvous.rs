@@ -1,14 +1,12 @@
 //! The rendezvous protocol: one copy of a large message, by cross-memory attach or from a shared buffer.
 
-use std::io;
-
+use allhands_transport::{Header, ReadError, Rts};
 use bytemuck::{Pod, Zeroable};
 
 use crate::cma;
 use crate::handshake::{Help, OPEN_SENDS, Outcome};
 use crate::link::LinkId;
 use crate::liveness::Standing;
-use crate::queue::Header;
 use crate::racy::racy_copy;
 use crate::transport::{RTS, Transport};
 
@@ -64,18 +62,22 @@ impl Offer {
     }
 }
 
+impl From<Offer> for Rts {
+    #[inline(always)]
+    fn from(offer: Offer) -> Self {
+        Self { len: offer.size(), descriptor: bytemuck::cast(offer) }
+    }
+}
+
+impl From<Rts> for Offer {
+    fn from(rts: Rts) -> Self {
+        Self { len: rts.len as u64, ..bytemuck::cast(rts.descriptor) }
+    }
+}
+
 /// The sender's handle on an open rendezvous.
 #[derive(Clone, Copy, Debug)]
 pub struct Loan(Offer);
-
-/// Why a rendezvous message could not be read.
-#[derive(Debug)]
-pub enum ReadError {
-    /// The sender has withdrawn it, or is gone.
-    Withdrawn,
-    /// The kernel refused.
-    Denied(io::Error),
-}
 
 impl Transport {
     /// Whether we can read the peer's memory by cross-memory attach.

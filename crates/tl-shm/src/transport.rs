@@ -6,18 +6,22 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::{io, ptr, slice};
 
+use allhands_transport::{Header, Staged};
 use bytemuck::{Pod, Zeroable};
+use slab::Slab;
 
 use crate::arena::{Allocator, Kind};
 use crate::buffer::Attached;
 use crate::directory::Listing;
 use crate::doorbell::Doorbell;
+use crate::handshake::OPEN_SENDS;
+use crate::interface::Open;
 use crate::layout::{CHUNK, Inbox, Layout, layout};
-use crate::link::{Link, LinkId};
+use crate::link::{Link, LinkId, index};
 use crate::liveness::Presence;
 use crate::ping_pong::{self, Place};
-use crate::pool::{CHUNKS_PER_PEER, Pool, Staged};
-use crate::queue::{Header, INLINE};
+use crate::pool::{CHUNKS_PER_PEER, Pool};
+use crate::queue::INLINE;
 use crate::region::Regions;
 use crate::rendezvous::Offer;
 use crate::segment::Segment;
@@ -68,6 +72,9 @@ pub struct Transport {
     doorbell: Doorbell,
     /// Whether cross-memory attach may be used.
     pub(crate) single_copy: bool,
+    /// The smallest message that is sent by cross-memory attach.
+    pub(crate) single_copy_from: usize,
+    pub(crate) transfers: Slab<Open>,
     pub(crate) buffers: Allocator,
     pub(crate) peer_buffers: RefCell<Attached>,
     pub(crate) regions: Regions,
@@ -80,6 +87,7 @@ pub struct Transport {
 impl Drop for Transport {
     fn drop(&mut self) {
         if !self.segment.is_inherited() {
+            self.cancel_all();
             layout(&self.segment).control.liveness.0.close();
         }
     }
@@ -108,6 +116,8 @@ impl Transport {
                 pool: Pool::new(),
                 doorbell,
                 single_copy,
+                single_copy_from: usize::MAX,
+                transfers: Slab::with_capacity(2 * OPEN_SENDS),
                 ping_pong_budget: ping_pong::BUDGET,
                 last_staged: (0, None),
                 buffers: Allocator::new(Kind::Buffers),
@@ -127,17 +137,17 @@ impl Transport {
     /// Our id, and a link.
     #[inline]
     pub(crate) fn link_mut(&mut self, link: LinkId) -> (u64, &mut Link) {
-        (*self.id, &mut self.links[link.index()])
+        (*self.id, &mut self.links[index(link)])
     }
 
     #[inline]
     pub(crate) fn link(&self, link: LinkId) -> &Link {
-        &self.links[link.index()]
+        &self.links[index(link)]
     }
 
     #[inline]
     pub(crate) fn inbox(&self, link: LinkId) -> &Inbox {
-        &layout(&self.segment).inboxes[link.index()]
+        &layout(&self.segment).inboxes[index(link)]
     }
 
     /// Sends at most [`CHUNK`] bytes, or returns false if the peer has no room now.
@@ -202,7 +212,7 @@ impl Transport {
     /// Copies the payload to a ping-pong buffer, if there is one. Returns the kind of cell and the chunk.
     #[inline(always)]
     fn fill_ping_pong(&mut self, to: LinkId, payload: &[u8]) -> Option<(u8, u32)> {
-        let buffer = self.links[to.index()].ping_pong.take(|| {
+        let buffer = self.links[index(to)].ping_pong.take(|| {
             let budget = self.ping_pong_budget.checked_sub(1)?;
             self.pool.take(&mut Staged::default()).inspect(|_| self.ping_pong_budget = budget)
         })?;
@@ -214,7 +224,7 @@ impl Transport {
 
     /// Copies the payload to a chunk of the pool, unless one holds it already. Returns the kind of cell and the chunk.
     fn stage(&mut self, to: LinkId, payload: &[u8], staged: &mut Staged) -> Option<(u8, u32)> {
-        let link = &mut self.links[to.index()];
+        let link = &mut self.links[index(to)];
         if link.in_flight.len() == CHUNKS_PER_PEER {
             link.reclaim(&mut self.pool);
         }
@@ -232,7 +242,7 @@ impl Transport {
             unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), place, payload.len()) };
             Some(chunk)
         })?;
-        let link = &mut self.links[to.index()];
+        let link = &mut self.links[index(to)];
         link.in_flight.push_back((link.writer.count(), chunk));
         Some((IN_CHUNK, chunk))
     }
@@ -298,8 +308,8 @@ impl Transport {
     /// Releases the message that [`peek`](Self::peek) returned.
     #[inline(always)]
     pub fn pop(&mut self, from: LinkId) {
-        let inbox = &layout(&self.segment).inboxes[from.index()];
-        let link = &mut self.links[from.index()];
+        let inbox = &layout(&self.segment).inboxes[index(from)];
+        let link = &mut self.links[index(from)];
         // SAFETY: each inbox has one link, and so one reader.
         match unsafe { link.reader.peek(&inbox.queue) } {
             Some((kind @ (IN_SENDERS_PING_PONG | IN_RECEIVERS_PING_PONG), cell)) => {
