@@ -31,8 +31,8 @@ const ENDPOINTS_PER_PEER: usize = 8;
 /// A received RTS: a large message whose data is still at its sender.
 #[derive(Debug)]
 pub struct Offer {
-    id: u64,
-    len: usize,
+    pub(crate) id: u64,
+    pub(crate) len: usize,
 }
 
 impl Offer {
@@ -49,7 +49,7 @@ impl Offer {
 
 /// The handle of a rendezvous send or receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Transfer(u64);
+pub struct Transfer(pub(crate) u64);
 
 enum State {
     Sending { request: Request, key: u64, endpoint: Option<Rc<Endpoint>>, _am_header: Box<AmHeader> },
@@ -105,6 +105,11 @@ impl Rendezvous {
     #[inline]
     pub(crate) fn is_sending(&self) -> bool {
         self.sends > 0
+    }
+
+    /// How many sends to a peer are open and still have their endpoint.
+    pub(crate) fn sends_to(&self, key: u64) -> usize {
+        self.pools.get(&key).into_iter().flatten().map(|endpoint| Rc::strong_count(endpoint) - 1).sum()
     }
 
     pub(crate) fn is_idle(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The transport: creation, peers and sending. Progress, the periodic tick and closing have their own files.
 
 mod close;
+mod interface;
 mod progress;
 mod tick;
 
