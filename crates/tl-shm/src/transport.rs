@@ -76,7 +76,8 @@ pub struct Transport {
     pub(crate) single_copy_from: usize,
     pub(crate) transfers: Slab<Open>,
     pub(crate) buffers: Allocator,
-    pub(crate) peer_buffers: RefCell<Attached>,
+    /// Boxed, because a cell inside the transport would make `peek` load the other fields again after each atomic.
+    pub(crate) peer_buffers: Box<RefCell<Attached>>,
     pub(crate) regions: Regions,
     /// How many more chunks may become ping-pong buffers.
     pub(crate) ping_pong_budget: usize,
@@ -121,7 +122,7 @@ impl Transport {
                 ping_pong_budget: ping_pong::BUDGET,
                 last_staged: (0, None),
                 buffers: Allocator::new(Kind::Buffers),
-                peer_buffers: RefCell::default(),
+                peer_buffers: Box::default(),
                 regions: Regions::new(),
             },
             presence,
