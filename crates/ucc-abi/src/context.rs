@@ -3,18 +3,17 @@
 use std::collections::BTreeSet;
 use std::ffi::c_uint;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use allhands_core::log::Level;
-use allhands_core::wait::block_on;
 use parking_lot::Mutex;
 
 use crate::abi::*;
+use crate::client::Client;
 use crate::config::Config;
-use crate::failure::{Client, QUIET, borrow, entry, required};
+use crate::failure::{QUIET, borrow, entry, required};
 use crate::library::Library;
-use crate::oob::Channel;
+use crate::oob::{Channel, Restrictions, poll_to_end};
 use crate::{memory, open_mpi, report, request};
 
 /// No work buffer is used, but OpenSHMEM allocates this many longs and cannot allocate none.
@@ -29,8 +28,8 @@ pub struct Context {
     pub has_oob: bool,
     /// Whether the OOB is the code of Open MPI itself.
     pub is_inside_open_mpi: bool,
-    /// Whether any rank of the OOB has a GPU runtime.
-    pub has_devices: bool,
+    /// The [`Restrictions`] of all ranks of the OOB.
+    pub restrictions: u8,
     pub one_sided: bool,
     pub reports: bool,
     pub log: Level,
@@ -64,7 +63,7 @@ unsafe extern "C" fn ucc_context_create(
             let kind = if given(CONTEXT_PARAM_FIELD_TYPE) { (*params).r#type } else { CONTEXT_EXCLUSIVE };
             (borrow(library, "library")?, config.as_ref(), oob, kind)
         };
-        *client = library.client;
+        *client = library.config.client;
         let translated = config.unwrap_or(&library.config).translate()?;
         let log = translated.settings.log();
         QUIET.store(translated.quiet, Relaxed);
@@ -72,22 +71,28 @@ unsafe extern "C" fn ucc_context_create(
             warn_once(log, translated.warnings);
         }
 
-        let has_devices = Arc::new(AtomicBool::new(memory::has_devices()?));
+        let restrictions = Arc::new(Restrictions::default());
+        if memory::has_devices()? {
+            restrictions.add(Restrictions::DEVICES);
+        }
+        if client.mixes_datatypes()? {
+            restrictions.add(Restrictions::MIXED_DATATYPES);
+        }
         let core = match oob {
             Some(oob) => {
-                let channel = Box::new(Channel::new(oob, Arc::clone(&has_devices))?);
-                block_on(allhands_core::Context::new(translated.settings, channel))?
+                let channel = Box::new(Channel::new(oob, Arc::clone(&restrictions))?);
+                poll_to_end(allhands_core::Context::new(translated.settings, channel))?
             }
             None => allhands_core::Context::without_oob(translated.settings)?,
         };
         let allgather = oob.and_then(|oob| oob.allgather);
         let context = Context {
-            client: library.client,
+            client: *client,
             is_threaded: library.thread_mode == THREAD_MULTIPLE,
             has_oob: oob.is_some(),
-            is_inside_open_mpi: library.client == Client::Mpi
+            is_inside_open_mpi: *client == Client::OpenMpi
                 && allgather.is_some_and(|code| open_mpi::owns(code as *const _)),
-            has_devices: has_devices.load(Relaxed),
+            restrictions: restrictions.bits(),
             one_sided: translated.one_sided,
             reports: report::begin(core.rank()),
             log,
@@ -154,7 +159,7 @@ unsafe extern "C" fn ucc_context_destroy(context: *const Context) -> Status {
         if context.reports {
             report::sent(&context.core.statistics());
         }
-        block_on(context.core.close())?;
+        poll_to_end(context.core.close())?;
         Ok(OK)
     })
 }

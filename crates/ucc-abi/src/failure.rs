@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use allhands_core::Error;
 
 use crate::abi::*;
+use crate::client::Client;
 
 /// Set if the user asked for no messages at all.
 pub static QUIET: AtomicBool = AtomicBool::new(false);
@@ -17,7 +18,15 @@ pub type Result<T = ()> = std::result::Result<T, Failure>;
 
 /// A status and its cause, one pointer wide so that the hot path returns it in a register.
 #[derive(Debug)]
-pub struct Failure(Box<(Status, String)>);
+pub struct Failure(Box<Details>);
+
+#[derive(Debug)]
+struct Details {
+    status: Status,
+    cause: String,
+    /// Whether this is what a rank sees when another has skipped a call.
+    suggests_skipped_call: bool,
+}
 
 /// Returns `UCC_ERR_INVALID_PARAM` with a formatted cause.
 macro_rules! invalid {
@@ -39,25 +48,25 @@ impl Failure {
     #[cold]
     #[inline(never)]
     pub fn new(status: Status, cause: std::fmt::Arguments) -> Self {
-        Self(Box::new((status, cause.to_string())))
+        Self(Box::new(Details { status, cause: cause.to_string(), suggests_skipped_call: false }))
     }
 
     pub fn status(&self) -> Status {
-        self.0.0
+        self.0.status
     }
 
     pub fn cause(&self) -> &str {
-        &self.0.1
+        &self.0.cause
     }
 
     /// Prints the cause, which the status alone cannot convey, and returns the status.
     #[cold]
     pub fn report(&self, entry: &str, client: Client) -> Status {
-        if client.is_open_mpi() {
-            print(&format!(
-                "{entry}: {}. Open MPI cannot handle this error, so the process ends",
-                self.cause()
-            ));
+        if let Some(name) = client.with_fallback() {
+            let advice = client.mismatch_advice().filter(|_| self.0.suggests_skipped_call);
+            let advice = advice.map(|advice| format!(" {advice}.")).unwrap_or_default();
+            let cause = self.cause();
+            print(&format!("{entry}: {cause}.{advice} {name} cannot handle this error, so the process ends"));
             // SAFETY: both may be called at any time. Exit handlers are skipped, since those of MPI
             // would wait for the other ranks.
             unsafe {
@@ -84,32 +93,13 @@ impl From<Error> for Failure {
             Error::Transport { .. } | Error::Closed { .. } => ERR_NO_RESOURCE,
             _ => ERR_NO_MESSAGE,
         };
-        Self::new(status, format_args!("{error}"))
-    }
-}
-
-/// Who calls the library, as told by the prefix of its variables.
-///
-/// Open MPI ignores the status of a non-blocking collective, and reruns a failed blocking one on
-/// that rank alone. Either would turn a failure into wrong data or a hang.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Client {
-    Mpi,
-    Shmem,
-    Other,
-}
-
-impl Client {
-    pub fn with_prefix(prefix: Option<&str>) -> Self {
-        match prefix {
-            Some("OMPI") => Self::Mpi,
-            Some("OSHMEM") => Self::Shmem,
-            _ => Self::Other,
-        }
-    }
-
-    pub fn is_open_mpi(self) -> bool {
-        self != Self::Other
+        let cause = error.to_string();
+        let suggests_skipped_call = match error {
+            Error::Mismatch { .. } | Error::Timeout { .. } => true,
+            Error::PeerFailed { .. } => cause.contains("without making this call"),
+            _ => false,
+        };
+        Self(Box::new(Details { status, cause, suggests_skipped_call }))
     }
 }
 

@@ -5,11 +5,14 @@
 //! fields that the call uses. Each that can fail or panic runs inside [`failure::entry`].
 
 mod abi;
+mod client;
 mod config;
 mod context;
 mod datatype;
 mod decode;
+mod derived;
 mod events;
+mod executor;
 mod failure;
 mod library;
 mod members;
@@ -20,4 +23,5 @@ mod pool;
 mod private;
 mod report;
 mod request;
+mod shared_object;
 mod team;

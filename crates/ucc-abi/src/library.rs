@@ -5,14 +5,14 @@ use std::ffi::{c_char, c_uint};
 use allhands_core::Op;
 
 use crate::abi::*;
+use crate::client::Client;
 use crate::config::Config;
 use crate::datatype::OPS;
 use crate::decode::COLLECTIVES;
-use crate::failure::{Client, borrow, entry, invalid, required, unsupported};
+use crate::failure::{borrow, entry, invalid, required, unsupported};
 
 pub struct Library {
     pub config: Config,
-    pub client: Client,
     pub thread_mode: c_uint,
 }
 
@@ -55,10 +55,10 @@ unsafe extern "C" fn ucc_init_version(
             if thread_mode > THREAD_MULTIPLE {
                 invalid!("{thread_mode} is not a thread mode");
             }
-            let config =
-                config.as_ref().map_or_else(|| Config::read(None, None), |config| Ok(config.clone()))?;
-            let client = Client::with_prefix(config.prefix.as_deref());
-            out.write(Box::into_raw(Box::new(Library { config, client, thread_mode })));
+            let config = config
+                .as_ref()
+                .map_or_else(|| Config::read(Client::Other, None, None), |config| Ok(config.clone()))?;
+            out.write(Box::into_raw(Box::new(Library { config, thread_mode })));
         }
         Ok(OK)
     })

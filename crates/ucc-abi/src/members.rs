@@ -1,9 +1,10 @@
 //! Reads who is in a team, or in an active set.
 
 use crate::abi::*;
+use crate::client::Client;
 use crate::context::Context;
 use crate::failure::{Result, invalid, required};
-use crate::open_mpi;
+use crate::open_mpi::Communicator;
 
 /// The ranks `start`, `start + stride` and so on.
 pub fn strided(start: u64, stride: i64, count: u64) -> Vec<usize> {
@@ -66,22 +67,42 @@ unsafe fn array(start: *const u8, entry_size: usize, count: u64) -> Result<Vec<u
     }
 }
 
-/// What tells a listed team from others of the same members, beyond the order of their creation.
+/// Open MPI's communicator, if these are the parameters of one.
+unsafe fn communicator(params: *const TeamParams, context: &Context) -> Option<Communicator> {
+    // SAFETY: fields are read by the mask, and the map's union by its type.
+    unsafe {
+        let map = &raw const (*params).ep_map;
+        let is_callback = (*params).mask & TEAM_PARAM_FIELD_EP_MAP != 0 && (*map).r#type == EP_MAP_CB;
+        (context.is_inside_open_mpi && is_callback).then_some(())?;
+        Communicator::of((&raw const (*map).strided).cast::<EpMapCb>().read())
+    }
+}
+
+/// Whether listed ranks, although they are all in range, stand for processes of several jobs.
+///
+/// # Safety
+/// As for [`listed`], which has returned `ranks`.
+pub unsafe fn spans_jobs(params: *const TeamParams, context: &Context, ranks: &[usize]) -> bool {
+    let mut sorted = ranks.to_vec();
+    sorted.sort_unstable();
+    if sorted.last() >= Some(&context.core.size()) || sorted.windows(2).any(|pair| pair[0] == pair[1]) {
+        return true;
+    }
+    // SAFETY: the parameters are valid, and the ranks are the members' and in range.
+    unsafe { communicator(params, context).and_then(|it| it.consists_of(ranks)) == Some(false) }
+}
+
+/// What tells a listed team from others of the same members, beyond the order of their creation. MPI lets
+/// ranks create communicators in different orders, from threads or by `MPI_Comm_idup`.
 ///
 /// # Safety
 /// As for [`listed`].
 pub unsafe fn identity(params: *const TeamParams, context: &Context) -> u64 {
     const BOTH: u64 = TEAM_PARAM_FIELD_EP_MAP | TEAM_PARAM_FIELD_ID;
-    // SAFETY: fields are read by the mask, and the map's union by its type.
+    // SAFETY: fields are read by the mask.
     unsafe {
-        let mask = (*params).mask;
-        if !context.is_inside_open_mpi || mask & TEAM_PARAM_FIELD_EP_MAP == 0 {
-            return 0;
-        }
-        let map = &raw const (*params).ep_map;
-        let callback =
-            ((*map).r#type == EP_MAP_CB).then(|| (&raw const (*map).strided).cast::<EpMapCb>().read());
-        let id = if mask & BOTH == BOTH { (*params).id } else { 0 };
-        callback.and_then(|callback| open_mpi::communicator(callback)).unwrap_or(id)
+        let trusts_id = context.is_inside_open_mpi || context.client == Client::Mpich;
+        let id = if trusts_id && (*params).mask & BOTH == BOTH { (*params).id } else { 0 };
+        communicator(params, context).and_then(|it| it.context_id()).unwrap_or(id)
     }
 }

@@ -2,17 +2,55 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 
 use allhands_core::Oob;
+use allhands_core::wait::poll_once;
 
 use crate::abi::*;
 use crate::failure::{Result, invalid};
 
-/// Every allgather carries one byte more, which tells whether that rank has a GPU runtime. So all
-/// ranks learn that without a round of their own.
+/// Runs a future that waits for the client's allgather, without ever sleeping. Such an allgather may
+/// advance only inside `req_test`: Open MPI's is a ring that takes at least one test for each rank.
+pub fn poll_to_end<F: Future>(future: F) -> F::Output {
+    /// On a busy machine one yield can last a whole time slice.
+    const POLLS_PER_YIELD: usize = 16;
+    let mut future = pin!(future);
+    loop {
+        for _ in 0..POLLS_PER_YIELD {
+            if let Poll::Ready(output) = poll_once(future.as_mut()) {
+                return output;
+            }
+        }
+        std::thread::yield_now();
+    }
+}
+
+/// Reasons to refuse calls. One that holds on any rank counts on all, since all must refuse alike.
+#[derive(Default)]
+pub struct Restrictions(AtomicU8);
+
+impl Restrictions {
+    /// A GPU runtime is loaded, so memory of unknown type may be a device's.
+    pub const DEVICES: u8 = 1;
+    /// The client may offer a call on some ranks only, because of its datatypes.
+    pub const MIXED_DATATYPES: u8 = 2;
+
+    pub fn bits(&self) -> u8 {
+        self.0.load(Relaxed)
+    }
+
+    pub fn add(&self, bits: u8) {
+        self.0.fetch_or(bits, Relaxed);
+    }
+}
+
+/// Every allgather carries one byte more, with that rank's restrictions. So all ranks learn them
+/// without a round of their own.
 pub struct Channel {
     allgather: OobAllgather,
     test: OobRequestCall,
@@ -20,7 +58,7 @@ pub struct Channel {
     info: *mut c_void,
     rank: usize,
     size: usize,
-    has_devices: Arc<AtomicBool>,
+    restrictions: Arc<Restrictions>,
     running: Option<Round>,
 }
 
@@ -34,8 +72,8 @@ struct Round {
 unsafe impl Send for Channel {}
 
 impl Channel {
-    /// `has_devices` starts as this rank's fact, and becomes that of any rank with the first allgather.
-    pub fn new(oob: OobColl, has_devices: Arc<AtomicBool>) -> Result<Self> {
+    /// `restrictions` start as this rank's, and become those of all ranks with the first allgather.
+    pub fn new(oob: OobColl, restrictions: Arc<Restrictions>) -> Result<Self> {
         let (Some(allgather), Some(test), Some(free)) = (oob.allgather, oob.req_test, oob.req_free) else {
             invalid!("the OOB lacks one of allgather, req_test and req_free");
         };
@@ -43,7 +81,7 @@ impl Channel {
         if rank >= size {
             invalid!("the OOB's oob_ep is {rank}, which is not below its n_oob_eps of {size}");
         }
-        Ok(Self { allgather, test, free, info: oob.coll_info, rank, size, has_devices, running: None })
+        Ok(Self { allgather, test, free, info: oob.coll_info, rank, size, restrictions, running: None })
     }
 }
 
@@ -64,7 +102,7 @@ impl Oob for Channel {
     }
 
     fn start(&mut self, data: &[u8]) -> io::Result<()> {
-        let mut mine = [data, &[self.has_devices.load(Relaxed).into()]].concat();
+        let mut mine = [data, &[self.restrictions.bits()]].concat();
         let (mut all, mut request) = (mine.repeat(self.size), std::ptr::null_mut());
         // Clients do not expect to be asked when they are alone.
         if self.size > 1 {
@@ -91,8 +129,8 @@ impl Oob for Channel {
         }
         check(status, "req_test")?;
         let mut data = Vec::with_capacity(round.all.len());
-        for (has_devices, theirs) in round.all.chunks(round.mine.len()).filter_map(<[u8]>::split_last) {
-            self.has_devices.fetch_or(*has_devices != 0, Relaxed);
+        for (&restrictions, theirs) in round.all.chunks(round.mine.len()).filter_map(<[u8]>::split_last) {
+            self.restrictions.add(restrictions);
             data.extend_from_slice(theirs);
         }
         Ok(Some(data))

@@ -1,47 +1,111 @@
-//! Tells Open MPI's communicators apart.
+//! Asks Open MPI what its team parameters leave out about a communicator.
 //!
-//! Teams of the same ranks normally pair up in the order of their creation. But MPI lets ranks
-//! create communicators in different orders, from threads or by `MPI_Comm_idup`. The `id` that
-//! Open MPI 5 passes would settle that, except that it is a local index, which differs between the
-//! members of a communicator made from a group. So its own name for the communicator is asked for.
+//! Open MPI creates a team before the communicator is valid for MPI's own functions, so this calls the
+//! internal ones that its library exports.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
 
 use crate::abi::EpMapCb;
+use crate::shared_object::SharedObject;
 
-/// The file that holds this code, if it is Open MPI's library or its UCC component.
-fn file_of(code: *const c_void) -> Option<&'static CStr> {
-    // SAFETY: `dladdr` fills in the structure. Open MPI stays loaded for as long as it calls us.
-    let path = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(code, &mut info);
-        CStr::from_ptr(info.dli_fname.as_ref()?)
-    };
-    let name = path.to_bytes().rsplit(|&byte| byte == b'/').next()?;
-    (name.starts_with(b"libmpi.so") || name.starts_with(b"mca_coll_ucc")).then_some(path)
+/// A communicator or a group of Open MPI's.
+type Object = *mut c_void;
+
+/// The object that holds this code, if it is Open MPI's library or its UCC component.
+fn library_of(code: *const c_void) -> Option<SharedObject> {
+    SharedObject::containing(code).filter(|object| {
+        object.file_name().starts_with(b"libmpi.so") || object.file_name().starts_with(b"mca_coll_ucc")
+    })
 }
 
 /// Whether this code is Open MPI's.
 pub fn owns(code: *const c_void) -> bool {
-    file_of(code).is_some()
+    library_of(code).is_some()
 }
 
-/// A digest of the context id of the communicator whose ranks `map` gives. All members get the same.
-///
-/// # Safety
-/// Open MPI has just passed this map, so its `cb_ctx` is the communicator.
-pub unsafe fn communicator(map: EpMapCb) -> Option<u64> {
-    let file = file_of(map.cb? as *const c_void)?;
-    // SAFETY: the library is loaded and stays so. Where it has this function, that takes a
-    // communicator and returns a string that is valid until this thread's next calls.
-    let name = unsafe {
-        let library = libc::dlopen(file.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).as_mut()?;
-        let symbol = libc::dlsym(library, c"ompi_comm_print_cid".as_ptr());
-        libc::dlclose(library);
-        let print: Option<unsafe extern "C" fn(*mut c_void) -> *const c_char> = std::mem::transmute(symbol);
-        CStr::from_ptr(print?(map.cb_ctx))
+/// The communicator for which Open MPI is creating a team.
+pub struct Communicator {
+    library: SharedObject,
+    handle: Object,
+}
+
+/// Looks up a function of the library by its name and signature, or returns `None` from the caller.
+macro_rules! function {
+    ($library:expr, $name:literal, fn $($signature:tt)*) => {
+        std::mem::transmute::<*mut c_void, unsafe extern "C" fn $($signature)*>($library.symbol($name)?.as_ptr())
     };
-    // FNV-1a.
-    let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-    Some(name.to_bytes().iter().fold(0xcbf2_9ce4_8422_2325, mix))
+}
+
+impl Communicator {
+    /// # Safety
+    /// The client has passed this map to the running call, and the result does not outlive that call.
+    /// If the callback is Open MPI's, its `cb_ctx` is then a live communicator.
+    pub unsafe fn of(map: EpMapCb) -> Option<Self> {
+        Some(Self { library: library_of(map.cb? as *const c_void)?, handle: map.cb_ctx })
+    }
+
+    /// A digest of its context id, which is the same on all members.
+    ///
+    /// The `id` that Open MPI 5 passes is a local index, which differs between the members of a
+    /// communicator that was made from a group.
+    pub fn context_id(&self) -> Option<u64> {
+        // SAFETY: the communicator is live. The function has this signature, and its string is valid
+        // until this thread calls Open MPI again.
+        let name = unsafe {
+            let print = function!(self.library, c"ompi_comm_print_cid", fn(Object) -> *const c_char);
+            CStr::from_ptr(print(self.handle))
+        };
+        // FNV-1a.
+        let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+        Some(name.to_bytes().iter().fold(0xcbf2_9ce4_8422_2325, mix))
+    }
+
+    /// Whether its members are these ranks of `MPI_COMM_WORLD`, or `None` if Open MPI cannot say.
+    ///
+    /// Open MPI's map gives each member's rank in that member's own job. So a parent's rank 0 and a
+    /// spawned rank 1 look like two ranks of one job, to both of them.
+    ///
+    /// # Safety
+    /// `ranks` has an entry for each member, and each is below the world's size.
+    pub unsafe fn consists_of(&self, ranks: &[usize]) -> Option<bool> {
+        /// Translating ranks takes the product of the two groups' sizes, so one group is kept this small.
+        const BATCH: usize = 64;
+        type Ranks = *const c_int;
+        let world = self.library.variable(c"ompi_mpi_comm_world")?.as_ptr();
+        // SAFETY: the functions have these signatures. The communicator is live, and so is the world
+        // once MPI is initialised. The arrays have `count` valid ranks, and each group is freed once.
+        unsafe {
+            let initialized = function!(self.library, c"PMPI_Initialized", fn(&mut c_int) -> c_int);
+            let group_of = function!(self.library, c"ompi_comm_group", fn(Object, &mut Object) -> c_int);
+            let include =
+                function!(self.library, c"ompi_group_incl", fn(Object, c_int, Ranks, &mut Object) -> c_int);
+            let translate = function!(
+                self.library,
+                c"ompi_group_translate_ranks",
+                fn(Object, c_int, Ranks, Object, *mut c_int) -> c_int
+            );
+            let free = function!(self.library, c"ompi_group_free", fn(&mut Object) -> c_int);
+
+            let (mut has_world, mut members, mut job) = (0, null_mut(), null_mut());
+            initialized(&mut has_world);
+            (has_world != 0).then_some(())?;
+            group_of(self.handle, &mut members);
+            group_of(world, &mut job);
+            let same = ranks.chunks(BATCH).zip((0..).step_by(BATCH)).all(|(batch, first)| {
+                let (count, mut group, mut found) = (batch.len() as c_int, null_mut(), [0; BATCH]);
+                let in_job: Vec<_> = batch.iter().map(|&rank| rank as c_int).collect();
+                let in_communicator: Vec<_> = (first..first + count).collect();
+                if include(job, count, in_job.as_ptr(), &mut group) != 0 {
+                    return false;
+                }
+                translate(members, count, in_communicator.as_ptr(), group, found.as_mut_ptr());
+                free(&mut group);
+                (0..count).zip(found).all(|(expected, found)| expected == found)
+            });
+            free(&mut members);
+            free(&mut job);
+            Some(same)
+        }
+    }
 }

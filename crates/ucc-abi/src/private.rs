@@ -126,19 +126,9 @@ unsafe extern "C" fn ucc_fatal_error_format(
     std::process::abort()
 }
 
-/// These serve only `ucc_perftest`'s pattern files and its benchmarks of UCC's local copies and
-/// reductions. They ignore their arguments, which the C calling convention allows.
-macro_rules! refused {
-    ($($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name() -> Status {
-            ERR_NOT_SUPPORTED
-        }
-    )*};
-}
-
-refused! {
-    ucc_ini_parse_file
-    ucc_ee_executor_init ucc_ee_executor_start ucc_ee_executor_stop ucc_ee_executor_finalize
-    ucc_ee_executor_task_post ucc_ee_executor_task_test ucc_ee_executor_task_finalize
+/// This serves only `ucc_perftest`'s pattern files. It ignores its arguments, which the C calling
+/// convention allows.
+#[unsafe(no_mangle)]
+extern "C" fn ucc_ini_parse_file() -> Status {
+    ERR_NOT_SUPPORTED
 }

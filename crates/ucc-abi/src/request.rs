@@ -7,8 +7,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use allhands_core::{Collective, Reduction, Team as CoreTeam};
 
 use crate::abi::*;
+use crate::client::Client;
+use crate::context::Context;
 use crate::decode::{self, Call, Seat};
-use crate::failure::{Client, Failure, Result, borrow, entry, invalid, required, unsupported};
+use crate::failure::{Failure, Result, borrow, entry, invalid, required, unsupported};
 use crate::team::{Member, Team};
 use crate::{members, report};
 
@@ -28,6 +30,8 @@ pub struct Request {
     /// The team that runs the call: the core of `team`, or else `derived`.
     core: *const CoreTeam,
     derived: Option<Arc<CoreTeam>>,
+    /// Whether `derived` is the team of a tag or an active set, which fails by itself.
+    is_tagged: bool,
     pub next_spare: *mut Request,
     call: Call,
 }
@@ -41,6 +45,7 @@ impl Request {
             team: std::ptr::null(),
             core: std::ptr::null(),
             derived: None,
+            is_tagged: false,
             next_spare: std::ptr::null_mut(),
             call: Call::new(),
         }))
@@ -71,12 +76,33 @@ impl Request {
         // `core` points to the member's team or to `derived`.
         unsafe {
             let root = if collective.is_rooted() { (*args).root as usize } else { 0 };
-            if (*args).mask & APART != 0 || member.matches_at_init {
+            if (*args).mask & APART != 0 {
                 return self.prepare_apart(args, collective, root, member);
             }
-            if root >= member.seat.size {
-                return stray_root(root, &member.seat);
+            let is_persistent =
+                (*args).mask & COLL_ARGS_FIELD_FLAGS != 0 && (*args).flags & COLL_ARGS_FLAG_PERSISTENT != 0;
+            let decoded = self.decode_in_order(args, collective, root, member);
+            if (is_persistent || member.matches_at_init) && takes_a_place(&decoded, member.seat.client) {
+                (self.core, self.is_tagged) = (std::ptr::null(), false);
+                self.core = Arc::as_ptr(self.derived.insert(member.derived.for_request(&member.core)?));
             }
+            decoded
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn decode_in_order(
+        &mut self,
+        args: *const CollArgs,
+        collective: Collective,
+        root: usize,
+        member: &Member,
+    ) -> Result {
+        if root >= member.seat.size {
+            return stray_root(root, &member.seat);
+        }
+        // SAFETY: as in `prepare`.
+        unsafe {
             self.call.decode(args, collective, root, &member.seat)?;
             let operation = self.call.operation();
             if member.is_tuned || collective.is_vector() || matches!(operation.reduction, Reduction::User(_))
@@ -96,13 +122,16 @@ impl Request {
         root: usize,
         member: &Member,
     ) -> Result {
-        self.core = std::ptr::null();
+        (self.core, self.is_tagged) = (std::ptr::null(), true);
         // SAFETY: as in `prepare`.
         unsafe {
             let given = |field| (*args).mask & field != 0;
             let set = given(COLL_ARGS_FIELD_ACTIVE_SET).then(|| (*args).active_set);
-            let core =
-                self.derived.insert(member.derive(set, given(COLL_ARGS_FIELD_TAG).then(|| (*args).tag))?);
+            let core = self.derived.insert(member.derived.for_tag(
+                &member.core,
+                set,
+                given(COLL_ARGS_FIELD_TAG).then(|| (*args).tag),
+            )?);
             let seat = Seat { rank: core.rank(), size: core.size(), ..member.seat };
             self.core = Arc::as_ptr(core);
             let place = match set.filter(|_| collective.is_rooted()) {
@@ -128,9 +157,17 @@ impl Request {
     }
 }
 
+/// Whether a call that was prepared with this outcome takes a place in its team's order.
+///
+/// A refused call does, so that ranks which run it get an error and do not pair it with this rank's next
+/// one. But all ranks of an MPI fall back alike, and some of them may do so without asking this library.
+fn takes_a_place(outcome: &Result, client: Client) -> bool {
+    outcome.is_ok() || client.with_fallback().is_none()
+}
+
 #[cold]
 fn stray_root(root: usize, seat: &Seat) -> Result {
-    if seat.client == Client::Shmem {
+    if seat.client == Client::OpenShmem {
         unsupported!("OpenSHMEM named the root by its number in the world, not in the team");
     }
     invalid!("the root is {root}, but the team's ranks are 0 to {}", seat.size - 1)
@@ -142,15 +179,18 @@ fn stray_root(root: usize, seat: &Seat) -> Result {
 unsafe fn refuse(request: *mut Request, collective: Collective, failure: Failure) -> Result<Status> {
     // SAFETY: `begin` has set the team, and the core is a live one or null.
     let context = unsafe {
-        // This uses up the call's number. So if other ranks run the call, they get an error, and
-        // do not pair it with this rank's next one.
-        if let Some(core) = (*request).core.as_ref() {
+        let context = Arc::clone(&(*(*request).team).context);
+        if let Some(core) = (*request).core.as_ref().filter(|_| context.client.with_fallback().is_none()) {
             core.refuse(collective, failure.cause());
         }
-        let context = Arc::clone(&(*(*request).team).context);
         release(request);
         context
     };
+    refusal(&context, collective, failure)
+}
+
+#[cold]
+fn refusal(context: &Context, collective: Collective, failure: Failure) -> Result<Status> {
     let explained =
         Failure::new(failure.status(), format_args!("{}: {}", collective.name(), failure.cause()));
     if failure.status() != ERR_NOT_SUPPORTED {
@@ -202,8 +242,18 @@ pub unsafe fn end(request: *const Request, result: allhands_core::Result<()>) {
 #[inline(never)]
 unsafe fn failed(request: *const Request, error: allhands_core::Error) -> Status {
     // SAFETY: the request is out, so its team lives.
-    let team = unsafe { &*(*request).team };
-    Failure::from(error).report("ucc_context_progress", team.context.client)
+    unsafe { spread(request, error).report("ucc_context_progress", (&*(*request).team).context.client) }
+}
+
+/// Has a call's failure fail its whole team, requests that match by init included.
+#[cold]
+unsafe fn spread(request: *const Request, error: allhands_core::Error) -> Failure {
+    // SAFETY: the request is out, so its team lives.
+    let (request, team) = unsafe { (&*request, &*(*request).team) };
+    if let Some(member) = team.member.get().filter(|_| request.derived.is_none() || !request.is_tagged) {
+        member.derived.fail(&member.core, &error);
+    }
+    error.into()
 }
 
 #[unsafe(no_mangle)]
@@ -243,9 +293,13 @@ unsafe extern "C" fn init(args: *const CollArgs, out: *mut *mut Request, handle:
         // SAFETY: the caller passes a live team and valid arguments. The pool's request is ours alone.
         unsafe {
             let team = borrow(handle, "team")?;
-            let member = team.member()?;
-            *client = member.seat.client;
+            *client = team.context.client;
             let collective = decode::collective(args)?;
+            if team.spans_jobs {
+                let cause = format_args!("the communicator has members of another job");
+                return refusal(&team.context, collective, Failure::new(ERR_NOT_SUPPORTED, cause));
+            }
+            let member = team.member()?;
             let request = team.pool.take();
             (*request).begin(args, handle, member);
             if let Err(failure) = (*request).prepare(args, collective, member) {
@@ -281,7 +335,7 @@ pub unsafe extern "C" fn ucc_collective_post(request: *const Request) -> Status 
                 Ok(true) => end(request, Ok(())),
                 Ok(false) => {}
                 Err(error) => {
-                    let failure = Failure::from(error);
+                    let failure = spread(request, error);
                     (*request).status.store(failure.status(), Release);
                     return Err(failure);
                 }

@@ -1,11 +1,9 @@
-//! The team handle: its creation, and the teams that are derived from it for tags and active sets.
+//! The team handle and its creation.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ffi::c_uint;
 use std::pin::Pin;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
@@ -16,17 +14,15 @@ use parking_lot::Mutex;
 use crate::abi::*;
 use crate::context::Context;
 use crate::decode::{Reducible, Seat};
+use crate::derived::Derived;
 use crate::failure::{Result, borrow, entry, invalid, required, unsupported};
 use crate::members;
-use crate::oob::Channel;
+use crate::oob::{Channel, Restrictions};
 use crate::pool::Pool;
 use crate::private::TEAM_SIZE_OFFSET;
 
 /// Yields the team, or `None` on a rank that `ucc_team_create_from_parent` leaves out.
 type Creation = Pin<Box<dyn Future<Output = allhands_core::Result<Option<CoreTeam>>>>>;
-
-/// The start, stride and size of an active set, and a tag.
-type SetAndTag = (u64, i64, u64, Option<u16>);
 
 #[repr(C)]
 pub struct Team {
@@ -35,8 +31,10 @@ pub struct Team {
     pub context: Arc<Context>,
     pub pool: Pool,
     pub member: OnceLock<Member>,
+    /// Whether it is an MPI communicator with members of another job. It then has no `member`.
+    pub spans_jobs: bool,
     stage: Mutex<Stage>,
-    has_devices: Arc<AtomicBool>,
+    restrictions: Arc<Restrictions>,
     options: Options,
 }
 
@@ -65,28 +63,8 @@ pub struct Member {
     pub is_tuned: bool,
     /// Whether calls match in the order of their init, not of their post.
     pub matches_at_init: bool,
-    derived: Mutex<HashMap<SetAndTag, Arc<CoreTeam>>>,
+    pub derived: Derived,
     eps: OnceLock<Vec<u64>>,
-}
-
-impl Member {
-    /// The team that carries the calls with this active set and tag, apart from all others.
-    pub fn derive(&self, set: Option<ActiveSet>, tag: Option<u16>) -> Result<Arc<CoreTeam>> {
-        let everyone = ActiveSet { start: 0, stride: 1, size: self.seat.size as u64 };
-        let ActiveSet { start, stride, size } = set.unwrap_or(everyone);
-        if !(1..=everyone.size).contains(&size) {
-            invalid!("the active set has {size} members, but must have 1 to {}", everyone.size);
-        }
-        let stride = if size == 1 { 1 } else { stride };
-        let make = |salt| self.core.subset(&members::strided(start, stride, size), salt).map(Arc::new);
-        if set.is_none() && tag.is_none() {
-            return Ok(make(u64::MAX)?);
-        }
-        Ok(Arc::clone(match self.derived.lock().entry((start, stride, size, tag)) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(make(tag.map_or(0, |tag| 1 + u64::from(tag)))?),
-        }))
-    }
 }
 
 impl Team {
@@ -104,8 +82,9 @@ impl Team {
     unsafe fn launch(
         context: Arc<Context>,
         creation: Creation,
-        has_devices: Arc<AtomicBool>,
+        restrictions: Arc<Restrictions>,
         options: Options,
+        spans_jobs: bool,
         out: *mut *mut Team,
     ) -> Result<Status> {
         let team = Box::new(Team {
@@ -115,8 +94,9 @@ impl Team {
             context,
             member: OnceLock::new(),
             stage: Mutex::new(Stage::Creating(creation)),
-            has_devices,
+            restrictions,
             options,
+            spans_jobs,
         });
         team.advance()?;
         // SAFETY: the caller passes a place for the handle.
@@ -146,9 +126,11 @@ impl Team {
 
     fn seat(&self, core: CoreTeam) {
         let Context { client, one_sided, .. } = *self.context;
-        let has_devices = self.has_devices.load(Relaxed);
+        let has_devices = self.restrictions.bits() & Restrictions::DEVICES != 0;
+        let mixes_datatypes = self.restrictions.bits() & Restrictions::MIXED_DATATYPES != 0;
         self.size.store(core.size() as u32, Relaxed);
-        let seat = Seat { rank: core.rank(), size: core.size(), client, has_devices, one_sided };
+        let seat =
+            Seat { rank: core.rank(), size: core.size(), client, has_devices, mixes_datatypes, one_sided };
         let is_tuned = core.is_tuned();
         let matches_at_init =
             matches!(self.options.ordering, COLLECTIVE_POST_UNORDERED | COLLECTIVE_INIT_ORDERED);
@@ -158,18 +140,9 @@ impl Team {
             is_tuned,
             matches_at_init,
             core: Arc::new(core),
-            derived: Mutex::default(),
+            derived: Derived::default(),
             eps: OnceLock::new(),
         });
-    }
-}
-
-/// The team whose members the parameters list, if they do.
-unsafe fn listed_team(params: *const TeamParams, context: &Context) -> Result<Option<CoreTeam>> {
-    // SAFETY: the caller passes valid parameters.
-    unsafe {
-        let Some(ranks) = members::listed(params, context)? else { return Ok(None) };
-        Ok(Some(context.core.world().subset(&ranks, members::identity(params, context))?))
     }
 }
 
@@ -212,22 +185,34 @@ unsafe extern "C" fn ucc_team_create_post(
                     COLLECTIVE_EP_RANGE_CONTIG
                 },
             };
-            let has_devices = Arc::new(AtomicBool::new(context.has_devices));
+            let restrictions = Arc::new(Restrictions::default());
+            restrictions.add(context.restrictions);
 
-            // A communicator that spans spawned jobs has a map that makes no sense on any member.
-            // So this failure is not fatal: Open MPI serves that communicator itself.
-            let listed = listed_team(params, &context)?;
+            // After a failed creation Open MPI stops polling this library, for all communicators. So one
+            // that spans jobs, whose map is wrong on every member, gets a team that refuses every call.
+            let listed = members::listed(params, &context);
+            let spans_jobs = context.client.is_mpi()
+                && match &listed {
+                    Ok(ranks) => {
+                        ranks.as_ref().is_some_and(|ranks| members::spans_jobs(params, &context, ranks))
+                    }
+                    Err(_) => true,
+                };
             *client = context.client;
-            let creation: Creation = match listed {
-                Some(team) => Box::pin(std::future::ready(Ok(Some(team)))),
+            let creation: Creation = match if spans_jobs { None } else { listed? } {
+                None if spans_jobs => Box::pin(std::future::ready(Ok(None))),
+                Some(ranks) => {
+                    let team = context.core.world().subset(&ranks, members::identity(params, &context))?;
+                    Box::pin(std::future::ready(Ok(Some(team))))
+                }
                 None if given(TEAM_PARAM_FIELD_OOB) => {
-                    let mut channel = Channel::new((*params).oob, Arc::clone(&has_devices))?;
+                    let mut channel = Channel::new((*params).oob, Arc::clone(&restrictions))?;
                     let core = context.core.clone();
                     Box::pin(async move { core.team_from_oob(&mut channel).await.map(Some) })
                 }
                 None => invalid!("a team needs an OOB, or else an ep_map and a context that has an OOB"),
             };
-            Team::launch(context, creation, has_devices, options, out)
+            Team::launch(context, creation, restrictions, options, spans_jobs, out)
         }
     })
 }
@@ -250,7 +235,14 @@ unsafe extern "C" fn ucc_team_create_from_parent(
         let options = Options { ep: None, ep_range: COLLECTIVE_EP_RANGE_CONTIG, ..parent.options };
         // SAFETY: the caller passes a place for the handle.
         unsafe {
-            Team::launch(Arc::clone(&parent.context), creation, Arc::clone(&parent.has_devices), options, out)
+            Team::launch(
+                Arc::clone(&parent.context),
+                creation,
+                Arc::clone(&parent.restrictions),
+                options,
+                false,
+                out,
+            )
         }
     })
 }

@@ -120,6 +120,7 @@ constants! {
         COLL_ARGS_FIELD_CB = 1 << 2,
         COLL_ARGS_FIELD_ACTIVE_SET = 1 << 4,
         COLL_ARGS_FLAG_IN_PLACE = 1 << 0,
+        COLL_ARGS_FLAG_PERSISTENT = 1 << 1,
         COLL_ARGS_FLAG_COUNT_64BIT = 1 << 2,
         COLL_ARGS_FLAG_DISPLACEMENTS_64BIT = 1 << 3,
         COLL_ARGS_FLAG_TIMEOUT = 1 << 6,

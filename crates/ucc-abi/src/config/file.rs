@@ -1,10 +1,13 @@
 //! Finds and reads `ucc.conf`.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::Config;
 use crate::abi::ERR_NOT_FOUND;
-use crate::failure::{Failure, Result, text};
+use crate::failure::{Failure, Result};
+use crate::shared_object::SharedObject;
 
 /// Returns the path and contents of the named file, or else of the first usual one that exists.
 pub fn find(named: Option<&String>) -> Result<Option<(PathBuf, String)>> {
@@ -28,13 +31,8 @@ pub fn find(named: Option<&String>) -> Result<Option<(PathBuf, String)>> {
 
 /// `share/ucc.conf` beside the folder that holds this library.
 fn installed() -> Option<PathBuf> {
-    // SAFETY: `dladdr` fills in the structure, whose file name is a string or null.
-    let library = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(installed as *const _, &mut info);
-        text(info.dli_fname)?
-    };
-    Some(Path::new(&library).parent()?.join("../share/ucc.conf"))
+    let library = SharedObject::ours()?;
+    Some(Path::new(OsStr::from_bytes(library.path.to_bytes())).parent()?.join("../share/ucc.conf"))
 }
 
 impl Config {

@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use std::ffi::{c_char, c_uint};
 
 use crate::abi::*;
-use crate::failure::{Client, Result, borrow, entry, invalid, required, text};
+use crate::client::Client;
+use crate::failure::{Result, borrow, entry, invalid, required, text};
 use crate::library::Library;
 
 /// Values by their names without `UCC_`.
@@ -18,7 +19,8 @@ type Variables = BTreeMap<String, String>;
 /// Both `ucc_lib_config_h` and `ucc_context_config_h`.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
-    pub prefix: Option<String>,
+    pub client: Client,
+    prefix: Option<String>,
     /// The file that the program named.
     file: Option<String>,
     variables: Variables,
@@ -31,11 +33,12 @@ pub struct Config {
 
 impl Config {
     /// Captures the variables as they are now.
-    pub fn read(prefix: Option<String>, file: Option<String>) -> Result<Self> {
+    pub fn read(client: Client, prefix: Option<String>, file: Option<String>) -> Result<Self> {
         let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let environment: Vec<_> =
             std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))).collect();
-        let mut config = Self { prefix: prefix.filter(|prefix| !prefix.is_empty()), file, ..Self::default() };
+        let mut config =
+            Self { client, prefix: prefix.filter(|prefix| !prefix.is_empty()), file, ..Self::default() };
         let environment = config.ours(&environment);
         if let Some((path, contents)) = file::find(config.file.as_ref().or(environment.get("CONFIG_FILE")))? {
             config.add_file(&path, &contents);
@@ -77,7 +80,7 @@ impl Config {
 
     /// Captures the variables anew, keeping what the program itself has chosen.
     pub fn reread(&self, file: Option<String>) -> Result<Self> {
-        let mut config = Self::read(self.prefix.clone(), file.or_else(|| self.file.clone()))?;
+        let mut config = Self::read(self.client, self.prefix.clone(), file.or_else(|| self.file.clone()))?;
         config.modified = self.modified.clone();
         config.overlay(self.modified.clone());
         Ok(config)
@@ -108,8 +111,8 @@ unsafe extern "C" fn ucc_lib_config_read(
         // SAFETY: the caller passes strings or null, and a place for the handle.
         unsafe {
             let prefix = text(prefix);
-            *client = Client::with_prefix(prefix.as_deref());
-            out.write(Box::into_raw(Box::new(Config::read(prefix, text(file))?)));
+            *client = Client::identify(prefix.as_deref());
+            out.write(Box::into_raw(Box::new(Config::read(*client, prefix, text(file))?)));
         }
         Ok(OK)
     })
@@ -121,10 +124,14 @@ unsafe extern "C" fn ucc_context_config_read(
     file: *const c_char,
     out: *mut *mut Config,
 ) -> Status {
-    entry("ucc_context_config_read", |_| {
+    entry("ucc_context_config_read", |client| {
         required(out, "place for the configuration")?;
         // SAFETY: the caller passes a live library, a string or null, and a place for the handle.
-        unsafe { out.write(Box::into_raw(Box::new(borrow(library, "library")?.config.reread(text(file))?))) };
+        unsafe {
+            let config = &borrow(library, "library")?.config;
+            *client = config.client;
+            out.write(Box::into_raw(Box::new(config.reread(text(file))?)));
+        }
         Ok(OK)
     })
 }

@@ -14,8 +14,9 @@ use allhands_core::{Collective, Datatype, Extent, Extents, Op, Operation, Reduct
 
 pub use self::quick::Reducible;
 use crate::abi::*;
+use crate::client::{self, Client};
 use crate::datatype::{self, Generic};
-use crate::failure::{Client, Result, invalid, required, unsupported};
+use crate::failure::{Result, invalid, required, unsupported};
 
 /// The collectives of the C API, in the order of their bits.
 pub const COLLECTIVES: [Collective; 16] = {
@@ -48,6 +49,8 @@ pub struct Seat {
     pub client: Client,
     /// Whether some member has a GPU runtime, so that memory of unknown type may be a device's.
     pub has_devices: bool,
+    /// Whether some ranks may keep a call from this library that others offer.
+    pub mixes_datatypes: bool,
     /// Whether the settings ask for UCC's one-sided alltoallv.
     pub one_sided: bool,
 }
@@ -158,6 +161,9 @@ impl Call {
                 }
                 _ => self.decode_vector(args, flags, in_place, seat)?,
             }
+        }
+        if seat.mixes_datatypes {
+            client::refuse_if_ranks_may_disagree(&self.operation)?;
         }
         Ok(())
     }
@@ -298,7 +304,7 @@ fn builtin(datatype: Datatype, op: Op, seat: &Seat) -> Result<Reduction> {
     if Kernel::new(datatype, op, false).is_none() {
         unsupported!("{op} has no meaning for {datatype}");
     }
-    if datatype == Datatype::F80 && seat.client == Client::Mpi {
+    if datatype == Datatype::F80 && seat.client == Client::OpenMpi {
         unsupported!("Open MPI means binary128 by FLOAT128, and allhands reduces only long double");
     }
     Ok(Reduction::Builtin(datatype, op))

@@ -36,7 +36,9 @@ impl Reducible {
 unsafe fn whole(side: *const BufferInfo) -> Option<Whole> {
     // SAFETY: the caller passes a side that the collective uses.
     let BufferInfo { buffer, count, datatype, mem_type } = unsafe { *side };
-    if buffer.is_null() || count >= COUNT_LIMIT || !matches!(mem_type, MEMORY_TYPE_HOST | MEMORY_TYPE_UNKNOWN)
+    if buffer.is_null()
+        || !(1..COUNT_LIMIT).contains(&count)
+        || !matches!(mem_type, MEMORY_TYPE_HOST | MEMORY_TYPE_UNKNOWN)
     {
         return None;
     }
@@ -59,7 +61,7 @@ impl Call {
         // SAFETY: each branch reads the fields that its collective uses.
         unsafe {
             let flags = if (*args).mask & COLL_ARGS_FIELD_FLAGS != 0 { (*args).flags } else { 0 };
-            if flags & COLL_ARGS_FLAG_TIMEOUT != 0 {
+            if flags & (COLL_ARGS_FLAG_TIMEOUT | COLL_ARGS_FLAG_PERSISTENT) != 0 {
                 return None;
             }
             let in_place = flags & COLL_ARGS_FLAG_IN_PLACE != 0;
@@ -119,7 +121,7 @@ unsafe fn alike(side: *const BufferInfo, model: *const BufferInfo, times: usize)
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::failure::Client;
+    use crate::client::Client;
 
     /// Picks from each list by the next digit of a number, so that counting up tries all combinations.
     fn pick<T: Copy>(number: &mut usize, choices: &[T]) -> T {
@@ -130,7 +132,14 @@ mod tests {
 
     #[test]
     fn whatever_it_takes_the_full_decoder_reads_alike() {
-        let seat = Seat { rank: 1, size: 3, client: Client::Mpi, has_devices: false, one_sided: false };
+        let seat = Seat {
+            rank: 1,
+            size: 3,
+            client: Client::OpenMpi,
+            has_devices: false,
+            mixes_datatypes: true,
+            one_sided: false,
+        };
         let (reducible, mut quick, mut full) = (Reducible::new(&seat), Call::new(), Call::new());
         let mut taken = std::collections::BTreeSet::new();
         for mut number in 0.. {
@@ -140,7 +149,7 @@ mod tests {
             for (side, address) in [(&mut args.src, 64), (&mut args.dst, 128)] {
                 side.info = BufferInfo {
                     buffer: std::ptr::without_provenance_mut(pick(number, &[0, address])),
-                    count: pick(number, &[1, 3, u64::MAX]),
+                    count: pick(number, &[0, 1, 3, u64::MAX]),
                     datatype: pick(number, &[2 << 3, 11 << 3, 14 << 3]),
                     mem_type: pick(number, &[MEMORY_TYPE_UNKNOWN, 1]),
                 };

@@ -1,4 +1,4 @@
-/* api RANKS [CASE]: runs a case, or else all, each in forked processes of its own. */
+/* api RANKS [CASE]: runs a case, or else all but the fatal ones, each in forked processes of its own. */
 #include "harness.h"
 
 #include <sched.h>
@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MAX_BYTES = 1 << 16, MAX_CASES = 64, WATCHDOG_SECONDS = 60 };
+enum { MAX_BYTES = 1 << 16, MAX_CASES = 128, WATCHDOG_SECONDS = 60 };
 
 int rank, size;
 ucc_lib_h lib;
@@ -184,7 +184,7 @@ int main(int argc, char **argv) {
     EXPECT(argc > 1 && (size = atoi(argv[1])) >= 1 && size <= MAX_RANKS);
     int ran = 0, failed = 0;
     for (int i = 0; i < n_cases; i++) {
-        if (argc > 2 && strcmp(argv[2], cases[i].name)) continue;
+        if (argc > 2 ? strcmp(argv[2], cases[i].name) : !strncmp(cases[i].name, "fatal_", 6)) continue;
         ran++;
         if (!passes(cases[i].run)) failed++, fprintf(stderr, "FAILED: %s\n", cases[i].name);
     }

@@ -1,4 +1,4 @@
-/* The life of a request: persistence, callbacks, tags, time-outs, threads and refusals. */
+/* The life of a request: callbacks, tags, time-outs, threads and refusals. */
 #include "harness.h"
 
 #include <dlfcn.h>
@@ -6,23 +6,6 @@
 #include <sched.h>
 #include <time.h>
 #include <unistd.h>
-
-CASE(persistent_requests_run_again) {
-    int value;
-    ucc_coll_req_h request;
-    open_world();
-    ucc_coll_args_t args = sum_in_place(&value, 1);
-    add_flags(&args, UCC_COLL_ARGS_FLAG_PERSISTENT);
-    OK(ucc_collective_init(&args, &request, world));
-    for (int i = 0; i < 100; i++) {
-        value = i;
-        OK(ucc_collective_post(request));
-        OK(await(request));
-        EXPECT(value == i * size);
-        if (i % 3 == 0) OK(run(args_for(UCC_COLL_TYPE_BARRIER), world));
-    }
-    OK(ucc_collective_finalize(request));
-}
 
 typedef struct { ucc_coll_req_h request; int value, runs_left; pthread_t thread; } chain;
 

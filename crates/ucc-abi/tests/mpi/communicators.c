@@ -1,12 +1,9 @@
 /* Communicators of the same ranks must stay apart, however the ranks come by them. */
-#include <mpi.h>
+#include "expect.h"
+
 #include <pthread.h>
-#include <stdio.h>
 
 enum { THREADS = 2, ROUNDS = 25 };
-
-#define EXPECT(fact) \
-    if (!(fact)) fprintf(stderr, "rank %d expected %s\n", rank, #fact), MPI_Abort(MPI_COMM_WORLD, 1)
 
 static int rank, size;
 static MPI_Comm parents[THREADS];

@@ -1,0 +1,195 @@
+//! NOT PART OF THE API: UCC's private executor of local copies and reductions, which `ucc_perftest`
+//! measures with `-c memcpy`, `-c reducedt` and `-c reducedt_strided`.
+//!
+//! A task runs inside its post. So executors and tasks have no state, and their handles are only not null.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr::dangling_mut;
+
+use allhands_core::kernels::Kernel;
+
+use crate::abi::*;
+use crate::datatype;
+use crate::failure::{Result, entry, invalid, required, unsupported};
+
+const TASK_REDUCE: u16 = 1 << 0;
+const TASK_REDUCE_STRIDED: u16 = 1 << 1;
+const TASK_COPY: u16 = 1 << 3;
+const TASK_COPY_MULTI: u16 = 1 << 4;
+
+#[repr(C)]
+struct Params {
+    mask: u64,
+    ee_type: c_uint,
+}
+
+#[repr(C)]
+struct TaskArgs {
+    task_type: u16,
+    /// Callers set this only for reductions.
+    flags: u16,
+    task: Task,
+}
+
+#[repr(C)]
+union Task {
+    reduce: Reduce,
+    strided: Strided,
+    copy: CopyOne,
+    copy_multi: CopyMulti,
+}
+
+/// What both kinds of reduction end with.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Elements {
+    count: usize,
+    /// A factor, which callers set only together with a flag.
+    alpha: std::mem::MaybeUninit<f64>,
+    datatype: u64,
+    op: c_uint,
+    /// The number of sources, apart from the first if they are strided.
+    sources: u16,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Reduce {
+    dst: *mut u8,
+    srcs: [*const u8; 9],
+    elements: Elements,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Strided {
+    dst: *mut u8,
+    first: *const u8,
+    second: *const u8,
+    stride: usize,
+    elements: Elements,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct CopyOne {
+    src: *const u8,
+    dst: *mut u8,
+    bytes: usize,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct CopyMulti {
+    srcs: [*const u8; 7],
+    dsts: [*mut u8; 7],
+    bytes: [usize; 7],
+    count: usize,
+}
+
+impl Elements {
+    /// # Safety
+    /// `dst` and each source hold `count` elements. `dst` is the first source, or overlaps none.
+    unsafe fn reduce(self, dst: *mut u8, mut sources: impl Iterator<Item = *const u8>) -> Result {
+        let Some(&datatype) = datatype::PREDEFINED.get(datatype::number(self.datatype)) else {
+            unsupported!("the executor reduces only predefined datatypes");
+        };
+        let op = datatype::op(self.op)?;
+        let Some(kernel) = Kernel::new(datatype, op, false) else {
+            unsupported!("{op} has no meaning for {datatype}");
+        };
+        let (Some(first), Some(second)) = (sources.next(), sources.next()) else {
+            invalid!("a reduction needs at least two sources");
+        };
+        let bytes = self.count * datatype.size();
+        // SAFETY: all buffers hold `bytes`, and `dst` either equals an input or does not overlap it.
+        unsafe {
+            kernel.combine(dst, first, second, bytes);
+            sources.for_each(|source| kernel.combine(dst, dst, source, bytes));
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// `args` is valid in the fields that its type of task uses, and its buffers are as long as it says.
+unsafe fn run(args: *const TaskArgs) -> Result {
+    // SAFETY: each branch reads the fields of its type of task, and of each array only the entries in use.
+    unsafe {
+        let task = &raw const (*args).task;
+        match (*args).task_type {
+            TASK_COPY => (*task).copy.dst.copy_from((*task).copy.src, (*task).copy.bytes),
+            TASK_COPY_MULTI if (*task).copy_multi.count <= 7 => {
+                let copies = &raw const (*task).copy_multi;
+                for i in 0..(*copies).count {
+                    (*copies).dsts[i].copy_from((*copies).srcs[i], (*copies).bytes[i]);
+                }
+            }
+            TASK_REDUCE | TASK_REDUCE_STRIDED if (*args).flags != 0 => {
+                unsupported!("the executor takes neither a factor nor an external array of sources");
+            }
+            TASK_REDUCE if (*task).reduce.elements.sources <= 9 => {
+                let elements = (*task).reduce.elements;
+                let sources = (0..elements.sources.into()).map(|i: usize| (*task).reduce.srcs[i]);
+                elements.reduce((*task).reduce.dst, sources)?;
+            }
+            TASK_REDUCE_STRIDED => {
+                let Strided { dst, first, second, stride, elements } = (*task).strided;
+                let others = (0..elements.sources.into()).map(|i: usize| second.add(i * stride));
+                elements.reduce(dst, std::iter::once(first).chain(others))?;
+            }
+            TASK_COPY_MULTI | TASK_REDUCE => invalid!("a task has at most 7 copies, or 9 sources"),
+            other => unsupported!("the executor has no task of type {other}"),
+        }
+    }
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_ee_executor_init(params: *const Params, out: *mut *mut c_void) -> Status {
+    entry("ucc_ee_executor_init", |_| {
+        required(params, "parameter structure")?;
+        required(out, "place for the executor")?;
+        // SAFETY: the caller passes parameters with a type, and a place for the handle.
+        unsafe {
+            if (*params).ee_type != EE_CPU_THREAD {
+                unsupported!("allhands has executors for CPU threads only");
+            }
+            out.write(dangling_mut());
+        }
+        Ok(OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucc_ee_executor_task_post(
+    _executor: *mut c_void,
+    args: *const TaskArgs,
+    out: *mut *mut c_void,
+) -> Status {
+    entry("ucc_ee_executor_task_post", |_| {
+        required(args, "argument structure")?;
+        required(out, "place for the task")?;
+        // SAFETY: the caller passes a valid task and a place for its handle.
+        unsafe {
+            run(args)?;
+            out.write(dangling_mut());
+        }
+        Ok(OK)
+    })
+}
+
+/// These have nothing to do. They ignore their arguments, which the C calling convention allows.
+macro_rules! succeed {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> Status {
+            OK
+        }
+    )*};
+}
+
+succeed! {
+    ucc_ee_executor_start ucc_ee_executor_stop ucc_ee_executor_finalize
+    ucc_ee_executor_task_test ucc_ee_executor_task_finalize
+}
