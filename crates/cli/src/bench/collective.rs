@@ -41,14 +41,18 @@ pub fn sweep(collective: Collective, args: &Args) -> Fallible<Sweep<'_>> {
             let timings =
                 turns::measure(world, &mut workloads, &variants, args.time * variants.len() as u32, 3)?;
             let volume = workloads[0].volume();
-            rows.extend(timings.iter().zip(&labels).map(|(timing, label)| Row {
-                bytes,
-                variant: label.clone(),
-                latency_us: timing.median_ns() / 1e3,
-                bandwidth_gb_s: volume as f64 / timing.median_ns(),
-                messages_per_second: None,
-                algorithm: timing.algorithm.clone(),
-                samples: timing.samples(),
+            rows.extend(timings.iter().zip(&labels).map(|(timing, label)| {
+                Row {
+                    bytes,
+                    variant: label.clone(),
+                    latency_us: timing.median_ns() / 1e3,
+                    bandwidth_gb_s: volume as f64 / timing.median_ns(),
+                    bus_bandwidth_gb_s: bus_factor(collective, world.size())
+                        .map(|factor| factor * volume as f64 / timing.median_ns()),
+                    messages_per_second: None,
+                    algorithm: timing.algorithm.clone(),
+                    samples: timing.samples(),
+                }
             }));
         }
         Ok(Report {
@@ -61,6 +65,20 @@ pub fn sweep(collective: Collective, args: &Args) -> Fallible<Sweep<'_>> {
             rows,
         })
     }))
+}
+
+/// The factor from bandwidth to bus bandwidth in nccl-tests: the share of the data that the busiest rank must
+/// send or receive. It has none for scans.
+fn bus_factor(collective: Collective, ranks: usize) -> Option<f64> {
+    use Collective::*;
+    let others = (ranks - 1) as f64 / ranks as f64;
+    match collective {
+        Allreduce => Some(2.0 * others),
+        Bcast | Reduce => Some(1.0),
+        Allgather | Allgatherv | Alltoall | Alltoallv | Gather | Gatherv | Scatter | Scatterv
+        | ReduceScatter | ReduceScatterv => Some(others),
+        Scan | Exscan | Barrier | Fanin | Fanout => None,
+    }
 }
 
 /// The tuning rule that a value of `--algorithm` stands for.

@@ -116,6 +116,7 @@ impl Pair<'_> {
             variant: "default".into(),
             latency_us: latency.seconds * 1e6,
             bandwidth_gb_s: bytes as f64 / gap.seconds / 1e9,
+            bus_bandwidth_gb_s: None,
             messages_per_second: Some(gap.seconds.recip()),
             algorithm: String::new(),
             samples: latency.rounds,

@@ -26,6 +26,8 @@ pub struct Row {
     pub latency_us: f64,
     pub bandwidth_gb_s: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub bus_bandwidth_gb_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub messages_per_second: Option<f64>,
     pub algorithm: String,
     pub samples: usize,
@@ -53,6 +55,10 @@ impl Report {
                     only(rows.len() > 1, row.variant.clone()),
                     format!("{:.*}", if row.latency_us < 0.1 { 3 } else { 2 }, row.latency_us),
                     only(row.bytes > 0, format!("{:.3}", row.bandwidth_gb_s)),
+                    row.bus_bandwidth_gb_s
+                        .filter(|_| row.bytes > 0)
+                        .map(|bus| format!("{bus:.3}"))
+                        .unwrap_or_default(),
                     row.messages_per_second.map(|rate| format!("{rate:.0}")).unwrap_or_default(),
                     only(rows.len() > 1, format!("{:.2}", rows[0].latency_us / row.latency_us)),
                     row.algorithm.clone(),
@@ -64,6 +70,7 @@ impl Report {
             "variant",
             ">latency (us)",
             ">bandwidth (GB/s)",
+            ">bus (GB/s)",
             ">messages/s",
             ">speed-up",
             "algorithm",

@@ -20,6 +20,24 @@ fn variants_take_turns_over_the_sizes() {
 }
 
 #[test]
+fn bus_bandwidth_is_that_of_nccl_tests() {
+    // The bytes that the busiest of 3 ranks moves, for a vector or a block of 12.
+    for (collective, moved) in [
+        ("allreduce", 16.0),
+        ("allgather", 24.0),
+        ("reduce_scatter", 24.0),
+        ("alltoall", 24.0),
+        ("bcast", 12.0),
+    ] {
+        let report = json(&format!("allhands bench {collective} -n 3 --min 12 --max 12 --time 0 --json"), 0);
+        let [latency, bus] =
+            ["latency_us", "bus_bandwidth_gb_s"].map(|field| report["rows"][0][field].as_f64().unwrap());
+        assert!((latency * bus * 1e3 - moved).abs() < 1e-6, "{report}");
+    }
+    sh("for IT in reduce scan; do allhands bench $IT --max 8 --time 0; done").exits(0).says(1, "bus (GB/s)");
+}
+
+#[test]
 fn it_crosses_hosts_and_draws() {
     sh("allhands bench alltoallv -n 3 --nodes 2 --in-place --min 1k --max 2k --time 0 --plot $SCRATCH/plot.svg &&
         grep -c -e '<svg' -e '^latency' -e '^bandwidth' $SCRATCH/plot.svg | sed 's/^/found /'")
