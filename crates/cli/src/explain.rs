@@ -11,6 +11,7 @@ use allhands_algorithms::{
 
 use crate::Outcome;
 use crate::bench::memory;
+use crate::launch::{check_nodes, node_of};
 
 /// Reductions are explained for elements of this size, such as `f32`.
 const ELEMENT: u32 = 4;
@@ -33,6 +34,10 @@ pub struct Args {
     /// The ranks on each host [default: all on one]
     #[arg(long, value_name = "RANKS", value_parser = clap::value_parser!(u32).range(1..))]
     per_node: Option<u32>,
+
+    /// The hosts, which share the ranks as under `allhands run --nodes`
+    #[arg(long, value_name = "K", conflicts_with = "per_node", value_parser = clap::value_parser!(u32).range(1..))]
+    nodes: Option<u32>,
 
     /// The size of the vector, or of one rank's block, such as 8, 64k or 1M
     #[arg(long, default_value = "1k", value_parser = size)]
@@ -76,7 +81,7 @@ fn size(text: &str) -> Result<usize, String> {
 }
 
 pub fn main(args: Args) -> Outcome {
-    let topology = Topology::uniform(args.ranks, args.per_node.unwrap_or(args.ranks)).single_copy(true);
+    let topology = topology(&args)?.single_copy(true);
     let call = TeamCall::new(shape(&args)?, &topology);
     let tuning = match args.tune {
         Some(tuning) => tuning,
@@ -98,6 +103,15 @@ pub fn main(args: Args) -> Outcome {
     }
     print(&mut io::stdout().lock(), &call, &explanation, &machine)?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn topology(args: &Args) -> io::Result<Topology> {
+    let Some(nodes) = args.nodes else {
+        return Ok(Topology::uniform(args.ranks, args.per_node.unwrap_or(args.ranks)));
+    };
+    let (ranks, nodes) = (args.ranks as usize, nodes as usize);
+    check_nodes(nodes, ranks)?;
+    Ok(Topology::new(&Vec::from_iter((0..ranks).map(|rank| node_of(rank, ranks, nodes) as u32))))
 }
 
 fn shape(args: &Args) -> Result<Shape, String> {

@@ -35,6 +35,14 @@ fn a_cluster_gets_a_choice_and_a_time_for_every_candidate() {
 }
 
 #[test]
+fn nodes_share_the_ranks_as_under_run() {
+    let on = |placement| explain(&format!("allreduce -n 12 {placement}"), "", &[]).unwrap();
+    assert_eq!(on("--nodes 3"), on("--per-node 4"));
+    // No number of ranks for each host gives this.
+    assert!(on("--nodes 5").starts_with("allreduce of 1 KiB on 12 ranks on 5 hosts\n"));
+}
+
+#[test]
 fn rules_come_from_the_flag_or_else_the_environment() {
     assert!(explain("bcast -n 5", "@dbt", &[]).unwrap().contains("choice: dbt\n"));
     assert!(explain("bcast -n 5 --tune @circulant", "@dbt", &[]).unwrap().contains("choice: circulant\n"));
@@ -54,6 +62,8 @@ fn a_small_team_is_drawn() {
 fn mistakes_are_named() {
     for (arguments, rules, complaint) in [
         ("alreduce -n 4", "", "use one of allgather"),
+        ("bcast -n 4 --nodes 5", "", "needs at least 5 ranks"),
+        ("bcast -n 4 --nodes 2 --per-node 2", "", "cannot be used with"),
         ("bcast -n 0", "", "0 is not in 1..="),
         ("bcast -n 4 --root 4", "", "use 0 to 3"),
         ("bcast -n 4 --bytes 2t", "", "the most is 1 TiB"),

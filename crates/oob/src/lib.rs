@@ -13,9 +13,9 @@ pub use threads::Threads;
 
 /// The launcher's side of [`from_env`], for `allhands run`.
 pub mod launcher {
-    pub use crate::env::{LIBUCC, check_inherited, rank_variables};
+    pub use crate::env::{LIBUCC, check_inherited, check_inherited_size, join_launchers, rank_variables};
     pub use crate::ranks::name_ranks;
-    pub use crate::tcp::{Losses, Server};
+    pub use crate::tcp::{Contact, Launchers, Losses, Received, Server};
 }
 
 /// A channel on which the ranks of a job can exchange data before the library connects them.

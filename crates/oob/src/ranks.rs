@@ -1,7 +1,39 @@
 //! Wording that the channels share.
 
+/// What messages call the members of a channel and their parameters.
+pub(crate) struct Terms {
+    pub member: &'static str,
+    pub index: &'static str,
+    pub size: &'static str,
+    /// What sets the address.
+    pub address: &'static str,
+    /// What a member must do to join.
+    pub to_join: &'static str,
+}
+
+pub(crate) const RANKS: Terms = Terms {
+    member: "rank",
+    index: "rank",
+    size: "size",
+    address: "ALLHANDS_RENDEZVOUS=host:port or Rendezvous::new",
+    to_join: "was started and creates the same contexts in the same order",
+};
+
+/// For the channel between the launchers of a job's hosts.
+pub(crate) const HOSTS: Terms = Terms {
+    member: "host",
+    index: "--host-index",
+    size: "--hosts",
+    address: "--rendezvous",
+    to_join: "runs `allhands run` with its own --host-index and the same --rendezvous",
+};
+
 /// Names ascending ranks briefly: "rank 3", "ranks 1, 4-9".
 pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+    name_members(&RANKS, ranks)
+}
+
+pub(crate) fn name_members(terms: &Terms, ranks: impl IntoIterator<Item = usize>) -> String {
     const MAX_RUNS: usize = 16;
     let mut runs: Vec<(usize, usize)> = Vec::new();
     let mut unnamed = 0;
@@ -13,23 +45,24 @@ pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
             _ => runs.push((rank, rank)),
         }
     }
-    let noun = if matches!(runs[..], [(first, last)] if first == last) { "rank" } else { "ranks" };
+    let plural = if matches!(runs[..], [(first, last)] if first == last) { "" } else { "s" };
     let runs: Vec<String> = runs
         .into_iter()
         .map(|(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") })
         .collect();
     let more = if unnamed > 0 { format!(" and {unnamed} more") } else { String::new() };
-    format!("{noun} {}{more}", runs.join(", "))
+    format!("{}{plural} {}{more}", terms.member, runs.join(", "))
 }
 
-pub(crate) fn left(rank: usize) -> String {
-    format!("rank {rank} has left: it ended, or dropped its out-of-band channel")
+pub(crate) fn left(terms: &Terms, rank: usize) -> String {
+    format!("{} {rank} has left: it ended, or dropped its out-of-band channel", terms.member)
 }
 
-pub(crate) fn never_joined(ranks: &str, timeout: std::time::Duration) -> String {
+pub(crate) fn never_joined(terms: &Terms, missing: &str, timeout: std::time::Duration) -> String {
+    let Terms { member, to_join, .. } = terms;
     format!(
-        "{ranks} did not join within {timeout:?}. Check that every rank was started and creates the same \
-         contexts in the same order, or allow more time with ALLHANDS_BOOTSTRAP_TIMEOUT"
+        "{missing} did not join within {timeout:?}. Check that every {member} {to_join}, or allow more time with \
+         ALLHANDS_BOOTSTRAP_TIMEOUT"
     )
 }
 

@@ -80,7 +80,8 @@ impl Oob for Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         let failure = &mut self.group.lock().failure;
-        failure.get_or_insert_with(|| (io::ErrorKind::ConnectionAborted, ranks::left(self.rank)));
+        failure
+            .get_or_insert_with(|| (io::ErrorKind::ConnectionAborted, ranks::left(&ranks::RANKS, self.rank)));
     }
 }
 

@@ -4,8 +4,14 @@
 //! which starts the ranks, serves their rendezvous and forwards their output. Each of the two adopts orphans,
 //! so whichever is killed, the other finds and ends all that the ranks started. All stay in the user's process
 //! group, so the terminal's job control works and rank 0 can read from it.
+//!
+//! `coordinator` decides what the ranks' ends mean for the job. With `--hosts`, each host has a launcher and a
+//! supervisor, which `hosts` connects, and `control` has host 0's coordinator decide for all.
 
+mod control;
+mod coordinator;
 mod cores;
+mod hosts;
 mod output;
 mod signals;
 mod status;
@@ -21,19 +27,23 @@ use std::time::Duration;
 use allhands_oob::launcher::check_inherited;
 use rustix::process::{Pid, kill_process};
 
+use self::hosts::Hosts;
 use self::signals::Signals;
 pub use self::supervisor::supervise;
 
 /// How to start the ranks.
 #[derive(clap::Args, Clone, Debug)]
 pub struct Job {
-    /// The number of ranks
+    /// The number of ranks on this machine
     #[arg(short = 'n', long, value_name = "N", value_parser = count)]
     pub ranks: usize,
 
     /// Simulate K hosts: consecutive ranks share one, and use UCX to reach the others
     #[arg(long, value_name = "K", value_parser = count)]
     pub nodes: Option<usize>,
+
+    #[command(flatten)]
+    pub hosts: Option<Hosts>,
 
     /// Let the other ranks go on when one fails. Succeed if some rank does and all others were killed by signals
     #[arg(long)]
@@ -62,12 +72,28 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0 to 1000000")
 }
 
+/// Refuses a `--nodes` that would leave a host without ranks.
+pub fn check_nodes(nodes: usize, ranks: usize) -> io::Result<()> {
+    if nodes > ranks {
+        return Err(io::Error::other(format!(
+            "--nodes {nodes} needs at least {nodes} ranks, but there are {ranks}; lower it or raise -n"
+        )));
+    }
+    Ok(())
+}
+
+/// The host on which `--nodes` puts a rank.
+pub fn node_of(rank: usize, ranks: usize, nodes: usize) -> usize {
+    rank * nodes / ranks
+}
+
 impl Job {
     /// A job of `ranks` ranks with the defaults of `allhands run`.
     pub fn new(ranks: usize) -> Job {
         Job {
             ranks,
             nodes: None,
+            hosts: None,
             keep_going: false,
             no_bind: false,
             grace: Duration::from_secs(2),
@@ -82,13 +108,10 @@ impl Job {
 
     /// Runs `command`, a program and its arguments, on every rank, and returns the job's status.
     pub fn run(&self, command: &[OsString]) -> io::Result<ExitCode> {
-        if let Some(nodes) = self.nodes.filter(|&nodes| nodes > self.ranks) {
-            let ranks = self.ranks;
-            return Err(io::Error::other(format!(
-                "--nodes {nodes} needs at least {nodes} ranks, but there are {ranks}; lower it or raise -n"
-            )));
-        }
-        if let Some(warning) = check_inherited(self.ranks)? {
+        check_nodes(self.nodes.unwrap_or(1), self.ranks)?;
+        if self.hosts.is_none()
+            && let Some(warning) = check_inherited(self.ranks)?
+        {
             let _ = writeln!(io::stderr(), "allhands: {warning}");
         }
         let signals = Signals::catch()?;
@@ -121,6 +144,7 @@ impl Job {
             .args(["run", &format!("--supervise-for={}", process::id()), &format!("--ranks={}", self.ranks)])
             .arg(format!("--grace={}", self.grace.as_secs_f64()))
             .args(self.nodes.map(|nodes| format!("--nodes={nodes}")))
+            .args(self.hosts.iter().flat_map(Hosts::arguments))
             .args(self.keep_going.then_some("--keep-going"))
             .args(self.no_bind.then_some("--no-bind"))
             .arg("--")

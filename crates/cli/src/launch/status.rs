@@ -6,6 +6,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use allhands_oob::launcher::{Losses, name_ranks};
+use serde::{Deserialize, Serialize};
 
 /// A dying process closes its connections before it can be reaped, so its peers can fail and be reaped first.
 pub const REORDERING: Duration = Duration::from_millis(250);
@@ -18,7 +19,7 @@ pub struct End {
     pub cause: Cause,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Cause {
     /// The supervisor had no part in it.
     Own,
@@ -26,12 +27,27 @@ pub enum Cause {
     Stopped,
     /// The supervisor ended it because the others had finished without it.
     Excluded,
+    /// The launcher of its host, which has this index, was lost.
+    HostLost(usize),
 }
 
 impl End {
     /// Whether `--keep-going` lets the job succeed without this rank.
     fn is_loss(&self) -> bool {
-        self.cause == Cause::Excluded || self.cause == Cause::Own && self.status.signal().is_some()
+        self.cause == Cause::Excluded || self.is_unasked() && self.status.signal().is_some()
+    }
+
+    /// Whether no supervisor had tried to end the rank.
+    fn is_unasked(&self) -> bool {
+        matches!(self.cause, Cause::Own | Cause::HostLost(_))
+    }
+
+    /// Completes the sentence "rank 3 ...".
+    pub fn describe(&self) -> String {
+        match self.cause {
+            Cause::HostLost(host) => format!("was lost with the launcher of host {host}"),
+            _ => describe(self.status),
+        }
     }
 }
 
@@ -52,7 +68,7 @@ pub fn original_failure<'a>(ends: &'a [End], losses: &Losses) -> Option<&'a End>
     let succeeded: BTreeSet<usize> =
         ends.iter().filter(|end| end.status.success()).map(|end| end.rank).collect();
     let is_original = |end: &&End| losses.failed.get(&end.rank).is_none_or(|lost| lost.is_subset(&succeeded));
-    let mut own = failures(ends).filter(|end| end.cause == Cause::Own);
+    let mut own = failures(ends).filter(|end| end.is_unasked());
     let earliest = own.clone().find(is_original)?;
     own.find(|end| end.is_loss() && end.at <= earliest.at + REORDERING).or(Some(earliest))
 }
@@ -76,13 +92,13 @@ pub fn summarize(ends: &[End], losses: &Losses, keep_going: bool) -> (u8, Option
     if keep_going && failures(ends).count() < ends.len() && failures(ends).all(End::is_loss) {
         return (0, named(&|_| true).map(|ranks| format!("finished without {ranks}")));
     }
-    let mut line = match first.cause {
-        Cause::Own => format!("rank {} failed first: it {}", first.rank, describe(first.status)),
-        _ => "the job was interrupted".into(),
+    let mut line = match first.is_unasked() {
+        true => format!("rank {} failed first: it {}", first.rank, first.describe()),
+        false => "the job was interrupted".into(),
     };
-    let others = named(&|end| end.cause == Cause::Own && end.rank != first.rank);
+    let others = named(&|end| end.is_unasked() && end.rank != first.rank);
     line.extend(others.map(|ranks| format!("; {ranks} failed too")));
-    line.extend(named(&|end| end.cause != Cause::Own).map(|ranks| format!("; {ranks} had to be stopped")));
+    line.extend(named(&|end| !end.is_unasked()).map(|ranks| format!("; {ranks} had to be stopped")));
     let code = first.status.code().or(first.status.signal().map(|signal| 128 + signal));
     (code.unwrap_or(1) as u8, Some(line))
 }

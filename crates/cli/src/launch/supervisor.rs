@@ -1,6 +1,6 @@
 //! The ranks' parent: it starts them, watches them, and ends them when the job is over.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io::{self, PipeWriter, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -8,17 +8,18 @@ use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use allhands_oob::launcher::{Server, name_ranks, rank_variables};
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, getpid, getppid, getrlimit, kill_process,
     set_parent_process_death_signal, setrlimit, wait,
 };
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use super::control::Control;
+use super::coordinator::Action;
 use super::output::{self, Source, Stream};
 use super::signals::{self, Caught, Signals};
-use super::status::{self, Cause, End};
-use super::{Job, cores, tree};
+use super::status::Cause;
+use super::{Job, cores, node_of, tree};
 
 /// The time between SIGTERM and SIGKILL.
 const TERM_TO_KILL: Duration = Duration::from_secs(1);
@@ -26,6 +27,8 @@ const TERM_TO_KILL: Duration = Duration::from_secs(1);
 const DRAIN_TIME: Duration = Duration::from_millis(250);
 /// A signal to the process group reaches the supervisor twice within this time: itself and by the launcher.
 const DUPLICATE_WITHIN: Duration = Duration::from_millis(50);
+/// How long a job that is being stopped waits for the other hosts, after its own ranks were due to be killed.
+const OTHER_HOSTS: Duration = Duration::from_secs(5);
 /// How often the supervisor looks for what no signal tells it, while there can be any.
 const POLL: Duration = Duration::from_millis(50);
 
@@ -37,29 +40,33 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
     let files = getrlimit(Resource::Nofile);
     // Each rank takes two pipes and a connection. If the limit cannot be raised, starting a rank says so.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-    let server = Server::on_loopback().map_err(|error| {
-        io::Error::other(format!("cannot listen on 127.0.0.1 for the ranks: {error}; is loopback up?"))
-    })?;
     let (notices_reader, notices) = io::pipe()?;
     let (done_reader, done) = io::pipe()?;
     let mut supervisor = Supervisor {
         job,
         launcher: Pid::from_raw(launcher.max(0)),
-        server,
+        control: Control::new(job, &signals)?,
         notices,
         running: HashMap::new(),
-        ends: Vec::new(),
         next_step: None,
         cause: Cause::Own,
         cause_after_grace: Cause::Stopped,
-        announce_at: None,
+        give_up_at: None,
+        outcome: None,
         last_forwarded: None,
     };
 
     let mut sources = Vec::new();
     if let Err(error) = supervisor.start_all(command, files, &mut sources) {
         tree::kill_descendants(&[]);
-        return Ok(explain_failed_start(&command[0], &error));
+        let status = explain_failed_start(&command[0], &error);
+        if job.hosts.is_none() {
+            return Ok(status.into());
+        }
+        supervisor.running.clear();
+        for rank in supervisor.control.local_ranks() {
+            supervisor.control.rank_ended(rank, ExitStatus::from_raw(i32::from(status) << 8), Cause::Own);
+        }
     }
     sources.push(Source::new(notices_reader, Stream::Err));
     // On its own thread, because a reader that stalls must not stall the supervision.
@@ -68,12 +75,12 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
     tree::kill_descendants(&[]);
     watched?;
 
-    let (status, line) = status::summarize(&supervisor.ends, &supervisor.server.losses(), job.keep_going);
     // From here on a signal ends the supervisor, which may be waiting for a stalled reader.
     signals::unblock_all();
     if supervisor.is_orphaned() {
         return Ok(ExitCode::FAILURE);
     }
+    let (status, line) = supervisor.outcome.take().unwrap_or((1, None));
     line.inspect(|line| supervisor.tell(line));
     drop(done);
     match forwarder?.join() {
@@ -83,7 +90,7 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
 }
 
 /// Returns the status that a shell would.
-fn explain_failed_start(program: &OsString, error: &io::Error) -> ExitCode {
+fn explain_failed_start(program: &OsString, error: &io::Error) -> u8 {
     let (status, remedy) = match error.raw_os_error() {
         Some(libc::ENOENT) => (127, "check the name, and write ./NAME for a program in this directory"),
         Some(libc::EMFILE | libc::EAGAIN | libc::ENOMEM) => {
@@ -92,23 +99,24 @@ fn explain_failed_start(program: &OsString, error: &io::Error) -> ExitCode {
         _ => (126, "check that it is an executable file"),
     };
     let _ = writeln!(io::stderr(), "allhands: cannot start {}: {error}; {remedy}", program.display());
-    ExitCode::from(status)
+    status
 }
 
 struct Supervisor<'a> {
     job: &'a Job,
     launcher: Option<Pid>,
-    server: Server,
+    control: Control,
     notices: PipeWriter,
     running: HashMap<Pid, usize>,
-    ends: Vec<End>,
     /// When to send which signal to the ranks that are still running.
     next_step: Option<(Instant, Signal)>,
     /// What an end is put down to now, and once the grace period is over.
     cause: Cause,
     cause_after_grace: Cause,
-    /// When to name the first failure, if ranks are still running then.
-    announce_at: Option<Instant>,
+    /// When to stop waiting for the other hosts.
+    give_up_at: Option<Instant>,
+    /// The job's status and the line that explains it, once they are known.
+    outcome: Option<(u8, Option<String>)>,
     last_forwarded: Option<(Instant, Signal)>,
 }
 
@@ -121,11 +129,11 @@ impl Supervisor<'_> {
     ) -> io::Result<()> {
         let Job { ranks, nodes, no_bind, .. } = *self.job;
         let cores = if no_bind { None } else { cores::share(ranks) };
-        for rank in 0..ranks {
+        for (index, rank) in self.control.local_ranks().enumerate() {
             let mut process = Command::new(&command[0]);
-            process.args(&command[1..]).envs(rank_variables(&self.server, rank, ranks));
-            process.envs(nodes.map(|nodes| ("ALLHANDS_NODE_ID", (rank * nodes / ranks).to_string())));
-            if env::var_os("UCX_NET_DEVICES").is_none() {
+            process.args(&command[1..]).envs(self.control.rank_variables(rank));
+            process.envs(nodes.map(|nodes| ("ALLHANDS_NODE_ID", node_of(rank, ranks, nodes).to_string())));
+            if env::var_os("UCX_NET_DEVICES").is_none() && self.control.is_one_machine() {
                 process.env("UCX_NET_DEVICES", "lo");
             }
             if rank > 0 {
@@ -135,7 +143,7 @@ impl Supervisor<'_> {
             if ranks > 1 {
                 process.stdout(Stdio::piped()).stderr(Stdio::piped());
             }
-            prepare(&mut process, cores.as_ref().map(|cores| cores[rank]), files);
+            prepare(&mut process, cores.as_ref().map(|cores| cores[index]), files);
             #[allow(clippy::zombie_processes, reason = "`reap` waits for all children")]
             let mut child = process.spawn()?;
             self.running.insert(Pid::from_child(&child), rank);
@@ -149,18 +157,17 @@ impl Supervisor<'_> {
         getppid() != self.launcher
     }
 
-    /// Returns when the ranks have ended or the launcher has.
+    /// Returns when the ranks of all hosts have ended or the launcher has.
     fn watch(&mut self, signals: &Signals) -> io::Result<()> {
-        while !self.running.is_empty() && !self.is_orphaned() {
-            let poll = (!self.ends.is_empty()).then(|| Instant::now() + POLL);
+        while (self.outcome.is_none() || !self.running.is_empty()) && !self.is_orphaned() {
+            let poll = self.control.needs_polling().then(|| Instant::now() + POLL);
             let wake = self.next_step.map(|(at, _)| at).into_iter().chain(poll).min();
             let timeout = wake.map(|at| at.saturating_duration_since(Instant::now()));
             if let Some(caught) = signals.next(timeout)? {
                 self.pass_on(&caught);
             }
             self.reap();
-            self.announce_failure();
-            self.end_excluded();
+            self.follow_coordinator();
             if let Some((_, signal)) = self.next_step.take_if(|(at, _)| *at <= Instant::now()) {
                 self.cause = self.cause_after_grace;
                 self.signal_all(signal);
@@ -183,8 +190,9 @@ impl Supervisor<'_> {
             self.signal_all(caught.signal);
         }
         // A lone rank that survives a key of the terminal is a debugger or an interpreter.
-        if signals::ENDING.contains(&caught.signal) && (caught.needs_forwarding || self.job.ranks > 1) {
-            self.begin_grace();
+        let is_lone = self.job.ranks == 1 && !self.running.is_empty();
+        if signals::ENDING.contains(&caught.signal) && (caught.needs_forwarding || !is_lone) {
+            self.control.interrupt();
             if self.job.keep_going {
                 // A rank that this signal kills is no loss to excuse.
                 (self.cause, self.cause_after_grace) = (Cause::Stopped, Cause::Stopped);
@@ -192,35 +200,26 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Names the first failure without waiting for the grace period to end.
-    fn announce_failure(&mut self) {
-        if self.announce_at.is_none_or(|at| Instant::now() < at) || self.running.is_empty() {
-            return;
+    fn follow_coordinator(&mut self) {
+        if self.give_up_at.take_if(|at| *at <= Instant::now()).is_some() {
+            self.control.give_up_on_other_hosts();
         }
-        if let Some(first) = status::original_failure(&self.ends, &self.server.losses()) {
-            self.announce_at = None;
-            self.tell(&format!("rank {} {}; ending the job", first.rank, status::describe(first.status)));
-        }
-    }
-
-    /// Starts the grace period if only ranks that were shrunk away are left.
-    fn end_excluded(&mut self) {
-        if self.next_step.is_some() || self.ends.is_empty() || self.running.is_empty() {
-            return;
-        }
-        let running: BTreeSet<usize> = self.running.values().copied().collect();
-        if status::finished_without(&running, &self.ends, &self.server.losses()) {
-            self.tell(&format!(
-                "ending {}, which the others left out before they finished",
-                name_ranks(running)
-            ));
-            self.cause_after_grace = Cause::Excluded;
-            self.begin_grace();
+        for action in self.control.poll() {
+            match action {
+                Action::Print(line) => self.tell(&line),
+                Action::Stop(cause) => self.begin_grace(cause),
+                Action::Finish(status, line) => self.outcome = Some((status, line)),
+            }
         }
     }
 
-    fn begin_grace(&mut self) {
-        self.next_step.get_or_insert((Instant::now() + self.job.grace, Signal::TERM));
+    fn begin_grace(&mut self, cause_after_grace: Cause) {
+        if self.next_step.is_none() {
+            let end = Instant::now() + self.job.grace;
+            self.next_step = Some((end, Signal::TERM));
+            self.cause_after_grace = cause_after_grace;
+            self.give_up_at = Some(end + TERM_TO_KILL + OTHER_HOSTS);
+        }
     }
 
     fn signal_all(&self, signal: Signal) {
@@ -237,17 +236,8 @@ impl Supervisor<'_> {
                 Ok(Some((pid, status))) => (pid, ExitStatus::from_raw(status.as_raw())),
                 other => return other.is_ok(),
             };
-            let Some(rank) = self.running.remove(&pid) else { continue };
-            let how = status::describe(status);
-            self.server.rank_ended(rank, &how);
-            self.ends.push(End { rank, status, at: Instant::now(), cause: self.cause });
-            if !status.success() && !self.job.keep_going {
-                if self.next_step.is_none() {
-                    self.announce_at = Some(Instant::now() + status::REORDERING);
-                }
-                self.begin_grace();
-            } else if !status.success() && self.cause == Cause::Own && !self.running.is_empty() {
-                self.tell(&format!("rank {rank} {how}; the others keep going"));
+            if let Some(rank) = self.running.remove(&pid) {
+                self.control.rank_ended(rank, status, self.cause);
             }
         }
     }

@@ -33,7 +33,7 @@ fn mpis() -> [Mpi; 3] {
 }
 
 /// Defines `far`, which runs a command on a second host: a network namespace at 10.9.0.2. This one is 10.9.0.1.
-const TWO_HOSTS: &str = r#"
+pub const TWO_HOSTS: &str = r#"
     set -e
     unshare --net --uts sh -c 'hostname far; echo; exec sleep 100' > $SCRATCH/ready & FAR=$!
     trap 'kill $FAR' EXIT
@@ -53,7 +53,7 @@ END
 "#;
 
 /// UCX finds interfaces in /sys, which shows the network namespace that mounted it.
-const OWN_SYSFS: &str = r#"unshare --mount sh -c 'mount -t sysfs none /sys && exec "$@"' -"#;
+pub const OWN_SYSFS: &str = r#"unshare --mount sh -c 'mount -t sysfs none /sys && exec "$@"' -"#;
 
 /// Starts the given ranks in the background with torchrun's variables, and fails if one of them does.
 fn torchrun(ranks: &str, variables: &str) -> String {

@@ -1,6 +1,7 @@
 //! Starting jobs: `allhands run`, `allhands mpirun`, and `from_env` under the real launchers.
 
 mod failures;
+mod hosts;
 mod launchers;
 mod mpirun;
 mod rank;

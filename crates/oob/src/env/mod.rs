@@ -20,7 +20,7 @@ use self::detect::Launcher;
 use self::pmi::Pmi;
 use self::pmix::Pmix;
 use self::process::Vars;
-use crate::tcp::{Endpoint, ServedBy, Server, Token};
+use crate::tcp::{Contact, Endpoint, Launchers, ServedBy, Token};
 use crate::{Oob, Rendezvous, Threads, invalid};
 
 const RANK: &str = "ALLHANDS_RANK";
@@ -33,16 +33,18 @@ const LIBPMIX: &str = "ALLHANDS_LIBPMIX";
 /// Tells `allhands mpirun` where libucc.so is. Ranks inherit it.
 pub const LIBUCC: &str = "ALLHANDS_LIBUCC";
 
+const SEVERAL_HOSTS: &str = "For one job with an `allhands run` on each host, add --hosts and --host-index";
+
 /// The `ALLHANDS_*` variables that [`from_env`] and the launchers read or set.
 pub const VARIABLES: &[&str] = &[RANK, SIZE, RENDEZVOUS, TOKEN, NO_TOKEN, LAUNCHER_PID, LIBPMIX, LIBUCC];
 
 /// The variables that lead [`from_env`] in a child of this process to `server`.
-pub fn rank_variables(server: &Server, rank: usize, size: usize) -> [(&'static str, String); 5] {
+pub fn rank_variables(server: &Contact, rank: usize, size: usize) -> [(&'static str, String); 5] {
     [
         (RANK, rank.to_string()),
         (SIZE, size.to_string()),
-        (RENDEZVOUS, server.address().to_string()),
-        (TOKEN, server.token().0.clone()),
+        (RENDEZVOUS, server.address.to_string()),
+        (TOKEN, server.token.0.clone()),
         (LAUNCHER_PID, std::process::id().to_string()),
     ]
 }
@@ -55,15 +57,45 @@ pub fn check_inherited(size: usize) -> io::Result<Option<String>> {
     if !vars.has(RENDEZVOUS) || vars.has(LAUNCHER_PID) {
         return Ok(None);
     }
-    let remedy = format!("To start one job in parts, give each rank {RANK} and run it directly");
+    check_inherited_size(size)?;
+    Ok(Some(format!("{RENDEZVOUS} is not used: these ranks are a job of their own. {SEVERAL_HOSTS}")))
+}
+
+/// Refuses a job of `size` ranks if the user has set an address and another size for it.
+pub fn check_inherited_size(size: usize) -> io::Result<()> {
+    let vars = Vars::own();
     // With a rank as well, they are an outer launcher's, and launchers may nest.
-    match vars.number::<usize>(SIZE)?.filter(|&wanted| wanted != size && !vars.has(RANK)) {
-        Some(wanted) => Err(invalid(format!(
-            "{RENDEZVOUS} is set and {SIZE} is {wanted}, but this would start a separate job of {size}. {remedy}; \
+    if !vars.has(RENDEZVOUS) || vars.has(RANK) {
+        return Ok(());
+    }
+    match vars.number::<usize>(SIZE)? {
+        Some(wanted) if wanted != size => Err(invalid(format!(
+            "{RENDEZVOUS} is set and {SIZE} is {wanted}, but this would start a job of {size}. {SEVERAL_HOSTS}; \
              for a separate job, unset them"
         ))),
-        None => Ok(Some(format!("{RENDEZVOUS} is not used: these ranks are a job of their own. {remedy}"))),
+        _ => Ok(()),
     }
+}
+
+/// Joins the launchers of a job as host `index` of `count`, and returns the `data` of each in order.
+///
+/// Host 0 listens at `address`, by default the user's `ALLHANDS_RENDEZVOUS`. `pause` is called between polls.
+pub fn join_launchers(
+    address: Option<&str>,
+    (index, count): (usize, usize),
+    data: &[u8],
+    timeout: Duration,
+    pause: impl FnMut() -> io::Result<()>,
+) -> io::Result<(Launchers, Vec<u8>)> {
+    let vars = Vars::own();
+    let endpoint = match address {
+        Some(address) => Endpoint::parse(address)?,
+        None if vars.has(RENDEZVOUS) && !vars.has(LAUNCHER_PID) => given_endpoint(&vars)?,
+        None => {
+            return Err(invalid(format!("--hosts needs host 0's address, in --rendezvous or {RENDEZVOUS}")));
+        }
+    };
+    Launchers::join(secured(endpoint, &vars)?, (index, count), data, timeout, pause)
 }
 
 /// Makes a channel to the other ranks of the job that this process was started in.

@@ -98,7 +98,7 @@ impl Store for Pmi {
             Err(error) if error.kind() == ErrorKind::TimedOut => {
                 return Err(io::Error::new(
                     ErrorKind::TimedOut,
-                    ranks::never_joined(&self.absentees(), timeout),
+                    ranks::never_joined(&ranks::RANKS, &self.absentees(), timeout),
                 ));
             }
             other => other?,

@@ -216,7 +216,8 @@ impl Pmix {
         thread::Builder::new()
             .name("allhands-pmix".into())
             .spawn(move || sender.send(ask_until_answered()))?;
-        let late = || io::Error::new(io::ErrorKind::TimedOut, ranks::never_joined("rank 0", timeout));
+        let late =
+            || io::Error::new(io::ErrorKind::TimedOut, ranks::never_joined(&ranks::RANKS, "rank 0", timeout));
         answer.recv_timeout(timeout.saturating_add(Duration::from_secs(2))).ok().flatten().ok_or_else(late)
     }
 }

@@ -13,7 +13,7 @@ use super::link::Link;
 use super::token::{self, Handshake, Prover};
 use super::wire::{MAX_HANDSHAKE, Message, Slot, VERSION};
 use super::{Endpoint, ServedBy, Server};
-use crate::ranks;
+use crate::ranks::{self, Terms};
 
 /// How long a server that has got our `Hello` may take past the deadline. It knows who is missing.
 const REPORT_GRACE: Duration = Duration::from_secs(5);
@@ -101,6 +101,15 @@ impl Connector {
         Ok(None)
     }
 
+    /// The server, if this rank runs it.
+    pub fn server(&self) -> Option<Arc<Server>> {
+        self.server.clone()
+    }
+
+    fn terms(&self) -> &'static Terms {
+        super::terms(self.slot.channel)
+    }
+
     fn serves(&self) -> bool {
         self.slot.rank == 0 && self.endpoint.served_by == ServedBy::RankZero
     }
@@ -133,7 +142,8 @@ impl Connector {
     }
 
     fn serve(&mut self, ips: &[IpAddr]) -> io::Result<State> {
-        let mut address = self.server.insert(self.endpoint.serve(ips)?).address();
+        let mut address =
+            self.server.insert(self.endpoint.serve(ips, super::terms(self.slot.channel))?).address();
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
@@ -211,7 +221,7 @@ impl Connector {
             ServedBy::Launcher => {
                 "the launcher is gone, or ALLHANDS_RENDEZVOUS is left over from another job".into()
             }
-            ServedBy::RankZero | ServedBy::Published => ranks::left(0),
+            ServedBy::RankZero | ServedBy::Published => ranks::left(self.terms(), 0),
         };
         io::Error::new(
             ErrorKind::ConnectionAborted,
@@ -220,8 +230,9 @@ impl Connector {
     }
 
     fn wrong_token(&self) -> io::Error {
+        let member = self.terms().member;
         let message = format!(
-            "rank {} and the rendezvous at {} hold different tokens; give all ranks the same ALLHANDS_TOKEN \
+            "{member} {} and the rendezvous at {} hold different tokens; give all {member}s the same ALLHANDS_TOKEN \
              (or Rendezvous::token), and check that no other job uses that address",
             self.slot.rank, self.endpoint
         );
@@ -229,10 +240,15 @@ impl Connector {
     }
 
     fn unreachable(&self) -> io::Error {
-        let who = if self.endpoint.served_by == ServedBy::Launcher { "the launcher" } else { "rank 0" };
+        let Terms { member, address, .. } = self.terms();
+        let who = if self.endpoint.served_by == ServedBy::Launcher {
+            "the launcher".into()
+        } else {
+            format!("{member} 0")
+        };
         let message = format!(
-            "rank {} could not reach {who} at {} within {:?}: {}. Check that it is running and that this \
-             address leads to it (ALLHANDS_RENDEZVOUS sets another), or allow more time with \
+            "{member} {} could not reach {who} at {} within {:?}: {}. Check that it is running and that this \
+             address leads to it ({address} sets another), or allow more time with \
              ALLHANDS_BOOTSTRAP_TIMEOUT",
             self.slot.rank, self.endpoint, self.timeout, self.last_error
         );

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::{Server, Token};
 use crate::invalid;
+use crate::ranks::Terms;
 
 /// Who runs the server.
 #[derive(Clone, Copy, PartialEq)]
@@ -65,6 +66,11 @@ impl Endpoint {
         }
     }
 
+    /// Whether the address is known, without a lookup, to be on loopback.
+    pub fn is_loopback(&self) -> bool {
+        self.ips.first().is_some_and(|ip| ip.to_canonical().is_loopback())
+    }
+
     pub(super) fn may_leave_loopback(&self) -> bool {
         self.token.is_secret() || self.token_waived
     }
@@ -85,7 +91,7 @@ impl Endpoint {
 
     /// Serves on `ips`, or with none on all interfaces. Channels of this process to the same endpoint share the
     /// server.
-    pub(super) fn serve(&self, ips: &[IpAddr]) -> io::Result<Arc<Server>> {
+    pub(super) fn serve(&self, ips: &[IpAddr], terms: &Terms) -> io::Result<Arc<Server>> {
         static SERVERS: Mutex<Vec<(String, Weak<Server>)>> = Mutex::new(Vec::new());
         let key = format!("{self} {}", self.job);
         let mut servers = SERVERS.lock();
@@ -100,9 +106,9 @@ impl Endpoint {
             listeners = listeners.or_else(|_| Endpoint::listen_on_each(ips, port));
         }
         let listeners = listeners.map_err(|error| {
+            let Terms { member, address, .. } = terms;
             let message = format!(
-                "rank 0 cannot listen at {self}: {error}. Choose a free port on rank 0's host, in \
-                 ALLHANDS_RENDEZVOUS=host:port or Rendezvous::new"
+                "{member} 0 cannot listen at {self}: {error}. Choose a free port on rank 0's host, in {address}"
             );
             io::Error::new(error.kind(), message)
         })?;

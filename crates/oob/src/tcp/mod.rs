@@ -3,9 +3,11 @@
 //! `wire` defines the messages and `link` carries them. On the server, `sessions` decides and `server` does the
 //! I/O. On a rank, `endpoint` names the server, `connect` authenticates and
 //! `rendezvous` runs allgathers.
+//! `launchers` uses the same server to connect the launchers of several hosts.
 
 mod connect;
 mod endpoint;
+mod launchers;
 mod link;
 mod rendezvous;
 mod server;
@@ -14,8 +16,13 @@ mod token;
 mod wire;
 
 pub(crate) use endpoint::{Endpoint, ServedBy};
+pub use launchers::{Launchers, Received};
 pub use rendezvous::Rendezvous;
-pub use server::Server;
+pub use server::{Contact, Server};
 pub use sessions::Losses;
 pub(crate) use token::Token;
 pub use wire::Loss;
+
+fn terms(channel: u64) -> &'static crate::ranks::Terms {
+    if channel == wire::LAUNCHERS { &crate::ranks::HOSTS } else { &crate::ranks::RANKS }
+}

@@ -1,13 +1,14 @@
 //! A rank's end of the TCP channel.
 
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, process};
 
 use super::connect::Connector;
 use super::link::Link;
 use super::wire::{Fault, Loss, MAX_FAILURE, MAX_GATHERED, MAX_PIECE, MAX_RANKS, Message};
-use super::{Endpoint, ServedBy, Token};
+use super::{Endpoint, ServedBy, Server, Token};
 use crate::{Oob, already_started, invalid, not_started};
 
 /// The channel for ranks that know the TCP address of rank 0.
@@ -83,6 +84,11 @@ impl Rendezvous {
     pub fn timeout(mut self, timeout: Duration) -> Rendezvous {
         self.timeout = timeout;
         self
+    }
+
+    /// Gives up the connection of a channel that has joined, and the server if this rank runs it.
+    pub(super) fn into_parts(self) -> Option<(Link, Option<Arc<Server>>)> {
+        Some((self.link?, self.connector?.server()))
     }
 
     fn check(&self) -> io::Result<()> {

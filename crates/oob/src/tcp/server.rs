@@ -35,7 +35,15 @@ pub struct Server {
     owner: u32,
 }
 
+/// What a rank needs to join a launcher's server.
+#[derive(Clone)]
+pub struct Contact {
+    pub(crate) address: SocketAddr,
+    pub(crate) token: Token,
+}
+
 enum Command {
+    Relay(Vec<u8>),
     FailAll(String),
     GetLosses(mpsc::Sender<Losses>),
     Stop,
@@ -90,8 +98,14 @@ impl Server {
         self.address
     }
 
-    pub(crate) fn token(&self) -> &Token {
-        &self.token
+    /// How ranks on this host reach it.
+    pub fn contact(&self) -> Contact {
+        Contact { address: self.address, token: self.token.clone() }
+    }
+
+    /// Sends a notice to the launchers of the other hosts. Dropping the server does not overtake it.
+    pub(super) fn relay(&self, notice: Vec<u8>) {
+        self.command(Command::Relay(notice));
     }
 
     fn command(&self, command: Command) {
@@ -146,6 +160,7 @@ impl Service {
                 match command {
                     Command::FailAll(text) => self.sessions.fail_all(text),
                     Command::GetLosses(reply) => drop(reply.send(self.sessions.losses().clone())),
+                    Command::Relay(notice) => self.sessions.relay_from_root(&Message::Notice(notice)),
                     Command::Stop => {
                         // Stops the listening even if a forked child has a copy of the socket.
                         for listener in &self.listeners {
@@ -208,6 +223,7 @@ impl Service {
                 self.sessions.piece(peer, data)
             }
             (Some(Message::Report(loss, ranks)), None) => self.sessions.report(peer, loss, &ranks),
+            (Some(notice @ Message::Notice(_)), None) => self.sessions.relay_to_root(peer, &notice),
             (Some(Message::Hello { slot, nonce, proof }), Some(server_nonce)) => {
                 let handshake = Handshake { server_nonce, rank_nonce: nonce, slot };
                 if !self.token.accepts(Prover::Rank, &handshake, &proof) {

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::link::Frame;
-use super::wire::{Fault, Loss, MAX_GATHERED, Message, Slot};
-use crate::ranks;
+use super::terms;
+use super::wire::{Fault, LAUNCHERS, Loss, MAX_GATHERED, Message, Slot};
+use crate::ranks::{self, Terms};
 
 /// How many failed sessions with nobody left in them are kept to tell late ranks what happened.
 const MAX_EMPTY: usize = 256;
@@ -48,6 +49,8 @@ struct Session {
     deadline: Option<(Instant, Duration)>,
     pieces: BTreeMap<usize, Vec<u8>>,
     failure: Option<Frame>,
+    /// Whether these are launchers that have finished their allgather. They go on whoever fails.
+    relays: bool,
 }
 
 impl Session {
@@ -70,7 +73,7 @@ impl Session {
     }
 
     fn fail(&mut self, fault: Fault, text: String, outgoing: &mut Vec<(Peer, Frame)>) {
-        if self.failure.is_none() {
+        if self.failure.is_none() && !self.relays {
             self.failure = Some(self.broadcast(&Message::Failed(fault, text), outgoing));
             self.pieces.clear();
         }
@@ -89,20 +92,23 @@ impl Sessions {
             deadline: None,
             pieces: BTreeMap::new(),
             failure: None,
+            relays: false,
         });
         let outgoing = &mut self.outgoing;
         if let Some(job_failure) = &self.job_failure {
             session.fail(Fault::Lost, job_failure.clone(), outgoing);
         }
+        let Terms { member, index, size: size_name, .. } = terms(slot.channel);
         let taken = session.slots.contains_key(&rank);
         if taken {
             let text = format!(
-                "two processes claim to be rank {rank}; give each its own rank, and each job its own address"
+                "two processes claim to be {member} {rank}; give each its own {index}, and each job its own address"
             );
             session.fail(Fault::Mismatch, text, outgoing);
         } else if let Some((other, _)) = session.slots.first_key_value().filter(|_| size != session.size) {
             let text = format!(
-                "rank {rank} expects {size} ranks and rank {other} expects {}; give all ranks the same size",
+                "{member} {rank} expects {size} {member}s and {member} {other} expects {}; give all {member}s the \
+                 same {size_name}",
                 session.size
             );
             session.fail(Fault::Mismatch, text, outgoing);
@@ -155,6 +161,7 @@ impl Sessions {
         if session.pieces.len() == session.size {
             let pieces: Vec<_> = mem::take(&mut session.pieces).into_values().collect();
             session.broadcast(&Message::Gathered(pieces.concat()), &mut self.outgoing);
+            session.relays = session.channel == LAUNCHERS;
             self.losses.excluded.clear();
         }
     }
@@ -171,16 +178,34 @@ impl Sessions {
         reports.entry(reporter).or_default().extend(others);
     }
 
+    /// Passes a message about the launcher at `peer` to host 0's.
+    pub fn relay_to_root(&mut self, peer: Peer, message: &Message) {
+        let session = self.members.get(&peer).and_then(|(id, _)| self.by_id.get(id));
+        let root = session.filter(|session| session.relays).and_then(|session| *session.slots.get(&0)?);
+        self.outgoing.extend(root.map(|root| (root, Arc::new(message.to_frame()))));
+    }
+
+    /// Sends a message to the launchers of all hosts but host 0.
+    pub fn relay_from_root(&mut self, message: &Message) {
+        let frame = Arc::new(message.to_frame());
+        for session in self.by_id.values().filter(|session| session.relays) {
+            self.outgoing
+                .extend(session.slots.range(1..).filter_map(|(_, &peer)| Some((peer?, frame.clone()))));
+        }
+    }
+
     pub fn losses(&self) -> &Losses {
         &self.losses
     }
 
     /// Notes that a connection has ended.
     pub fn leave(&mut self, peer: Peer) {
-        let Some((id, rank)) = self.members.remove(&peer) else { return };
+        let Some(&(id, rank)) = self.members.get(&peer) else { return };
+        self.relay_to_root(peer, &Message::Left(rank as u32));
+        self.members.remove(&peer);
         let Some(session) = self.by_id.get_mut(&id) else { return };
         session.slots.insert(rank, None);
-        session.fail(Fault::Lost, ranks::left(rank), &mut self.outgoing);
+        session.fail(Fault::Lost, ranks::left(terms(session.channel), rank), &mut self.outgoing);
         if session.peers().next().is_some() {
             return;
         }
@@ -212,8 +237,10 @@ impl Sessions {
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
         for session in self.by_id.values_mut() {
             if let Some((_, timeout)) = session.pending_deadline().filter(|&(at, _)| at <= now) {
-                let missing = ranks::name_ranks((0..session.size).filter(|r| !session.slots.contains_key(r)));
-                session.fail(Fault::Late, ranks::never_joined(&missing, timeout), &mut self.outgoing);
+                let missing = (0..session.size).filter(|rank| !session.slots.contains_key(rank));
+                let terms = terms(session.channel);
+                let text = ranks::never_joined(terms, &ranks::name_members(terms, missing), timeout);
+                session.fail(Fault::Late, text, &mut self.outgoing);
             }
         }
         self.by_id.values().filter_map(Session::pending_deadline).map(|(at, _)| at).min()

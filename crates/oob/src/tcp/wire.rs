@@ -25,6 +25,8 @@ pub const MAX_PIECE: usize = 1 << 20;
 /// The most that all ranks together may give to an allgather.
 pub const MAX_GATHERED: usize = 1 << 30;
 pub const MAX_RANKS: usize = 1 << 24;
+/// The channel whose members are the launchers of a job's hosts.
+pub const LAUNCHERS: u64 = u64::MAX;
 
 pub type Nonce = [u8; 16];
 pub type Proof = [u8; 32];
@@ -54,6 +56,10 @@ pub enum Message {
     Failed(Fault, String),
     /// A rank tells `allhands run` that it has lost these ranks. It may come at any time, and has no answer.
     Report(Loss, Vec<u32>),
+    /// On the channel [`LAUNCHERS`], after its allgather: data for host 0's launcher, or from it.
+    Notice(Vec<u8>),
+    /// Tells host 0's launcher that the connection of this host's has ended.
+    Left(u32),
 }
 
 /// How a rank has lost another.
@@ -121,6 +127,8 @@ impl Message {
             Message::Piece(data) => frame(6, &[data]),
             Message::Gathered(data) => frame(7, &[data]),
             Message::Failed(fault, text) => frame(8, &[&[*fault as u8], text.as_bytes()]),
+            Message::Notice(data) => frame(10, &[data]),
+            Message::Left(host) => frame(11, &[&host.to_le_bytes()]),
             Message::Report(loss, ranks) => {
                 frame(9, &[&[*loss as u8], &Vec::from_iter(ranks.iter().flat_map(|rank| rank.to_le_bytes()))])
             }
@@ -158,6 +166,8 @@ impl Message {
                     *[Loss::Failed, Loss::Excluded].get(usize::from(u8::from_le_bytes(fields.take()?)))?;
                 Message::Report(loss, iter::from_fn(|| fields.take().map(u32::from_le_bytes)).collect())
             }
+            [10] => Message::Notice(fields.rest()),
+            [11] => Message::Left(u32::from_le_bytes(fields.take()?)),
             _ => return None,
         };
         fields.0.is_empty().then_some(message)
@@ -240,6 +250,8 @@ mod tests {
             }),
             any::<Proof>().prop_map(|proof| Message::Admitted { proof }),
             Just(Message::Refused),
+            any::<Vec<u8>>().prop_map(Message::Notice),
+            any::<u32>().prop_map(Message::Left),
             (prop::sample::select(&[Loss::Failed, Loss::Excluded][..]), any::<Vec<u32>>())
                 .prop_map(|(loss, ranks)| Message::Report(loss, ranks)),
             Just(Message::RootJoined),
