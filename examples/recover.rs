@@ -35,26 +35,22 @@ fn gradient(team: &Team, weights: &[f64; 4]) -> Result<[f64; 4]> {
     Ok(gradient)
 }
 
-/// Trains, and repeats on the survivors any step that fails.
+/// Trains, and repeats on the survivors any step in which a rank is lost.
 pub fn main() -> Result<()> {
     let world = Context::from_env()?.world();
-    let (mut team, mut weights, mut step) = (world.clone(), [0.0; 4], 0);
-    while step < STEPS {
+    let (mut team, mut weights) = (world.clone(), [0.0; 4]);
+    for step in 0..STEPS {
         if (world.rank(), step) == CRASH {
             // SAFETY: it takes no pointers.
             unsafe { libc::raise(libc::SIGKILL) };
         }
-        // A step may fail on some ranks and succeed on others. It counts only if it worked for all.
-        let outcome = gradient(&team, &weights);
-        if team.agree(outcome.is_ok())? {
-            weights.iter_mut().zip(outcome?).for_each(|(weight, slope)| *weight -= RATE * slope);
-            step += 1;
-        } else {
-            team = team.shrink()?;
-            if team.rank() == 0 {
-                outcome.err().inspect(|error| println!("{error}"));
-                println!("repeating step {step} on {} ranks", team.size());
-            }
+        // A step may fail on some ranks and succeed on others. This returns once it has worked on all survivors,
+        // or with its error if it fails though no rank was lost.
+        let ranks = team.size();
+        let slopes = team.retry(|team| gradient(team, &weights))?;
+        weights.iter_mut().zip(slopes).for_each(|(weight, slope)| *weight -= RATE * slope);
+        if team.rank() == 0 && team.size() < ranks {
+            println!("repeated step {step} on {} ranks", team.size());
         }
     }
     assert!(weights.iter().zip(TRUTH).all(|(weight, truth)| (weight - truth).abs() < 1e-9), "{weights:?}");

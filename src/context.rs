@@ -9,8 +9,10 @@ use crate::{Builder, Oob, Result, Statistics, Team};
 
 /// A rank's connection to the others. Threads may share it, and clones are the same context.
 ///
-/// It closes when its last clone and its last team are dropped, which waits for its operations to end and for
-/// the other ranks to close too. During a panic it closes at once, and the other ranks get an error.
+/// It closes when its last clone and its last team are dropped: its operations end, and it waits for the other
+/// ranks to close too. After half a second the drop returns and that goes on in the background, unless the context
+/// has the application's own [`Oob`]. An exit with status 0 waits for it, and any other exit does not. During a
+/// panic it closes at once, and the other ranks get an error.
 #[derive(Clone)]
 pub struct Context {
     pub(crate) inner: core::Context,
@@ -85,9 +87,29 @@ impl Context {
         Statistics(self.inner.statistics())
     }
 
+    /// [Revokes](Team::revoke) every team of this context, on all their ranks.
+    ///
+    /// Call it before recovering from a failure, if other ranks may wait for this one on a team that is still
+    /// healthy. Teams that are made afterwards, as by [`Team::shrink`], work.
+    ///
+    /// ```
+    /// # allhands::threads(2, |world| {
+    /// let row = world.duplicate()?;
+    /// match world.rank() {
+    ///     0 => assert!(matches!(row.barrier(), Err(allhands::Error::Revoked { .. }))),
+    ///     _ => world.context().revoke("the input is missing"),
+    /// }
+    /// world.shrink()?.barrier()
+    /// # }).unwrap();
+    /// ```
+    pub fn revoke(&self, reason: &str) {
+        self.inner.revoke(reason);
+    }
+
     /// Closes it now, whatever clones and teams remain. Their later calls fail.
     ///
-    /// It is closed even after an error, which is a mismatch between ranks that no call has reported.
+    /// It is closed even after an error, which no call has reported: a mismatch between ranks, or the failure of a
+    /// collective whose request was dropped.
     pub fn close(self) -> Result<()> {
         block_on(self.close_async())
     }

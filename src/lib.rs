@@ -90,6 +90,8 @@ pub use remote::{
     Atomic, Flush, Get, Put, Region, Remote, RemoteFile, Update, Window, WindowAlltoall, WindowAlltoallv,
     Word,
 };
-pub use request::{Failed, Pending, Persistent, Request, Scope, ScopedRequest, wait_all, wait_any};
+pub use request::{
+    Failed, Pending, Persistent, Request, Scope, ScopedRequest, wait_all, wait_any, wait_next,
+};
 pub use shared::Shared;
 pub use team::Team;

@@ -74,6 +74,9 @@ impl Team {
     /// The error is that of `body`, or else that of an operation that was not waited for. If `body` panics, the
     /// team is revoked first, so that the scope does not wait for other ranks.
     ///
+    /// If `body` returns an error, its receives are withdrawn. Other operations get half a second to end, after
+    /// which the team is revoked with that error as the reason.
+    ///
     /// ```
     /// use allhands::{Allreduce, Sum};
     ///

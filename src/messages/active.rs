@@ -34,7 +34,8 @@ pub struct Departure {
 /// A context's handlers run one at a time: in [`Team::progress`], or else on a thread of their own. They may
 /// call the library, but must not wait for what only another handler would do. A panic revokes the team.
 ///
-/// Dropping this removes the handler, and waits for a call of it that is under way on another thread.
+/// Dropping this removes the handler, and waits for a call of it that is under way on another thread. Messages
+/// that it has not been called for wait for the next handler with its id.
 #[must_use = "the handler is removed when this is dropped"]
 pub struct Handler {
     _installed: core::Handler,
@@ -50,7 +51,8 @@ impl fmt::Debug for Handler {
 /// Sends an active message: a header and a payload, of any size, for the handler with an id on another rank.
 ///
 /// It ends when the buffers are no longer needed, which for a long message may be when its handler is about to
-/// run. Inside a handler it copies what cannot go at once, and never waits.
+/// run. Inside a handler it copies what cannot go at once, up to `ALLHANDS_WINDOW`. Beyond that it waits, and
+/// fails once nothing has been received for 2 s.
 #[must_use = "an operation does nothing until a team runs it"]
 pub struct SendActive<H, P> {
     buffers: (H, P),

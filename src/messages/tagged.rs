@@ -50,6 +50,9 @@ impl Wanted {
 ///
 /// It ends when the buffer is no longer needed. A short message needs no receive for that, while the receiver
 /// has room for it; a long one may. Messages from one rank to another match receives in the order of sending.
+///
+/// A rank holds up to `ALLHANDS_WINDOW` of messages to itself. Beyond that, a blocking send to itself fails once
+/// nothing has been received for 2 s.
 #[must_use = "an operation does nothing until a team runs it"]
 pub struct SendTo<B> {
     buffers: B,
@@ -80,7 +83,8 @@ operation!(SendTo<B: Buffer> holds B);
 /// Receives a tagged message into the start of a buffer.
 ///
 /// A message that is too long is discarded, with [`Error::Truncated`](crate::Error::Truncated). If a
-/// [`Request`](crate::Request) is dropped before it has been seen to end, a later receive gets its message.
+/// [`Request`](crate::Request) is dropped before it has been seen to end, a later receive gets its message,
+/// even one that is too long.
 ///
 /// ```
 /// use allhands::{ANY_RANK, RecvFrom};

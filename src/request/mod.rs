@@ -14,7 +14,7 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 
 pub use failed::Failed;
 pub use owned::Request;
-pub use pending::{Pending, wait_all, wait_any};
+pub use pending::{Pending, wait_all, wait_any, wait_next};
 pub use persistent::Persistent;
 pub use scope::{Scope, ScopedRequest};
 

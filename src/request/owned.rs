@@ -15,7 +15,12 @@ use crate::{Operation, Result, Team};
 /// Wait for it, or await it under any executor, to get them back. Dropping it never blocks: the operation runs
 /// on, and its buffers are dropped when it has ended.
 #[must_use = "the operation runs on, but its result and its buffers are lost"]
-pub struct Request<O: Operation + Send + 'static>(Option<(core::Request, Lent<O>)>);
+pub struct Request<O: Operation + Send + 'static>(
+    /// Until its buffers are given back.
+    Option<(core::Request, Lent<O>)>,
+    /// Whether the application has yet to be given its result.
+    bool,
+);
 
 impl<O: Operation + Send + 'static> Request<O> {
     #[inline]
@@ -24,7 +29,7 @@ impl<O: Operation + Send + 'static> Request<O> {
         // SAFETY: it borrows nothing, and is next used when the request has ended: by `finish`, or by the
         // engine after `drop`.
         match unsafe { operation.get().start(team) } {
-            Ok(request) => Ok(Self(Some((request, operation)))),
+            Ok(request) => Ok(Self(Some((request, operation)), true)),
             Err(error) => Err(Failed { error, buffers: operation.into_inner().into_buffers() }),
         }
     }
@@ -74,6 +79,14 @@ impl<O: Operation + Send + 'static> Sealed for Request<O> {
 
     fn wait_end(&mut self) -> Result<()> {
         self.request().wait()
+    }
+
+    fn is_active(&self) -> bool {
+        self.1 && self.0.is_some()
+    }
+
+    fn deactivate(&mut self) {
+        self.1 = false;
     }
 }
 

@@ -15,6 +15,9 @@ use crate::{Error, Operation, Result, Team};
 /// Each run uses what the buffers hold at its start, and counts as a call of the team. The value is the request
 /// of its latest run: test it, wait for it, or await a `&mut` to it. Dropping it never blocks.
 ///
+/// A run's failure is returned by [`wait`](Self::wait), [`try_buffers`](Self::try_buffers) and
+/// [`try_into_buffers`](Self::try_into_buffers). If no call has returned it, the next [`start`](Self::start) does.
+///
 /// ```
 /// use allhands::{Allreduce, Sum};
 ///
@@ -44,23 +47,39 @@ pub struct Persistent<O: Operation + Send + 'static> {
     operation: Option<Lent<O>>,
     /// The latest run, or why there is none.
     run: Result<core::Request, Option<Error>>,
+    /// Whether the application has yet to be given the latest run's result.
+    active: bool,
+    /// Whether the latest run's failure has been logged.
+    logged: bool,
     team: Team,
 }
 
 impl<O: Operation + Send + 'static> Persistent<O> {
     pub(crate) fn new(mut operation: O, team: &Team) -> Result<Self, Failed<O::Buffers>> {
         match operation.check(team) {
-            Ok(()) => Ok(Self { operation: Some(Lent::new(operation)), run: Err(None), team: team.clone() }),
+            Ok(()) => Ok(Self {
+                operation: Some(Lent::new(operation)),
+                run: Err(None),
+                active: false,
+                logged: false,
+                team: team.clone(),
+            }),
             Err(error) => Err(Failed { error, buffers: operation.into_buffers() }),
         }
     }
 
     /// Starts a run. If the one before has not ended, it waits for that first.
+    ///
+    /// If that one has failed and no call has returned its error, this does so and starts nothing.
     pub fn start(&mut self) -> Result<&mut Self> {
+        if self.active {
+            self.take_result()?;
+        }
         let operation = Self::at_rest(&mut self.run, &mut self.operation);
         // SAFETY: it borrows nothing, and is next used when the request has ended: through `at_rest`, or by the
         // engine after `drop`.
         self.run = unsafe { operation.start(&self.team) }.map_err(Some);
+        (self.active, self.logged) = (self.run.is_ok(), false);
         match &self.run {
             Ok(_) => Ok(self),
             Err(cause) => Err(no_run(cause)),
@@ -74,20 +93,62 @@ impl<O: Operation + Send + 'static> Persistent<O> {
 
     /// Blocks until the latest run has ended.
     pub fn wait(&mut self) -> Result<O::Report> {
-        self.wait_end()?;
+        self.take_result()?;
         let operation = Self::at_rest(&mut self.run, &mut self.operation);
         self.run.as_ref().map(|request| operation.report(request)).map_err(no_run)
     }
 
-    /// Lends the buffers. If a run is under way, it waits for that first.
+    /// Waits for any run that is under way, and lends the buffers unless the latest run has failed.
+    pub fn try_buffers(&mut self) -> Result<&mut O::Buffers> {
+        self.take_result()?;
+        Ok(self.buffers())
+    }
+
+    /// Waits for any run that is under way, and gives the buffers back: with the error, if the latest run has failed.
+    pub fn try_into_buffers(mut self) -> Result<O::Buffers, Failed<O::Buffers>> {
+        let (result, buffers) = (self.take_result(), self.into_buffers());
+        match result {
+            Ok(()) => Ok(buffers),
+            Err(error) => Err(Failed { error, buffers }),
+        }
+    }
+
+    /// Lends the buffers, whatever became of the latest run. If that is under way, it waits for it first.
+    ///
+    /// A failure that no call has returned is logged. [`try_buffers`](Self::try_buffers) returns it instead.
     pub fn buffers(&mut self) -> &mut O::Buffers {
+        self.log_failure("buffers");
         Self::at_rest(&mut self.run, &mut self.operation).buffers()
     }
 
-    /// Gives the buffers back. If a run is under way, it waits for that first.
+    /// Gives the buffers back, whatever became of the latest run. If that is under way, it waits for it first.
+    ///
+    /// A failure that no call has returned is logged. [`try_into_buffers`](Self::try_into_buffers) returns it
+    /// instead.
     pub fn into_buffers(mut self) -> O::Buffers {
+        self.log_failure("into_buffers");
         Self::at_rest(&mut self.run, &mut self.operation);
         self.operation.take().expect(CONSUMED).into_inner().into_buffers()
+    }
+
+    /// Waits for the latest run's result, which the caller passes on. Before the first run there is no failure.
+    fn take_result(&mut self) -> Result<()> {
+        let result = if matches!(self.run, Err(None)) { Ok(()) } else { self.wait_end() };
+        self.deactivate();
+        result
+    }
+
+    /// Waits for the latest run on behalf of a method that cannot return its failure.
+    fn log_failure(&mut self, method: &str) {
+        if self.active
+            && !self.logged
+            && let Err(error) = self.wait_end()
+        {
+            self.logged = true;
+            self.team.inner.context().settings().log().warn(format_args!(
+                "{method}() gave out the buffers of a failed run, where try_{method}() would return its error: {error}"
+            ));
+        }
     }
 
     fn at_rest<'a>(
@@ -95,7 +156,7 @@ impl<O: Operation + Send + 'static> Persistent<O> {
         operation: &'a mut Option<Lent<O>>,
     ) -> &'a mut O {
         if let Ok(request) = run {
-            // The request keeps its result for `wait`, and a failure also fails the team's later calls.
+            // The request keeps its result.
             let _ = request.wait();
         }
         operation.as_mut().expect(CONSUMED).get()
@@ -112,7 +173,8 @@ impl<O: Operation + Send + 'static> Future for Persistent<O> {
     type Output = Result<O::Report>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        ready!(self.poll_end(context))?;
+        // The result stays available, and `wait` gives it.
+        let _ = ready!(self.poll_end(context));
         Poll::Ready(self.wait())
     }
 }
@@ -128,6 +190,14 @@ impl<O: Operation + Send + 'static> Sealed for Persistent<O> {
 
     fn wait_end(&mut self) -> Result<()> {
         self.run.as_mut().map_err(|cause| no_run(cause))?.wait()
+    }
+
+    fn is_active(&self) -> bool {
+        self.active
+    }
+
+    fn deactivate(&mut self) {
+        self.active = false;
     }
 }
 

@@ -5,14 +5,18 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::{fmt, mem};
+use std::time::{Duration, Instant};
+use std::{fmt, mem, thread};
 
 use allhands_core as core;
 use slab::Slab;
 
 use super::pending::{Pending, Sealed};
 use super::{Lent, POLLED_AGAIN};
-use crate::{Operation, Result, Team};
+use crate::{Error, Operation, Result, Team};
+
+/// How long a scope whose body has returned an error waits for operations, before it revokes the team.
+const GRACE: Duration = Duration::from_millis(500);
 
 /// The operations whose result nobody has taken. The scope has them, so that a leaked request loses none.
 type Started = Slab<(core::Request, Option<Box<dyn Send>>)>;
@@ -48,17 +52,19 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         let started = RefCell::new(with_spare(Vec::pop).unwrap_or_default());
         let scope = Scope { team, started, invariant: PhantomData };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&scope)));
-        let unclaimed = scope.end(outcome.is_err());
+        let unclaimed = scope.end(&outcome);
         let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
         unclaimed.map(|()| value)
     }
 
     /// Waits for the operations whose result nobody has taken, and returns the first failure among them.
-    fn end(&self, panicked: bool) -> Result<()> {
+    fn end<T>(&self, outcome: &thread::Result<Result<T>>) -> Result<()> {
         let mut started = self.started.take();
         let finish = || {
-            if panicked {
-                self.team.inner.revoke_for_panic();
+            match outcome {
+                Ok(Ok(_)) => {}
+                Ok(Err(error)) => self.cut_short(&mut started, error),
+                Err(_) => self.team.inner.revoke_for_panic(),
             }
             let mut first = Ok(());
             for (_, (request, _)) in &mut started {
@@ -73,6 +79,16 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         unclaimed
     }
 
+    /// Sees to it that the operations end soon. Their other ends may never come, since the body did not finish.
+    #[cold]
+    fn cut_short(&self, started: &mut Started, error: &Error) {
+        started.iter_mut().for_each(|(_, (request, _))| request.cancel_receive());
+        let deadline = Some(Instant::now() + GRACE);
+        if started.iter_mut().any(|(_, (request, _))| request.wait_until(deadline, || ()).is_none()) {
+            self.team.revoke(&error.to_string());
+        }
+    }
+
     /// Starts an operation, which advances even while this thread does other work.
     #[inline]
     pub fn start<O: Operation + Send + 'scope>(
@@ -84,7 +100,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         // after that end: by `finish`, or by the scope after `drop`.
         let request = unsafe { operation.get().start(self.team) }?;
         let key = self.started.borrow_mut().insert((request, None));
-        Ok(ScopedRequest { started: &self.started, key, operation: Some(operation) })
+        Ok(ScopedRequest { started: &self.started, key, operation: Some(operation), active: true })
     }
 }
 
@@ -103,6 +119,7 @@ pub struct ScopedRequest<'scope, O: Operation + Send + 'scope> {
     key: usize,
     /// Until its result is taken.
     operation: Option<Lent<O>>,
+    active: bool,
 }
 
 impl<'scope, O: Operation + Send + 'scope> ScopedRequest<'scope, O> {
@@ -150,6 +167,14 @@ impl<O: Operation + Send> Sealed for ScopedRequest<'_, O> {
 
     fn wait_end(&mut self) -> Result<()> {
         self.request().wait()
+    }
+
+    fn is_active(&self) -> bool {
+        self.active && self.operation.is_some()
+    }
+
+    fn deactivate(&mut self) {
+        self.active = false;
     }
 }
 
