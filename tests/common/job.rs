@@ -1,15 +1,20 @@
 //! Describes a job, and plays either its launcher or one of its ranks.
 
 use std::cell::Cell;
+use std::fmt::Debug;
+use std::iter::repeat_with;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Command, ExitStatus};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use allhands::{Context, Team};
 use allhands_core::oob::launcher::{Server, rank_variables};
 
 use super::processes::Processes;
-use super::{FOLDER, JOB, Net, publish};
+use super::{FOLDER, JOB, Net, is_parent, publish};
 
 /// Runs a command in a network namespace that has only loopback.
 const LOOPBACK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/yardstick/loopback");
@@ -98,7 +103,53 @@ impl Job {
     /// As [`run`](Self::run), but `body` gets only its rank, and creates any context itself.
     #[track_caller]
     pub fn run_bare(self, body: impl FnOnce(usize)) -> Option<Outcome> {
-        let number = JOBS.replace(JOBS.get() + 1).to_string();
+        self.play(JOBS.replace(JOBS.get() + 1), body)
+    }
+
+    /// Runs a job for each case, `at_once` at a time, which suits jobs that mostly sleep. `body` is as for
+    /// [`run_bare`](Self::run_bare), and `check` gets each outcome. It names all the cases that fail.
+    #[track_caller]
+    pub fn side_by_side<C: Debug + Sync>(
+        cases: &[C],
+        at_once: usize,
+        job: impl Fn(&C) -> Self + Sync,
+        body: impl Fn(&C, usize) + Sync,
+        check: impl Fn(&C, Outcome) + Sync,
+    ) {
+        let first = JOBS.replace(JOBS.get() + cases.len());
+        let play = |index: usize| {
+            let case = &cases[index];
+            if let Some(outcome) = job(case).play(first + index, |rank| body(case, rank)) {
+                check(case, outcome);
+            }
+        };
+        if !is_parent() {
+            return (0..cases.len()).for_each(play);
+        }
+        let (next, failed) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+        let work = || {
+            for index in repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < cases.len()) {
+                if catch_unwind(AssertUnwindSafe(|| play(index))).is_err() {
+                    failed.lock().unwrap().push(format!("{:?}", cases[index]));
+                }
+            }
+        };
+        // A job takes the name of its test from its thread.
+        let named = || thread::Builder::new().name(thread::current().name().unwrap().into());
+        thread::scope(|scope| (0..at_once).for_each(|_| drop(named().spawn_scoped(scope, work).unwrap())));
+        let failed = failed.into_inner().unwrap();
+        assert!(
+            failed.is_empty(),
+            "{} of {} cases failed:\n{}",
+            failed.len(),
+            cases.len(),
+            failed.join("\n")
+        );
+    }
+
+    #[track_caller]
+    fn play(self, number: usize, body: impl FnOnce(usize)) -> Option<Outcome> {
+        let number = number.to_string();
         match env::var(JOB) {
             Err(_) => Some(self.launch(&number)),
             Ok(own) if own != number => None,
@@ -114,7 +165,7 @@ impl Job {
 
     #[track_caller]
     fn launch(&self, number: &str) -> Outcome {
-        let (binary, thread) = (env::current_exe().unwrap(), std::thread::current());
+        let (binary, thread) = (env::current_exe().unwrap(), thread::current());
         let test = thread.name().expect("a job is started from its test's own thread");
         let program = &[binary.to_str().unwrap(), test, "--exact", "--nocapture", "--quiet"];
         let folder = tempfile::tempdir().unwrap();
@@ -171,7 +222,7 @@ impl Job {
         command.env("ALLHANDS_SINGLE_COPY", "on");
         command.env("UCX_NET_DEVICES", "lo").env("HARNESS_RANK", rank.to_string());
         if !self.mpirun {
-            command.envs(rank_variables(server, rank, self.size));
+            command.envs(rank_variables(&server.contact(), rank, self.size));
         }
         match self.net {
             Net::Shm => &mut command,

@@ -21,5 +21,6 @@ mod reductions;
 mod remote_memory;
 mod requests;
 mod shared_segments;
+mod slow_channel;
 mod teams;
 mod tiers;

@@ -1,15 +1,21 @@
 //! Never a hang and never a lie: dead, stopped and cut-off ranks, mismatched calls, and going on afterwards.
 
+mod bounds;
 mod chaos;
 mod closing;
 mod deadlines;
 mod deaths;
 mod diagnostics;
+mod leaving;
+mod losses;
 mod mismatches;
+mod naming;
 mod partitions;
 mod recovery;
 mod resources;
+mod retrying;
 mod surroundings;
+mod unwinding;
 
 use std::fmt::Debug;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -24,6 +30,16 @@ use crate::common::{Job, Net, lookup, publish};
 
 /// The time within which a failure is promised to be known.
 const PROMPTLY: Duration = Duration::from_secs(1);
+
+/// A brief job for each net.
+fn each_net(size: usize) -> [Job; 3] {
+    Net::ALL.map(|net| brief(Job::new(size, net)))
+}
+
+/// A job that takes seconds at most. It prints no backtraces, each of which would take about one.
+fn brief(job: Job) -> Job {
+    job.limit(Duration::from_secs(30)).env("RUST_BACKTRACE", 0)
+}
 
 /// A job for each way that a large message can take.
 fn each_way(size: usize) -> [Job; 5] {
