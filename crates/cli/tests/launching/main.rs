@@ -6,4 +6,5 @@ mod launchers;
 mod mpirun;
 mod rank;
 mod run;
+mod scale;
 mod shell;

@@ -3,10 +3,13 @@
 //! `wire` defines the messages and `link` carries them. On the server, `sessions` decides and `server` does the
 //! I/O. On a rank, `endpoint` names the server, `connect` authenticates and
 //! `rendezvous` runs allgathers.
+//! A large result goes to each host once: `fanout` arranges that, and `host_copy` passes it on there.
 //! `launchers` uses the same server to connect the launchers of several hosts.
 
 mod connect;
 mod endpoint;
+mod fanout;
+mod host_copy;
 mod launchers;
 mod link;
 mod rendezvous;

@@ -1,15 +1,19 @@
 //! A rank's end of the TCP channel.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, process};
+use std::{fmt, mem, process};
 
 use super::connect::Connector;
 use super::link::Link;
 use super::wire::{Fault, Loss, MAX_FAILURE, MAX_GATHERED, MAX_PIECE, MAX_RANKS, Message};
-use super::{Endpoint, ServedBy, Server, Token};
+use super::{Endpoint, ServedBy, Server, Token, host_copy};
 use crate::{Oob, already_started, invalid, not_started};
+
+/// A result of this many bytes is worth the further round trips of sending it to each host only once.
+const SHARE_FROM: usize = 32 << 10;
 
 /// The channel for ranks that know the TCP address of rank 0.
 ///
@@ -33,6 +37,10 @@ pub struct Rendezvous {
     /// Whether the loss of the connection means the loss of rank 0. Until then, it may only mean that rank 0
     /// has closed its previous channel.
     root_joined: bool,
+    /// Whether the server has asked for a copy of the next result, for the other ranks of this host.
+    stores_next: bool,
+    /// That copy, until the next result shows that they have read it.
+    host_copy: Option<File>,
     failure: Option<(ErrorKind, String)>,
     owner: u32,
 }
@@ -59,6 +67,8 @@ impl Rendezvous {
             timeout: Duration::from_secs(60),
             piece: None,
             root_joined: false,
+            stores_next: false,
+            host_copy: None,
             failure: None,
             owner: process::id(),
         })
@@ -108,7 +118,7 @@ impl Rendezvous {
             None => {
                 let Some(link) = connector.advance()? else { return Ok(None) };
                 let link = self.link.insert(link);
-                link.queue(&Message::Piece(piece.clone()));
+                queue_piece(link, piece, self.size, &self.endpoint);
                 link
             }
         };
@@ -119,8 +129,24 @@ impl Rendezvous {
                 Ok(None) => return Ok(None),
                 Ok(Some(Message::RootJoined)) => self.root_joined = true,
                 Ok(Some(Message::Gathered(all))) if all.len() == expected => {
-                    self.piece = None;
+                    (self.piece, self.host_copy) = (None, None);
+                    if mem::take(&mut self.stores_next) {
+                        let (file, location) = host_copy::store(&all).unzip();
+                        self.host_copy = file;
+                        link.queue(&Message::Stored(location));
+                        link.flush();
+                    }
                     return Ok(Some(all));
+                }
+                Ok(Some(Message::Store)) => self.stores_next = true,
+                Ok(Some(Message::Fetch(location))) => {
+                    let all = host_copy::fetch(location).filter(|all| all.len() == expected);
+                    link.queue(&Message::Fetched(all.is_some()));
+                    link.flush();
+                    if all.is_some() {
+                        self.piece = None;
+                        return Ok(all);
+                    }
                 }
                 Ok(Some(Message::Failed(fault, text))) => return Err(io::Error::new(kind_of(fault), text)),
                 Ok(Some(_)) => {
@@ -134,6 +160,15 @@ impl Rendezvous {
             }
         }
     }
+}
+
+fn queue_piece(link: &mut Link, piece: &[u8], size: usize, endpoint: &Endpoint) {
+    // A launcher on loopback has no network to spare, and may be of an older release that does not know this.
+    let is_local_launcher = endpoint.served_by == ServedBy::Launcher && endpoint.is_loopback();
+    if piece.len() * size >= SHARE_FROM && !is_local_launcher {
+        link.queue(&Message::CanShare);
+    }
+    link.queue(&Message::Piece(piece.to_vec()));
 }
 
 fn kind_of(fault: Fault) -> ErrorKind {
@@ -166,7 +201,7 @@ impl Oob for Rendezvous {
         }
         self.piece = Some(data.to_vec());
         if let Some(link) = &mut self.link {
-            link.queue(&Message::Piece(data.to_vec()));
+            queue_piece(link, data, self.size, &self.endpoint);
             link.flush();
         } else {
             let connector =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -10,7 +10,9 @@ use std::{io, mem, process};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::fanout::Fanout;
 use super::link::Link;
 use super::sessions::{Losses, Peer, Sessions};
 use super::token::{self, Handshake, Prover, Token};
@@ -71,6 +73,7 @@ impl Server {
             job,
             wakeup: wakeup.clone(),
             sessions: Sessions::default(),
+            fanout: Fanout::default(),
             links: BTreeMap::new(),
             unauthenticated: BTreeMap::new(),
             accepted: 0,
@@ -134,6 +137,7 @@ struct Service {
     job: u64,
     wakeup: Arc<OwnedFd>,
     sessions: Sessions,
+    fanout: Fanout,
     links: BTreeMap<Peer, Link>,
     /// The connections that have yet to authenticate, oldest first, with their arrival and challenge.
     unauthenticated: BTreeMap<Peer, (Instant, Nonce)>,
@@ -201,6 +205,9 @@ impl Service {
 
     fn send(&mut self) {
         for (peer, frame) in self.sessions.take_outgoing() {
+            self.fanout.send(peer, frame);
+        }
+        for (peer, frame) in self.fanout.take_outgoing() {
             self.links.entry(peer).and_modify(|link| link.queue_frame(frame));
         }
         // The second pass is for the ranks 0 that the first has released.
@@ -220,8 +227,13 @@ impl Service {
         match (link.receive(limit)?, challenge) {
             (None, _) => {}
             (Some(Message::Piece(data)), None) if link.backlog() <= MAX_BACKLOG => {
-                self.sessions.piece(peer, data)
+                if let Some((result, peers)) = self.sessions.piece(peer, data) {
+                    self.fanout.distribute(result, &peers);
+                }
             }
+            (Some(Message::CanShare), None) => self.fanout.can_share(peer, link.stream.peer_addr()?.ip()),
+            (Some(Message::Stored(location)), None) => self.fanout.stored(peer, location),
+            (Some(Message::Fetched(worked)), None) => self.fanout.fetched(peer, worked),
             (Some(Message::Report(loss, ranks)), None) => self.sessions.report(peer, loss, &ranks),
             (Some(notice @ Message::Notice(_)), None) => self.sessions.relay_to_root(peer, &notice),
             (Some(Message::Hello { slot, nonce, proof }), Some(server_nonce)) => {
@@ -243,6 +255,7 @@ impl Service {
     fn close(&mut self, peer: Peer) {
         self.links.remove(&peer);
         self.unauthenticated.remove(&peer);
+        self.fanout.leave(peer);
         self.sessions.leave(peer);
     }
 
@@ -270,7 +283,7 @@ impl Service {
                     if self.unauthenticated.is_empty() {
                         self.sessions.exhausted(
                             "the process that serves the rendezvous ran out of file descriptors; it needs \
-                             one for each rank, so raise `ulimit -n`",
+                             one for each rank, so raise the hard limit (ulimit -Hn)",
                         );
                     }
                     return self.pause_accepting(now);
@@ -286,11 +299,23 @@ impl Service {
     }
 
     fn challenge(&mut self, mut link: Link, now: Instant) -> io::Result<()> {
+        keep_descriptors_spare(link.stream.as_raw_fd());
         let nonce = token::nonce()?;
         link.queue(&Message::Challenge { version: VERSION, job: self.job, nonce });
         self.accepted += 1;
         self.links.insert(self.accepted, link);
         self.unauthenticated.insert(self.accepted, (now, nonce));
         Ok(())
+    }
+}
+
+/// Doubles the soft limit on descriptors, as far as the hard one allows, if half of them are in use.
+fn keep_descriptors_spare(newest: RawFd) {
+    let limit = getrlimit(Resource::Nofile);
+    if let Some(soft) = limit.current.filter(|&soft| newest as u64 >= soft / 2 && limit.maximum != Some(soft))
+    {
+        let raised = limit.maximum.unwrap_or(u64::MAX).min(2 * soft);
+        // If this fails, the ranks are told when the descriptors run out.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(raised), ..limit });
     }
 }

@@ -142,10 +142,10 @@ impl Sessions {
         })
     }
 
-    /// Takes a rank's part of the current allgather.
-    pub fn piece(&mut self, peer: Peer, data: Vec<u8>) {
-        let Some(&(id, rank)) = self.members.get(&peer) else { return };
-        let Some(session) = self.by_id.get_mut(&id).filter(|s| s.failure.is_none()) else { return };
+    /// Takes a rank's part of the current allgather. After the last, returns the result and who is to get it.
+    pub fn piece(&mut self, peer: Peer, data: Vec<u8>) -> Option<(Frame, Vec<Peer>)> {
+        let &(id, rank) = self.members.get(&peer)?;
+        let session = self.by_id.get_mut(&id).filter(|session| session.failure.is_none())?;
         let mismatch = if session.pieces.contains_key(&rank) {
             Some(format!("rank {rank} started an out-of-band allgather before its last one ended"))
         } else if data.len().saturating_mul(session.size) > MAX_GATHERED {
@@ -155,15 +155,17 @@ impl Sessions {
             first.and_then(|(&other, piece)| ranks::unequal_lengths((other, piece.len()), (rank, data.len())))
         };
         if let Some(text) = mismatch {
-            return session.fail(Fault::Mismatch, text, &mut self.outgoing);
+            session.fail(Fault::Mismatch, text, &mut self.outgoing);
+            return None;
         }
         session.pieces.insert(rank, data);
-        if session.pieces.len() == session.size {
-            let pieces: Vec<_> = mem::take(&mut session.pieces).into_values().collect();
-            session.broadcast(&Message::Gathered(pieces.concat()), &mut self.outgoing);
-            session.relays = session.channel == LAUNCHERS;
-            self.losses.excluded.clear();
+        if session.pieces.len() < session.size {
+            return None;
         }
+        session.relays = session.channel == LAUNCHERS;
+        self.losses.excluded.clear();
+        let pieces: Vec<_> = mem::take(&mut session.pieces).into_values().collect();
+        Some((Arc::new(Message::Gathered(pieces.concat()).to_frame()), session.peers().collect()))
     }
 
     /// Notes that the rank at `peer` has lost `ranks`.

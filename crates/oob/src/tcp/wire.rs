@@ -60,6 +60,36 @@ pub enum Message {
     Notice(Vec<u8>),
     /// Tells host 0's launcher that the connection of this host's has ended.
     Left(u32),
+    /// Before a `Piece`: this rank can exchange the result with others of its host, by the next four messages.
+    CanShare,
+    /// Before a `Gathered`: keep a copy for the other ranks of this host, and answer with `Stored`.
+    Store,
+    /// Where the copy is, if it could be made.
+    Stored(Option<Location>),
+    /// In place of a `Gathered`: read the result there, and answer with `Fetched`.
+    Fetch(Location),
+    /// Whether that worked. If not, `Gathered` follows.
+    Fetched(bool),
+}
+
+/// An open file of another process on the same host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Location {
+    pub pid: u32,
+    pub fd: u32,
+    /// The random part of the file's name.
+    pub name: Nonce,
+}
+
+impl Location {
+    fn to_bytes(self) -> Vec<u8> {
+        [&self.pid.to_le_bytes()[..], &self.fd.to_le_bytes(), &self.name].concat()
+    }
+
+    fn parse(fields: &mut Fields) -> Option<Location> {
+        let (pid, fd) = (u32::from_le_bytes(fields.take()?), u32::from_le_bytes(fields.take()?));
+        Some(Location { pid, fd, name: fields.take()? })
+    }
 }
 
 /// How a rank has lost another.
@@ -127,6 +157,11 @@ impl Message {
             Message::Piece(data) => frame(6, &[data]),
             Message::Gathered(data) => frame(7, &[data]),
             Message::Failed(fault, text) => frame(8, &[&[*fault as u8], text.as_bytes()]),
+            Message::CanShare => frame(12, &[]),
+            Message::Store => frame(13, &[]),
+            Message::Stored(location) => frame(14, &[&location.map(Location::to_bytes).unwrap_or_default()]),
+            Message::Fetch(location) => frame(15, &[&location.to_bytes()]),
+            Message::Fetched(worked) => frame(16, &[&[u8::from(*worked)]]),
             Message::Notice(data) => frame(10, &[data]),
             Message::Left(host) => frame(11, &[&host.to_le_bytes()]),
             Message::Report(loss, ranks) => {
@@ -168,6 +203,12 @@ impl Message {
             }
             [10] => Message::Notice(fields.rest()),
             [11] => Message::Left(u32::from_le_bytes(fields.take()?)),
+            [12] => Message::CanShare,
+            [13] => Message::Store,
+            [14] if fields.0.is_empty() => Message::Stored(None),
+            [14] => Message::Stored(Some(Location::parse(&mut fields)?)),
+            [15] => Message::Fetch(Location::parse(&mut fields)?),
+            [16] => Message::Fetched(*[false, true].get(usize::from(u8::from_le_bytes(fields.take()?)))?),
             _ => return None,
         };
         fields.0.is_empty().then_some(message)
@@ -237,7 +278,13 @@ mod tests {
             Slot { channel, rank, size: rank + more, timeout_ms: a, remaining_ms: b }
         });
         let fault = prop::sample::select(&[Fault::Lost, Fault::Late, Fault::Mismatch, Fault::Exhausted][..]);
+        let location = || any::<(u32, u32, Nonce)>().prop_map(|(pid, fd, name)| Location { pid, fd, name });
         prop_oneof![
+            Just(Message::CanShare),
+            Just(Message::Store),
+            prop::option::of(location()).prop_map(Message::Stored),
+            location().prop_map(Message::Fetch),
+            any::<bool>().prop_map(Message::Fetched),
             any::<(u16, u64, Nonce)>().prop_map(|(version, job, nonce)| Message::Challenge {
                 version,
                 job,
