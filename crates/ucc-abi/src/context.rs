@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 use crate::abi::*;
 use crate::client::Client;
 use crate::config::Config;
-use crate::failure::{QUIET, borrow, entry, required};
+use crate::failure::{QUIET, entry};
+use crate::handle::{Handle, Out, Owned, Structure};
 use crate::library::Library;
 use crate::oob::{Channel, Restrictions, poll_to_end};
 use crate::{memory, open_mpi, report, request};
@@ -19,7 +20,8 @@ use crate::{memory, open_mpi, report, request};
 /// No work buffer is used, but OpenSHMEM allocates this many longs and cannot allocate none.
 const WORK_BUFFER_SIZE: u64 = 5;
 
-/// Its handle is a share in an `Arc`, and so is each team's hold on it.
+/// Each team has a clone, so that a team which outlives its context only gives errors.
+#[derive(Clone)]
 pub struct Context {
     pub core: allhands_core::Context,
     pub client: Client,
@@ -47,24 +49,17 @@ fn warn_once(log: Level, warnings: Vec<String>) {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_context_create(
-    library: *const Library,
-    params: *const ContextParams,
-    config: *const Config,
-    out: *mut *const Context,
+extern "C" fn ucc_context_create(
+    library: Handle<Library>,
+    params: Structure<ContextParams>,
+    config: Handle<Config>,
+    out: Out<Box<Context>>,
 ) -> Status {
     entry("ucc_context_create", |client| {
-        required(params, "parameter structure")?;
-        required(out, "place for the context")?;
-        // SAFETY: the caller passes live handles and valid parameters, which are read by their mask.
-        let (library, config, oob, kind) = unsafe {
-            let given = |field| (*params).mask & field != 0;
-            let oob = given(CONTEXT_PARAM_FIELD_OOB).then(|| (*params).oob);
-            let kind = if given(CONTEXT_PARAM_FIELD_TYPE) { (*params).r#type } else { CONTEXT_EXCLUSIVE };
-            (borrow(library, "library")?, config.as_ref(), oob, kind)
-        };
+        let (params, out) = (params.fields("parameter structure")?, out.place("place for the context")?);
+        let (library, oob) = (library.get("library")?, params.oob());
         *client = library.config.client;
-        let translated = config.unwrap_or(&library.config).translate()?;
+        let translated = config.optional().unwrap_or(&library.config).translate()?;
         let log = translated.settings.log();
         QUIET.store(translated.quiet, Relaxed);
         if oob.is_none_or(|oob| oob.oob_ep == 0) {
@@ -96,65 +91,42 @@ unsafe extern "C" fn ucc_context_create(
             one_sided: translated.one_sided,
             reports: report::begin(core.rank()),
             log,
-            kind,
+            kind: params.r#type().unwrap_or(CONTEXT_EXCLUSIVE),
             core,
         };
-        // SAFETY: the caller passes a place for the handle.
-        unsafe { out.write(Arc::into_raw(Arc::new(context))) };
+        out.write(Box::new(context));
         Ok(OK)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_context_progress(context: *const Context) -> Status {
+extern "C" fn ucc_context_progress(context: Handle<Context>) -> Status {
     entry("ucc_context_progress", |client| {
-        // SAFETY: the caller passes a live context.
-        let context = unsafe { borrow(context, "context")? };
+        let context = context.get("context")?;
         *client = context.client;
-        while let Some(finished) = context.core.progress() {
-            // SAFETY: the token is a posted request, which cannot be finalized before it has ended.
-            unsafe { request::end(std::ptr::with_exposed_provenance(finished.token), finished.result) };
-            if !finished.more {
-                break;
-            }
-        }
+        request::progress(context);
         Ok(OK)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_context_get_attr(context: *const Context, attr: *mut ContextAttr) -> Status {
+extern "C" fn ucc_context_get_attr(context: Handle<Context>, attr: Structure<ContextAttr>) -> Status {
     entry("ucc_context_get_attr", |_| {
-        required(attr, "attribute structure")?;
-        // SAFETY: the caller passes a live context and a structure with a mask.
-        unsafe {
-            let (context, mask) = (borrow(context, "context")?, (*attr).mask);
-            if mask & CONTEXT_ATTR_FIELD_TYPE != 0 {
-                (*attr).r#type = context.kind;
-            }
-            if mask & CONTEXT_ATTR_FIELD_SYNC_TYPE != 0 {
-                (*attr).sync_type = NO_SYNC_COLLECTIVES;
-            }
-            if mask & CONTEXT_ATTR_FIELD_CTX_ADDR != 0 {
-                (*attr).ctx_addr = context.core.address().as_ptr();
-            }
-            if mask & (CONTEXT_ATTR_FIELD_CTX_ADDR | CONTEXT_ATTR_FIELD_CTX_ADDR_LEN) != 0 {
-                (*attr).ctx_addr_len = context.core.address().len();
-            }
-            if mask & CONTEXT_ATTR_FIELD_WORK_BUFFER_SIZE != 0 {
-                (*attr).global_work_buffer_size = WORK_BUFFER_SIZE;
-            }
-        }
+        let (attr, context) = (attr.fields("attribute structure")?, context.get("context")?);
+        attr.r#type(|| context.kind);
+        attr.sync_type(|| NO_SYNC_COLLECTIVES);
+        attr.ctx_addr(|| context.core.address().as_ptr());
+        attr.ctx_addr_len(|| context.core.address().len());
+        attr.global_work_buffer_size(|| WORK_BUFFER_SIZE);
         Ok(OK)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_context_destroy(context: *const Context) -> Status {
+extern "C" fn ucc_context_destroy(handle: Owned<Context>) -> Status {
     entry("ucc_context_destroy", |client| {
-        required(context, "context")?;
-        // SAFETY: the caller gives up the share that `ucc_context_create` gave it.
-        let context = unsafe { Arc::from_raw(context) };
+        // The handle stays valid until the end, since the client's OOB may call progress with it.
+        let context = handle.get("context")?;
         *client = context.client;
         if context.reports {
             report::sent(&context.core.statistics());

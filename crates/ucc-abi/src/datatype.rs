@@ -6,7 +6,8 @@ use std::sync::Arc;
 use allhands_core::{Combine, Datatype, Op};
 
 use crate::abi::*;
-use crate::failure::{Result, entry, invalid, required, unsupported};
+use crate::failure::{Result, entry, invalid, unsupported};
+use crate::handle::{Out, Structure};
 
 /// In the order of UCC's numbers.
 pub const PREDEFINED: [Datatype; 18] = {
@@ -34,22 +35,58 @@ pub const OPS: [Op; 13] = {
     [Sum, Product, Max, Min, LogicalAnd, LogicalOr, LogicalXor, BitAnd, BitOr, BitXor, MaxLoc, MinLoc, Avg]
 };
 
-/// The number of a predefined datatype. Any other handle gives a larger one.
-#[inline(always)]
-pub fn number(handle: u64) -> usize {
-    handle.rotate_right(DATATYPE_SHIFT as u32) as usize
-}
+/// A datatype as C passes it: a predefined one's number, or the address of a live [`Generic`] plus one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct DatatypeHandle(u64);
 
-/// The bytes in an element.
-#[inline(always)]
-pub unsafe fn size(handle: u64) -> Result<usize> {
-    match SIZES.get(number(handle)) {
-        Some(&size) => Ok(size),
-        // SAFETY: the caller passes a live datatype.
-        None => unsafe { Generic::from_handle(handle) }.map(|generic| generic.size),
+impl DatatypeHandle {
+    #[cfg(test)]
+    pub fn of_number(number: u64) -> Self {
+        Self(number << DATATYPE_SHIFT)
+    }
+
+    /// The number of a predefined datatype. Any other handle gives a larger one.
+    #[inline(always)]
+    pub fn number(self) -> usize {
+        self.0.rotate_right(DATATYPE_SHIFT as u32) as usize
+    }
+
+    #[inline(always)]
+    pub fn predefined(self) -> Option<Datatype> {
+        PREDEFINED.get(self.number()).copied()
+    }
+
+    /// The bytes in an element.
+    #[inline(always)]
+    pub fn size(self) -> Result<usize> {
+        match SIZES.get(self.number()) {
+            Some(&size) => Ok(size),
+            None => self.generic().map(|generic| generic.size),
+        }
+    }
+
+    fn address(self) -> Option<*const Generic> {
+        let address = (self.0 & !DATATYPE_CLASS_MASK) as usize;
+        (self.0 & DATATYPE_CLASS_MASK == DATATYPE_GENERIC && address != 0)
+            .then_some(address as *const Generic)
+    }
+
+    /// Takes a reference to a contiguous datatype, so that the user may destroy it while it is in use.
+    #[cold]
+    pub fn generic(self) -> Result<Arc<Generic>> {
+        let Some(address) = self.address() else { invalid!("{:#x} is not a datatype", self.0) };
+        // SAFETY: `Arc::into_raw` has made the address, and the client still holds that reference.
+        let generic = unsafe {
+            Arc::increment_strong_count(address);
+            Arc::from_raw(address)
+        };
+        if generic.size == 0 {
+            unsupported!("a generic datatype must be contiguous");
+        }
+        Ok(generic)
     }
 }
-
 #[inline(always)]
 pub fn op(number: c_uint) -> Result<Op> {
     match OPS.get(number as usize) {
@@ -58,7 +95,7 @@ pub fn op(number: c_uint) -> Result<Op> {
     }
 }
 
-/// A datatype of the user's. Its handle is the address of an `Arc`'s contents, plus one.
+/// A datatype of the user's.
 pub struct Generic {
     /// Zero unless it is contiguous.
     size: usize,
@@ -71,30 +108,12 @@ unsafe impl Send for Generic {}
 unsafe impl Sync for Generic {}
 
 impl Generic {
-    fn address(handle: u64) -> Option<*const Self> {
-        let address = (handle & !DATATYPE_CLASS_MASK) as usize;
-        (handle & DATATYPE_CLASS_MASK == DATATYPE_GENERIC && address != 0).then_some(address as *const Self)
-    }
-
-    /// Takes a share in a contiguous datatype, so that the user may destroy it while it is in use.
-    #[cold]
-    pub unsafe fn from_handle(handle: u64) -> Result<Arc<Self>> {
-        let Some(address) = Self::address(handle) else { invalid!("{handle:#x} is not a datatype") };
-        // SAFETY: the caller passes a live datatype, which `Arc::into_raw` made.
-        let generic = unsafe {
-            Arc::increment_strong_count(address);
-            Arc::from_raw(address)
-        };
-        if generic.size == 0 {
-            unsupported!("a generic datatype must be contiguous");
-        }
-        Ok(generic)
-    }
-
     pub fn can_reduce(&self) -> bool {
         self.reduce.is_some()
     }
 
+    /// # Safety
+    /// The three buffers hold `bytes` each, and are aligned. `dst` is `src1` or overlaps neither source.
     unsafe fn call(&self, dst: *mut u8, src1: *const u8, src2: *const u8, bytes: usize) {
         let Some(ReduceCallback { cb: Some(reduce), cb_ctx }) = self.reduce else { return };
         let (count, dt) = (bytes / self.size, (&raw const *self).cast());
@@ -122,9 +141,9 @@ impl Combine for Generic {
     unsafe fn combine(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
         #[derive(Clone, Copy)]
         #[repr(align(64))]
-        struct Line(#[expect(dead_code, reason = "it is reached through pointers")] [u8; 64]);
+        struct CacheLine(#[expect(dead_code, reason = "it is reached through pointers")] [u8; 64]);
 
-        let alignment = align_of::<Line>().min(1 << self.size.trailing_zeros());
+        let alignment = align_of::<CacheLine>().min(1 << self.size.trailing_zeros());
         // SAFETY: the caller's three buffers hold `bytes` each, and so does each half of the copy.
         unsafe {
             if (into.addr() | left.addr() | right.addr()).is_multiple_of(alignment)
@@ -132,8 +151,8 @@ impl Combine for Generic {
             {
                 return self.call(into, left, right, bytes);
             }
-            let lines = bytes.div_ceil(size_of::<Line>());
-            let mut copy = vec![Line([0; 64]); 2 * lines];
+            let lines = bytes.div_ceil(size_of::<CacheLine>());
+            let mut copy = vec![CacheLine([0; 64]); 2 * lines];
             let first = copy.as_mut_ptr();
             let (first, second) = (first.cast::<u8>(), first.add(lines).cast::<u8>());
             first.copy_from_nonoverlapping(left, bytes);
@@ -145,33 +164,27 @@ impl Combine for Generic {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_dt_create_generic(
-    ops: *const GenericOps,
+extern "C" fn ucc_dt_create_generic(
+    ops: Structure<GenericOps>,
     _context: *mut c_void,
-    out: *mut u64,
+    out: Out<DatatypeHandle>,
 ) -> Status {
     entry("ucc_dt_create_generic", |_| {
-        required(ops, "table of operations")?;
-        required(out, "place for the datatype")?;
-        // SAFETY: both pointers are valid, and only fields that the flags announce are read.
-        unsafe {
-            let flags = if (*ops).mask & GENERIC_DT_OPS_FIELD_FLAGS != 0 { (*ops).flags } else { 0 };
-            let size = (flags & GENERIC_DT_OPS_FLAG_CONTIG != 0).then(|| (*ops).contig_size);
-            let reduce = (flags & GENERIC_DT_OPS_FLAG_REDUCE != 0).then(|| (*ops).reduce);
-            if size == Some(0) || reduce.is_some_and(|reduce| reduce.cb.is_none()) {
-                invalid!("the CONTIG flag needs a contig_size above 0, and the REDUCE flag a callback");
-            }
-            let generic = Arc::new(Generic { size: size.unwrap_or(0), reduce });
-            out.write(Arc::into_raw(generic) as u64 | DATATYPE_GENERIC);
+        let (ops, out) = (ops.fields("table of operations")?, out.place("place for the datatype")?);
+        let (size, reduce) = (ops.contig_size(), ops.reduce());
+        if size == Some(0) || reduce.is_some_and(|reduce| reduce.cb.is_none()) {
+            invalid!("the CONTIG flag needs a contig_size above 0, and the REDUCE flag a callback");
         }
+        let generic = Arc::new(Generic { size: size.unwrap_or(0), reduce });
+        out.write(DatatypeHandle(Arc::into_raw(generic) as u64 | DATATYPE_GENERIC));
         Ok(OK)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_dt_destroy(handle: u64) {
-    if let Some(address) = Generic::address(handle) {
-        // SAFETY: the caller gives up the share that creation gave it.
+unsafe extern "C" fn ucc_dt_destroy(handle: DatatypeHandle) {
+    if let Some(address) = handle.address() {
+        // SAFETY: the client gives up the reference that creation gave it, and does not use the handle again.
         drop(unsafe { Arc::from_raw(address) });
     }
 }

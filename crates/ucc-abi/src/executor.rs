@@ -3,26 +3,28 @@
 //!
 //! A task runs inside its post. So executors and tasks have no state, and their handles are only not null.
 
-use std::ffi::{c_uint, c_void};
-use std::ptr::dangling_mut;
+use std::ffi::c_uint;
 
 use allhands_core::kernels::Kernel;
 
 use crate::abi::*;
-use crate::datatype;
-use crate::failure::{Result, entry, invalid, required, unsupported};
+use crate::datatype::{self, DatatypeHandle};
+use crate::failure::{Result, entry, invalid, unsupported};
+use crate::handle::{Handle, Out, Structure};
 
 const TASK_REDUCE: u16 = 1 << 0;
 const TASK_REDUCE_STRIDED: u16 = 1 << 1;
 const TASK_COPY: u16 = 1 << 3;
 const TASK_COPY_MULTI: u16 = 1 << 4;
 
+/// Its last field, which callers may leave uninitialised, is not needed.
 #[repr(C)]
 struct Params {
     mask: u64,
     ee_type: c_uint,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct TaskArgs {
     task_type: u16,
@@ -31,6 +33,7 @@ struct TaskArgs {
     task: Task,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 union Task {
     reduce: Reduce,
@@ -46,7 +49,7 @@ struct Elements {
     count: usize,
     /// A factor, which callers set only together with a flag.
     alpha: std::mem::MaybeUninit<f64>,
-    datatype: u64,
+    datatype: DatatypeHandle,
     op: c_uint,
     /// The number of sources, apart from the first if they are strided.
     sources: u16,
@@ -91,7 +94,7 @@ impl Elements {
     /// # Safety
     /// `dst` and each source hold `count` elements. `dst` is the first source, or overlaps none.
     unsafe fn reduce(self, dst: *mut u8, mut sources: impl Iterator<Item = *const u8>) -> Result {
-        let Some(&datatype) = datatype::PREDEFINED.get(datatype::number(self.datatype)) else {
+        let Some(datatype) = self.datatype.predefined() else {
             unsupported!("the executor reduces only predefined datatypes");
         };
         let op = datatype::op(self.op)?;
@@ -111,10 +114,10 @@ impl Elements {
     }
 }
 
-/// # Safety
-/// `args` is valid in the fields that its type of task uses, and its buffers are as long as it says.
-unsafe fn run(args: *const TaskArgs) -> Result {
-    // SAFETY: each branch reads the fields of its type of task, and of each array only the entries in use.
+fn run(args: Structure<TaskArgs>) -> Result {
+    let args = args.fields("argument structure")?.as_ptr();
+    // SAFETY: the client initialises the fields of its type of task, and of each array the entries in use. Each
+    // branch reads only those. The client's buffers are as long as these fields say.
     unsafe {
         let task = &raw const (*args).task;
         match (*args).task_type {
@@ -146,35 +149,26 @@ unsafe fn run(args: *const TaskArgs) -> Result {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_ee_executor_init(params: *const Params, out: *mut *mut c_void) -> Status {
+extern "C" fn ucc_ee_executor_init(params: Handle<Params>, out: Out<Box<()>>) -> Status {
     entry("ucc_ee_executor_init", |_| {
-        required(params, "parameter structure")?;
-        required(out, "place for the executor")?;
-        // SAFETY: the caller passes parameters with a type, and a place for the handle.
-        unsafe {
-            if (*params).ee_type != EE_CPU_THREAD {
-                unsupported!("allhands has executors for CPU threads only");
-            }
-            out.write(dangling_mut());
+        if params.get("parameter structure")?.ee_type != EE_CPU_THREAD {
+            unsupported!("allhands has executors for CPU threads only");
         }
+        out.place("place for the executor")?.write(Box::new(()));
         Ok(OK)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_ee_executor_task_post(
-    _executor: *mut c_void,
-    args: *const TaskArgs,
-    out: *mut *mut c_void,
+extern "C" fn ucc_ee_executor_task_post(
+    _executor: Handle<()>,
+    args: Structure<TaskArgs>,
+    out: Out<Box<()>>,
 ) -> Status {
     entry("ucc_ee_executor_task_post", |_| {
-        required(args, "argument structure")?;
-        required(out, "place for the task")?;
-        // SAFETY: the caller passes a valid task and a place for its handle.
-        unsafe {
-            run(args)?;
-            out.write(dangling_mut());
-        }
+        let out = out.place("place for the task")?;
+        run(args)?;
+        out.write(Box::new(()));
         Ok(OK)
     })
 }

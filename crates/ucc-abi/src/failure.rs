@@ -1,6 +1,6 @@
 //! The boundary of every C entry: failures become statuses here, and panics stop here.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::c_char;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
@@ -121,7 +121,7 @@ pub fn print(line: &str) {
     let _ = std::io::stderr().write_all(format!("allhands: {line}\n").as_bytes());
 }
 
-/// Refuses a null pointer.
+/// Refuses a null buffer or array.
 #[inline(always)]
 pub fn required<T>(pointer: *const T, what: &str) -> Result {
     if pointer.is_null() {
@@ -130,23 +130,10 @@ pub fn required<T>(pointer: *const T, what: &str) -> Result {
     Ok(())
 }
 
-/// Borrows the object behind a handle.
-#[inline(always)]
-pub unsafe fn borrow<'a, T>(handle: *const T, what: &str) -> Result<&'a T> {
-    // SAFETY: the caller passes null or a live handle.
-    unsafe { handle.as_ref() }.ok_or_else(|| null(what))
-}
-
 #[cold]
 #[inline(never)]
-fn null(what: &str) -> Failure {
+pub fn null(what: &str) -> Failure {
     Failure::new(ERR_INVALID_PARAM, format_args!("the {what} is NULL"))
-}
-
-/// Copies a C string that may be null.
-pub unsafe fn text(string: *const c_char) -> Option<String> {
-    // SAFETY: the caller passes null or a terminated string.
-    (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned())
 }
 
 #[unsafe(no_mangle)]

@@ -1,8 +1,8 @@
 //! The UCC C API on allhands, built as `libucc.so`.
 //!
-//! `include/ucc/api/ucc.h` declares what is exported, and `docs/mpi.md` says how it behaves. Each
-//! export is unsafe on C's usual terms: handles are live or null, and pointers are valid for the
-//! fields that the call uses. Each that can fail or panic runs inside [`failure::entry`].
+//! `include/ucc/api/ucc.h` declares what is exported, and `docs/mpi.md` says how it behaves. An export's
+//! parameters have the types of [`handle`], which state what the client must pass. Each export that can
+//! fail or panic runs inside [`failure::entry`].
 
 mod abi;
 mod client;
@@ -14,12 +14,12 @@ mod derived;
 mod events;
 mod executor;
 mod failure;
+mod handle;
 mod library;
 mod members;
 mod memory;
 mod oob;
 mod open_mpi;
-mod pool;
 mod private;
 mod report;
 mod request;

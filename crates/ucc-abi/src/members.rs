@@ -4,6 +4,7 @@ use crate::abi::*;
 use crate::client::Client;
 use crate::context::Context;
 use crate::failure::{Result, invalid, required};
+use crate::handle::Fields;
 use crate::open_mpi::Communicator;
 
 /// The ranks `start`, `start + stride` and so on.
@@ -11,32 +12,69 @@ pub fn strided(start: u64, stride: i64, count: u64) -> Vec<usize> {
     (0..count).map(|i| start.wrapping_add(i.wrapping_mul(stride as u64)) as usize).collect()
 }
 
-/// The context ranks that a team's parameters list, if they do. The core checks them.
-///
-/// # Safety
-/// `params` is valid in the fields of its mask.
-pub unsafe fn listed(params: *const TeamParams, context: &Context) -> Result<Option<Vec<usize>>> {
-    const LIST: u64 = TEAM_PARAM_FIELD_EP_LIST | TEAM_PARAM_FIELD_TEAM_SIZE;
+/// What a team's parameters say about its members.
+pub enum Members {
+    /// These ranks of the context, which the core checks. `identity` tells the team from others of the
+    /// same ranks: MPI lets ranks create communicators in different orders, from threads or by `MPI_Comm_idup`.
+    Listed { ranks: Vec<usize>, identity: u64 },
+    /// An MPI communicator with members of another job. Every member finds that out by itself.
+    SeveralJobs,
+    /// They must be learned through the team's own OOB.
+    Unlisted,
+}
+
+impl Members {
+    pub fn read(params: Fields<TeamParams>, context: &Context) -> Result<Self> {
+        let (ranks, communicator) = match listed(params, context) {
+            Ok(Some(listed)) => listed,
+            Ok(None) => return Ok(Self::Unlisted),
+            // It has more members than this job.
+            Err(_) if context.client.is_mpi() => return Ok(Self::SeveralJobs),
+            Err(failure) => return Err(failure),
+        };
+        if context.client.is_mpi() && !is_one_job(&ranks, communicator.as_ref(), context.core.size()) {
+            return Ok(Self::SeveralJobs);
+        }
+        let id = params.id().filter(|_| context.is_inside_open_mpi || context.client == Client::Mpich);
+        Ok(Self::Listed { ranks, identity: communicator.and_then(|it| it.context_id()).or(id).unwrap_or(0) })
+    }
+}
+
+fn is_one_job(ranks: &[usize], communicator: Option<&Communicator>, job_size: usize) -> bool {
+    let mut sorted = ranks.to_vec();
+    sorted.sort_unstable();
+    if sorted.last() >= Some(&job_size) || sorted.windows(2).any(|pair| pair[0] == pair[1]) {
+        return false;
+    }
+    // SAFETY: the ranks come from the communicator's map, and are all below the world's size.
+    communicator.and_then(|communicator| unsafe { communicator.consists_of(ranks) }) != Some(false)
+}
+
+/// The context ranks that the parameters list, if they do, and Open MPI's communicator if they are its.
+fn listed(
+    params: Fields<TeamParams>,
+    context: &Context,
+) -> Result<Option<(Vec<usize>, Option<Communicator>)>> {
     let plausible = |count: u64| match context.core.size() as u64 {
         size if (1..=size).contains(&count) => Ok(count),
         size => invalid!("the team has {count} members, but must have 1 to {size}, as its context does"),
     };
-    // SAFETY: fields are read by the mask, and the map's union by its type.
-    unsafe {
-        let mask = (*params).mask;
-        if !context.has_oob {
-            return Ok(None);
-        }
-        if mask & TEAM_PARAM_FIELD_EP_MAP == 0 {
-            if mask & (LIST | TEAM_PARAM_FIELD_OOB) != LIST {
+    if !context.has_oob {
+        return Ok(None);
+    }
+    let mut communicator = None;
+    // SAFETY: the map is read only if the mask has it, and its union by its type. The client's arrays have an
+    // entry for each member, and its callback takes each member's rank.
+    let ranks = unsafe {
+        if params.mask() & TEAM_PARAM_FIELD_EP_MAP == 0 {
+            let (Some(list), Some(size), None) = (params.ep_list(), params.team_size(), params.oob()) else {
                 return Ok(None);
-            }
-            return array((*params).ep_list.cast(), size_of::<u64>(), plausible((*params).team_size)?)
-                .map(Some);
+            };
+            return Ok(Some((array(list.cast(), size_of::<u64>(), plausible(size)?)?, None)));
         }
-        let count = plausible((*params).ep_map.ep_num)?;
-        let union = &raw const (*params).ep_map.strided;
-        Ok(Some(match (*params).ep_map.r#type {
+        let map = &raw const (*params.as_ptr()).ep_map;
+        let (count, union) = (plausible((*map).ep_num)?, &raw const (*map).strided);
+        match (*map).r#type {
             EP_MAP_FULL => strided(0, 1, count),
             EP_MAP_STRIDED => strided((*union).start, (*union).stride, count),
             EP_MAP_ARRAY => {
@@ -44,65 +82,28 @@ pub unsafe fn listed(params: *const TeamParams, context: &Context) -> Result<Opt
                 array(map.cast(), elem_size, count)?
             }
             EP_MAP_CB => {
-                let EpMapCb { cb: Some(map), cb_ctx } = union.cast::<EpMapCb>().read() else {
-                    invalid!("the ep_map's callback is NULL");
-                };
-                (0..count).map(|rank| map(rank, cb_ctx) as usize).collect()
+                let callback = union.cast::<EpMapCb>().read();
+                let Some(function) = callback.cb else { invalid!("the ep_map's callback is NULL") };
+                communicator = context.is_inside_open_mpi.then(|| Communicator::of(callback)).flatten();
+                (0..count).map(|rank| function(rank, callback.cb_ctx) as usize).collect()
             }
             other => invalid!("{other} is not a type of ep_map"),
-        }))
-    }
+        }
+    };
+    Ok(Some((ranks, communicator)))
 }
 
+/// # Safety
+/// `start` is null, or has `count` entries of `entry_size` bytes.
 unsafe fn array(start: *const u8, entry_size: usize, count: u64) -> Result<Vec<usize>> {
     required(start, "array of ranks")?;
     let entries = 0..count as usize;
-    // SAFETY: the caller's array has `count` entries of that size.
+    // SAFETY: each entry lies in the array, and is read at any alignment.
     unsafe {
         match entry_size {
             4 => Ok(entries.map(|i| start.cast::<u32>().add(i).read_unaligned() as usize).collect()),
             8 => Ok(entries.map(|i| start.cast::<u64>().add(i).read_unaligned() as usize).collect()),
             other => invalid!("the ep_map's elem_size is {other}, but must be 4 or 8"),
         }
-    }
-}
-
-/// Open MPI's communicator, if these are the parameters of one.
-unsafe fn communicator(params: *const TeamParams, context: &Context) -> Option<Communicator> {
-    // SAFETY: fields are read by the mask, and the map's union by its type.
-    unsafe {
-        let map = &raw const (*params).ep_map;
-        let is_callback = (*params).mask & TEAM_PARAM_FIELD_EP_MAP != 0 && (*map).r#type == EP_MAP_CB;
-        (context.is_inside_open_mpi && is_callback).then_some(())?;
-        Communicator::of((&raw const (*map).strided).cast::<EpMapCb>().read())
-    }
-}
-
-/// Whether listed ranks, although they are all in range, stand for processes of several jobs.
-///
-/// # Safety
-/// As for [`listed`], which has returned `ranks`.
-pub unsafe fn spans_jobs(params: *const TeamParams, context: &Context, ranks: &[usize]) -> bool {
-    let mut sorted = ranks.to_vec();
-    sorted.sort_unstable();
-    if sorted.last() >= Some(&context.core.size()) || sorted.windows(2).any(|pair| pair[0] == pair[1]) {
-        return true;
-    }
-    // SAFETY: the parameters are valid, and the ranks are the members' and in range.
-    unsafe { communicator(params, context).and_then(|it| it.consists_of(ranks)) == Some(false) }
-}
-
-/// What tells a listed team from others of the same members, beyond the order of their creation. MPI lets
-/// ranks create communicators in different orders, from threads or by `MPI_Comm_idup`.
-///
-/// # Safety
-/// As for [`listed`].
-pub unsafe fn identity(params: *const TeamParams, context: &Context) -> u64 {
-    const BOTH: u64 = TEAM_PARAM_FIELD_EP_MAP | TEAM_PARAM_FIELD_ID;
-    // SAFETY: fields are read by the mask.
-    unsafe {
-        let trusts_id = context.is_inside_open_mpi || context.client == Client::Mpich;
-        let id = if trusts_id && (*params).mask & BOTH == BOTH { (*params).id } else { 0 };
-        communicator(params, context).and_then(|it| it.context_id()).unwrap_or(id)
     }
 }

@@ -5,6 +5,7 @@ use std::ffi::c_uint;
 use crate::abi::*;
 use crate::context::Context;
 use crate::failure::{Result, entry, invalid, required, unsupported};
+use crate::handle::{Handle, Out, Structure};
 
 /// Whether this process could pass device memory as `UCC_MEMORY_TYPE_UNKNOWN`.
 ///
@@ -35,43 +36,46 @@ struct Mapping {
 
 const MARK: [u8; 8] = *b"allhands";
 
-unsafe fn mapping(handle: *mut Mapping) -> Result<Mapping> {
-    required(handle, "memory handle")?;
-    // SAFETY: the caller passes a handle or a copy of one.
-    let mapping = unsafe { handle.read() };
-    if mapping.mark != MARK {
-        invalid!("this is not a memory handle that allhands exported");
+/// Null, or the client's variable for a memory handle. Except in an export, it holds a handle or a copy of one.
+#[repr(transparent)]
+struct MappingVariable(*mut *mut Mapping);
+
+impl MappingVariable {
+    fn get(&self) -> Result<*mut Mapping> {
+        required(self.0, "place of the memory handle")?;
+        // SAFETY: the variable is initialised, and a handle that is not null has a whole mapping.
+        unsafe {
+            required(*self.0, "memory handle")?;
+            if (**self.0).mark != MARK {
+                invalid!("this is not a memory handle that allhands exported");
+            }
+            Ok(*self.0)
+        }
     }
-    Ok(mapping)
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_mem_map(
-    context: *const Context,
+extern "C" fn ucc_mem_map(
+    context: Handle<Context>,
     mode: c_uint,
-    params: *const MemMapParams,
-    size: *mut usize,
-    handle: *mut *mut Mapping,
+    params: Structure<MemMapParams>,
+    size: Out<usize>,
+    variable: MappingVariable,
 ) -> Status {
     entry("ucc_mem_map", |_| {
-        required(context, "context")?;
-        required(handle, "place for the memory handle")?;
+        context.get("context")?;
+        required(variable.0, "place for the memory handle")?;
         match mode {
             MEM_MAP_MODE_EXPORT => {
-                required(params, "list of segments")?;
-                required(size, "place for the handle's size")?;
-                let mapping = Box::into_raw(Box::new(Mapping { mark: MARK, allocated_at: 0 }));
-                // SAFETY: the box is new, and the caller passes places for both results.
-                unsafe {
-                    (*mapping).allocated_at = mapping.addr();
-                    size.write(size_of::<Mapping>());
-                    handle.write(mapping);
-                }
+                params.fields("list of segments")?;
+                size.place("place for the handle's size")?.write(size_of::<Mapping>());
+                let mapping = Box::leak(Box::new(Mapping { mark: MARK, allocated_at: 0 }));
+                mapping.allocated_at = (&raw const *mapping).addr();
+                // SAFETY: the variable is not null, and is the client's place for the handle.
+                unsafe { variable.0.write(mapping) };
             }
-            // SAFETY: the caller passes its own copy of a handle.
-            MEM_MAP_MODE_IMPORT => unsafe {
-                handle.read().write(Mapping { allocated_at: 0, ..mapping(*handle)? })
-            },
+            // SAFETY: the client passes its own copy of a handle, which may be changed.
+            MEM_MAP_MODE_IMPORT => unsafe { (*variable.get()?).allocated_at = 0 },
             _ => unsupported!("allhands offloads nothing: the mode must be EXPORT or IMPORT"),
         }
         Ok(OK)
@@ -79,13 +83,13 @@ unsafe extern "C" fn ucc_mem_map(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_mem_unmap(handle: *mut *mut Mapping) -> Status {
+extern "C" fn ucc_mem_unmap(variable: MappingVariable) -> Status {
     entry("ucc_mem_unmap", |_| {
-        required(handle, "place of the memory handle")?;
-        // SAFETY: the caller gives up a handle. Only one that `ucc_mem_map` boxed holds its own address.
+        let mapping = variable.get()?;
+        // SAFETY: the client gives up the handle. Only one that `ucc_mem_map` has boxed holds its own address.
         unsafe {
-            if mapping(*handle)?.allocated_at == handle.read().addr() {
-                drop(Box::from_raw(handle.replace(std::ptr::null_mut())));
+            if (*mapping).allocated_at == mapping.addr() {
+                drop(Box::from_raw(variable.0.replace(std::ptr::null_mut())));
             }
         }
         Ok(OK)

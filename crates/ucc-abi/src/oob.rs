@@ -59,10 +59,10 @@ pub struct Channel {
     rank: usize,
     size: usize,
     restrictions: Arc<Restrictions>,
-    running: Option<Round>,
+    running: Option<Allgather>,
 }
 
-struct Round {
+struct Allgather {
     request: *mut c_void,
     mine: Vec<u8>,
     all: Vec<u8>,
@@ -112,24 +112,26 @@ impl Oob for Channel {
             };
             check(status, "allgather")?;
         }
-        self.running = Some(Round { request, mine, all });
+        self.running = Some(Allgather { request, mine, all });
         Ok(())
     }
 
     fn poll(&mut self) -> io::Result<Option<Vec<u8>>> {
         let status = match &self.running {
             // SAFETY: the request is the client's, and has not ended.
-            Some(round) if self.size > 1 => unsafe { (self.test)(round.request) },
+            Some(allgather) if self.size > 1 => unsafe { (self.test)(allgather.request) },
             _ => OK,
         };
-        let Some(round) = self.running.take_if(|_| status <= OK) else { return Ok(None) };
+        let Some(allgather) = self.running.take_if(|_| status <= OK) else { return Ok(None) };
         if self.size > 1 {
             // SAFETY: the request has ended, and is freed once.
-            unsafe { (self.free)(round.request) };
+            unsafe { (self.free)(allgather.request) };
         }
         check(status, "req_test")?;
-        let mut data = Vec::with_capacity(round.all.len());
-        for (&restrictions, theirs) in round.all.chunks(round.mine.len()).filter_map(<[u8]>::split_last) {
+        let mut data = Vec::with_capacity(allgather.all.len());
+        for (&restrictions, theirs) in
+            allgather.all.chunks(allgather.mine.len()).filter_map(<[u8]>::split_last)
+        {
             self.restrictions.add(restrictions);
             data.extend_from_slice(theirs);
         }

@@ -9,7 +9,8 @@ use allhands_core::algorithms::parse_bytes;
 
 use crate::abi::*;
 use crate::datatype;
-use crate::failure::{entry, invalid, print, required, text};
+use crate::failure::{entry, invalid, print};
+use crate::handle::{Out, Text};
 
 /// Where `ucc_test_mpi` reads a team's size, as 32 bits, from its handle.
 pub const TEAM_SIZE_OFFSET: usize = 360;
@@ -34,7 +35,7 @@ static ucc_memory_type_names: Names = Names([
     c"not-applicable".as_ptr(),
 ]);
 
-/// Stands in front of the memory that it describes.
+/// The header before the memory that it describes.
 #[repr(C)]
 struct Allocation {
     memory_type: c_uint,
@@ -98,15 +99,11 @@ unsafe extern "C" fn ucc_mc_memset(to: *mut u8, value: c_int, bytes: usize, memo
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_str_to_memunits(string: *const c_char, out: *mut usize) -> Status {
+extern "C" fn ucc_str_to_memunits(string: Text, out: Out<usize>) -> Status {
     entry("ucc_str_to_memunits", |_| {
-        required(out, "place for the size")?;
-        // SAFETY: the caller passes a string and a place for the result.
-        unsafe {
-            match parse_bytes(&text(string).unwrap_or_default()) {
-                Ok(bytes) => out.write(bytes),
-                Err(cause) => invalid!("{cause}"),
-            }
+        match parse_bytes(&string.read().unwrap_or_default()) {
+            Ok(bytes) => out.place("place for the size")?.write(bytes),
+            Err(cause) => invalid!("{cause}"),
         }
         Ok(OK)
     })
@@ -114,14 +111,8 @@ unsafe extern "C" fn ucc_str_to_memunits(string: *const c_char, out: *mut usize)
 
 /// Its only callers are failed assertions. The format's arguments are not read.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_fatal_error_format(
-    file: *const c_char,
-    line: c_uint,
-    _function: *const c_char,
-    format: *const c_char,
-) -> ! {
-    // SAFETY: the caller passes strings.
-    let (file, format) = unsafe { (text(file).unwrap_or_default(), text(format).unwrap_or_default()) };
+extern "C" fn ucc_fatal_error_format(file: Text, line: c_uint, _function: Text, format: Text) -> ! {
+    let (file, format) = (file.read().unwrap_or_default(), format.read().unwrap_or_default());
     print(&format!("the program failed an assertion at {file}:{line}: {format}"));
     std::process::abort()
 }

@@ -1,12 +1,16 @@
 //! The C types and constants, named as in the header but without `ucc_` or `UCC_`.
 //!
 //! Callers leave unused fields uninitialised, enums included. So enums are plain integers here,
-//! and the structures are read field by field through raw pointers, never through references.
+//! and the structures are read field by field through raw pointers, never through references: see `fields`.
 
+mod fields;
 #[cfg(test)]
 mod tests;
 
 use std::ffi::{c_int, c_uint, c_void};
+
+use crate::datatype::DatatypeHandle;
+use crate::request::RequestHandle;
 
 macro_rules! constants {
     ($($type:ty { $($name:ident = $value:expr,)* })*) => {
@@ -223,14 +227,14 @@ structures! {
     BufferInfo = "ucc_coll_buffer_info_t" {
         buffer: *mut u8,
         count: u64,
-        datatype: u64,
+        datatype: DatatypeHandle,
         mem_type: c_uint,
     }
     BufferInfoV = "ucc_coll_buffer_info_v_t" {
         buffer: *mut u8,
         counts: *const c_void,
         displacements: *const c_void,
-        datatype: u64,
+        datatype: DatatypeHandle,
         mem_type: c_uint,
     }
     Callback = "ucc_coll_callback_t" {
@@ -295,7 +299,7 @@ structures! {
         ev_type: c_uint,
         ev_context: *mut c_void,
         ev_context_size: usize,
-        req: *mut c_void,
+        req: RequestHandle,
     }
 }
 

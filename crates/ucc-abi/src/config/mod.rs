@@ -6,11 +6,12 @@ mod tests;
 mod translate;
 
 use std::collections::BTreeMap;
-use std::ffi::{c_char, c_uint};
+use std::ffi::c_uint;
 
 use crate::abi::*;
 use crate::client::Client;
-use crate::failure::{Result, borrow, entry, invalid, required, text};
+use crate::failure::{Result, entry, invalid, required};
+use crate::handle::{Handle, Out, Owned, Text};
 use crate::library::Library;
 
 /// Values by their names without `UCC_`.
@@ -101,109 +102,68 @@ impl Config {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_lib_config_read(
-    prefix: *const c_char,
-    file: *const c_char,
-    out: *mut *mut Config,
-) -> Status {
+extern "C" fn ucc_lib_config_read(prefix: Text, file: Text, out: Out<Box<Config>>) -> Status {
     entry("ucc_lib_config_read", |client| {
-        required(out, "place for the configuration")?;
-        // SAFETY: the caller passes strings or null, and a place for the handle.
-        unsafe {
-            let prefix = text(prefix);
-            *client = Client::identify(prefix.as_deref());
-            out.write(Box::into_raw(Box::new(Config::read(*client, prefix, text(file))?)));
-        }
+        let (prefix, out) = (prefix.read(), out.place("place for the configuration")?);
+        *client = Client::identify(prefix.as_deref());
+        out.write(Box::new(Config::read(*client, prefix, file.read())?));
         Ok(OK)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_context_config_read(
-    library: *const Library,
-    file: *const c_char,
-    out: *mut *mut Config,
-) -> Status {
+extern "C" fn ucc_context_config_read(library: Handle<Library>, file: Text, out: Out<Box<Config>>) -> Status {
     entry("ucc_context_config_read", |client| {
-        required(out, "place for the configuration")?;
-        // SAFETY: the caller passes a live library, a string or null, and a place for the handle.
-        unsafe {
-            let config = &borrow(library, "library")?.config;
-            *client = config.client;
-            out.write(Box::into_raw(Box::new(config.reread(text(file))?)));
-        }
+        let (out, config) = (out.place("place for the configuration")?, &library.get("library")?.config);
+        *client = config.client;
+        out.write(Box::new(config.reread(file.read())?));
         Ok(OK)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_lib_config_modify(
-    config: *mut Config,
-    name: *const c_char,
-    value: *const c_char,
-) -> Status {
-    // SAFETY: the arguments are the same.
-    unsafe { ucc_context_config_modify(config, std::ptr::null(), name, value) }
+extern "C" fn ucc_lib_config_modify(config: Option<&mut Config>, name: Text, value: Text) -> Status {
+    ucc_context_config_modify(config, Text::NULL, name, value)
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_context_config_modify(
-    config: *mut Config,
-    component: *const c_char,
-    name: *const c_char,
-    value: *const c_char,
+extern "C" fn ucc_context_config_modify(
+    config: Option<&mut Config>,
+    component: Text,
+    name: Text,
+    value: Text,
 ) -> Status {
     entry("modifying a configuration", |_| {
-        // SAFETY: the caller passes a live configuration and strings, or nulls.
-        let (config, component, name, value) =
-            unsafe { (config.as_mut(), text(component), text(name), text(value)) };
-        let (Some(config), Some(name), Some(value)) = (config, name, value) else {
+        let (Some(config), Some(name), Some(value)) = (config, name.read(), value.read()) else {
             invalid!("the configuration, the name or the value is NULL");
         };
-        config.modify(component.as_deref(), &name, &value);
+        config.modify(component.read().as_deref(), &name, &value);
         Ok(OK)
     })
 }
 
+/// Null, or an open stream.
+#[repr(transparent)]
+struct Stream(*mut libc::FILE);
+
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_lib_config_print(
-    config: *const Config,
-    stream: *mut libc::FILE,
-    title: *const c_char,
-    flags: c_uint,
-) {
+extern "C" fn ucc_lib_config_print(config: Handle<Config>, stream: Stream, title: Text, flags: c_uint) {
     entry("printing a configuration", |_| {
-        required(stream, "stream")?;
-        // SAFETY: the caller passes a live configuration, an open stream and a string or null.
-        unsafe {
-            let lines = borrow(config, "configuration")?.describe(&text(title).unwrap_or_default(), flags);
-            libc::fwrite(lines.as_ptr().cast(), 1, lines.len(), stream);
-        }
+        required(stream.0, "stream")?;
+        let lines = config.get("configuration")?.describe(&title.read().unwrap_or_default(), flags);
+        // SAFETY: the stream is open, and the string has that many bytes.
+        unsafe { libc::fwrite(lines.as_ptr().cast(), 1, lines.len(), stream.0) };
         Ok(OK)
     });
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_context_config_print(
-    config: *const Config,
-    stream: *mut libc::FILE,
-    title: *const c_char,
-    flags: c_uint,
-) {
-    // SAFETY: the arguments are the same.
-    unsafe { ucc_lib_config_print(config, stream, title, flags) }
+extern "C" fn ucc_context_config_print(config: Handle<Config>, stream: Stream, title: Text, flags: c_uint) {
+    ucc_lib_config_print(config, stream, title, flags)
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_lib_config_release(config: *mut Config) {
-    if !config.is_null() {
-        // SAFETY: the caller gives up a handle that a `read` made.
-        drop(unsafe { Box::from_raw(config) });
-    }
-}
+extern "C" fn ucc_lib_config_release(_config: Owned<Config>) {}
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucc_context_config_release(config: *mut Config) {
-    // SAFETY: the argument is the same.
-    unsafe { ucc_lib_config_release(config) }
-}
+extern "C" fn ucc_context_config_release(_config: Owned<Config>) {}

@@ -38,7 +38,7 @@ pub(super) const RADICES: [(&str, &str); 14] = [
 ];
 
 /// Variables that need no translation: the file is read already, and the hints we work out ourselves.
-const HARMLESS: [&str; 4] = ["CONFIG_FILE", "ESTIMATED_NUM_EPS", "ESTIMATED_NUM_PPN", "NODE_LOCAL_ID"];
+const NOT_NEEDED: [&str; 4] = ["CONFIG_FILE", "ESTIMATED_NUM_EPS", "ESTIMATED_NUM_PPN", "NODE_LOCAL_ID"];
 
 pub struct Translated {
     pub settings: Settings,
@@ -67,7 +67,7 @@ impl Config {
             }
         }
         let mut rest = self.variables.clone();
-        rest.retain(|name, value| !value.is_empty() && !HARMLESS.contains(&name.as_str()));
+        rest.retain(|name, value| !value.is_empty() && !NOT_NEEDED.contains(&name.as_str()));
         result.take_rules(&mut rest, "");
         result.take_logging(&mut rest);
         for (name, setting) in RENAMED {

@@ -3,20 +3,21 @@
 //! Which fields mean something depends on the collective, the rank and the flags. The others hold
 //! garbage, so each is read only in the branch that needs it.
 
-mod quick;
+mod fast;
 
 use std::ffi::{c_uint, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
 use allhands_core::kernels::Kernel;
-use allhands_core::{Collective, Datatype, Extent, Extents, Op, Operation, Reduction};
+use allhands_core::{Collective, Datatype, Extent, Extents, Op, Operation, Reduction, Team as CoreTeam};
 
-pub use self::quick::Reducible;
+pub use self::fast::ValidOps;
 use crate::abi::*;
 use crate::client::{self, Client};
-use crate::datatype::{self, Generic};
+use crate::datatype::{self, DatatypeHandle, Generic};
 use crate::failure::{Result, invalid, required, unsupported};
+use crate::handle::Fields;
 
 /// The collectives of the C API, in the order of their bits.
 pub const COLLECTIVES: [Collective; 16] = {
@@ -43,7 +44,7 @@ pub const COLLECTIVES: [Collective; 16] = {
 
 /// What decoding must know about the team. All members have the same, but for the rank.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct TeamInfo {
     pub rank: usize,
     pub size: usize,
     pub client: Client,
@@ -56,7 +57,7 @@ pub struct Seat {
 }
 
 /// A decoded call, and the storage that it points into. It is reused from call to call.
-pub struct Call {
+pub struct DecodedCall {
     /// Its extents borrow from the two vectors, and its reduction from `generic`.
     operation: Operation<'static>,
     sent: Vec<Extent>,
@@ -65,22 +66,59 @@ pub struct Call {
 }
 
 /// One contiguous buffer.
-struct Whole {
+struct Contiguous {
     start: *mut u8,
     bytes: usize,
 }
 
+pub type Args<'a> = Fields<'a, CollArgs>;
+
+/// The client initialises these fields only for the collectives, ranks and flags that use them. Each
+/// function is unsafe to call for any other.
+impl<'a> Args<'a> {
+    #[inline(always)]
+    unsafe fn src(self) -> &'a BufferInfo {
+        // SAFETY: the structure is live, and the call uses this field.
+        unsafe { &(*self.as_ptr()).src.info }
+    }
+
+    #[inline(always)]
+    unsafe fn dst(self) -> &'a BufferInfo {
+        // SAFETY: the structure is live, and the call uses this field.
+        unsafe { &(*self.as_ptr()).dst.info }
+    }
+
+    #[inline(always)]
+    unsafe fn op(self) -> c_uint {
+        // SAFETY: the structure is live, and the call uses this field.
+        unsafe { (*self.as_ptr()).op }
+    }
+}
+
+impl Args<'_> {
+    #[inline(always)]
+    pub fn has_flag(self, flags: u64) -> bool {
+        self.flags().unwrap_or(0) & flags != 0
+    }
+}
+
+/// The root as the client has numbered it, or 0 if the collective has none.
 #[inline(always)]
-pub unsafe fn collective(args: *const CollArgs) -> Result<Collective> {
-    // SAFETY: the caller passes valid arguments, which always have a type.
-    let bit = unsafe { (*args).coll_type };
+pub fn root(args: Args, collective: Collective) -> usize {
+    // SAFETY: the structure is live, and a rooted collective has a root on all ranks.
+    if collective.is_rooted() { unsafe { (*args.as_ptr()).root as usize } } else { 0 }
+}
+
+#[inline(always)]
+pub fn collective(args: Args) -> Result<Collective> {
+    let bit = args.coll_type();
     match COLLECTIVES.get(bit.trailing_zeros() as usize) {
         Some(&collective) if bit.is_power_of_two() => Ok(collective),
         _ => invalid!("{bit:#x} is not a collective's type"),
     }
 }
 
-impl Call {
+impl DecodedCall {
     pub fn new() -> Self {
         Self {
             operation: Operation::new(Collective::Barrier),
@@ -95,115 +133,103 @@ impl Call {
         &self.operation
     }
 
-    /// Replaces the call. `root` is a rank of the seat's team, and 0 if the collective has none.
-    ///
-    /// # Safety
-    /// `args` is valid in the fields that the collective uses on this rank.
+    /// Asks the core whether it would refuse the call.
+    #[inline(never)]
+    pub fn check(&self, team: &CoreTeam) -> Result {
+        // SAFETY: `generic` keeps the reduction alive, and the core does not look at the buffers.
+        unsafe { team.check(&self.operation) }?;
+        Ok(())
+    }
+
+    /// Replaces the call. `collective` is that of `args`. `root` is a rank of the team, or 0 if there is none.
     #[inline(always)]
-    pub unsafe fn decode(
-        &mut self,
-        args: *const CollArgs,
-        collective: Collective,
-        root: usize,
-        seat: &Seat,
-    ) -> Result {
+    pub fn decode(&mut self, args: Args, collective: Collective, root: usize, team: &TeamInfo) -> Result {
         use Collective::*;
         self.operation = Operation { root, ..Operation::new(collective) };
-        // SAFETY: each branch reads the fields that its collective uses.
+        if let Some(seconds) = args.timeout() {
+            self.operation.timeout = timeout(seconds)?;
+        }
+        let is_root = root == team.rank;
+        // Some clients set the flag on all ranks of a rooted collective, and others on the root alone.
+        let in_place = args.has_flag(COLL_ARGS_FLAG_IN_PLACE) && (is_root || !collective.is_rooted());
+        // SAFETY: each branch reads only the fields that its collective uses on this rank.
         unsafe {
-            let flags = if (*args).mask & COLL_ARGS_FIELD_FLAGS != 0 { (*args).flags } else { 0 };
-            if flags & COLL_ARGS_FLAG_TIMEOUT != 0 {
-                self.operation.timeout = timeout((*args).timeout)?;
-            }
-            let (src, dst) = (&raw const (*args).src.info, &raw const (*args).dst.info);
-            let is_root = root == seat.rank;
-            // Some clients set the flag on all ranks of a rooted collective, and others on the root alone.
-            let in_place = flags & COLL_ARGS_FLAG_IN_PLACE != 0 && (is_root || !collective.is_rooted());
+            let input = || (!in_place).then(|| args.src());
             match collective {
                 Barrier | Fanin | Fanout => {}
-                Bcast => self.only_output(whole(src, seat)?),
+                Bcast => self.set_output(contiguous(args.src(), team)?),
                 Reduce | Gather | Gatherv if !is_root => {
-                    let Whole { start, bytes } = whole(src, seat)?;
+                    let Contiguous { start, bytes } = contiguous(args.src(), team)?;
                     (self.operation.input, self.operation.bytes) = (start, bytes);
                     if collective == Reduce {
-                        self.reduction((*src).datatype, (*args).op, seat)?;
+                        self.reduction(args.src().datatype, args.op(), team)?;
                     }
                 }
-                Scatter | Scatterv if !is_root => self.only_output(whole(dst, seat)?),
-                Allreduce | Reduce => {
-                    self.reduction((*dst).datatype, (*args).op, seat)?;
-                    self.only_output(whole(dst, seat)?);
-                    self.input(src, 1, in_place, seat)?;
-                    same_datatype(src, (*dst).datatype, in_place)?;
+                Scatter | Scatterv if !is_root => self.set_output(contiguous(args.dst(), team)?),
+                Allreduce | Reduce | ReduceScatter => {
+                    let (dst, scatters) = (args.dst(), collective == ReduceScatter);
+                    self.reduction(dst.datatype, args.op(), team)?;
+                    self.set_output(contiguous(dst, team)?);
+                    self.input(input(), if scatters { team.size } else { 1 }, team)?;
+                    same_datatype(input(), dst.datatype)?;
+                    if scatters && in_place {
+                        self.split_into_blocks(dst.count as usize, dst.datatype.size()?, team);
+                    }
                 }
                 Allgather | Gather | Alltoall => {
-                    let output = whole(dst, seat)?;
-                    self.only_output(Whole { bytes: block(output.bytes, "dst", seat)?, ..output });
-                    self.input(src, if collective == Alltoall { seat.size } else { 1 }, in_place, seat)?;
+                    let output = contiguous(args.dst(), team)?;
+                    self.set_output(Contiguous { bytes: block(output.bytes, "dst", team)?, ..output });
+                    self.input(input(), if collective == Alltoall { team.size } else { 1 }, team)?;
                 }
                 Scatter if in_place => {
-                    let input = whole(src, seat)?;
-                    self.only_output(Whole { bytes: block(input.bytes, "src", seat)?, ..input });
+                    let input = contiguous(args.src(), team)?;
+                    self.set_output(Contiguous { bytes: block(input.bytes, "src", team)?, ..input });
                     self.operation.in_place = true;
                 }
                 Scatter => {
-                    self.only_output(whole(dst, seat)?);
-                    self.input(src, seat.size, false, seat)?;
+                    self.set_output(contiguous(args.dst(), team)?);
+                    self.input(input(), team.size, team)?;
                 }
-                ReduceScatter => {
-                    self.reduction((*dst).datatype, (*args).op, seat)?;
-                    self.only_output(whole(dst, seat)?);
-                    self.input(src, seat.size, in_place, seat)?;
-                    same_datatype(src, (*dst).datatype, in_place)?;
-                    if in_place {
-                        self.share_out((*dst).count as usize, datatype::size((*dst).datatype)?, seat);
-                    }
-                }
-                _ => self.decode_vector(args, flags, in_place, seat)?,
+                _ => self.decode_vector(args, in_place, team)?,
             }
         }
-        if seat.mixes_datatypes {
+        if team.mixes_datatypes {
             client::refuse_if_ranks_may_disagree(&self.operation)?;
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn only_output(&mut self, output: Whole) {
+    fn set_output(&mut self, output: Contiguous) {
         (self.operation.output, self.operation.bytes) = (output.start, output.bytes);
     }
 
-    /// Takes `src`, which must hold that many blocks, unless the call is in place.
+    /// Takes `src`, which must hold that many blocks. There is none if the call is in place.
     #[inline(always)]
-    unsafe fn input(&mut self, src: *const BufferInfo, blocks: usize, in_place: bool, seat: &Seat) -> Result {
-        if in_place {
+    fn input(&mut self, src: Option<&BufferInfo>, blocks: usize, team: &TeamInfo) -> Result {
+        let Some(src) = src else {
             self.operation.in_place = true;
             return Ok(());
-        }
-        // SAFETY: out of place, the caller's `src` is valid.
-        let Whole { start, bytes } = unsafe { whole(src, seat)? };
+        };
+        let Contiguous { start, bytes } = contiguous(src, team)?;
         let wanted = self.operation.bytes.saturating_mul(blocks);
         if bytes != wanted {
-            return misfit(bytes, wanted);
+            return size_mismatch(bytes, wanted);
         }
         self.operation.input = start;
         Ok(())
     }
 
     #[inline(always)]
-    unsafe fn reduction(&mut self, handle: u64, op: c_uint, seat: &Seat) -> Result {
-        let Some(&datatype) = datatype::PREDEFINED.get(datatype::number(handle)) else {
-            // SAFETY: the caller passes a live datatype.
-            return unsafe { self.generic_reduction(handle) };
-        };
-        self.operation.reduction = builtin(datatype, datatype::op(op)?, seat)?;
+    fn reduction(&mut self, handle: DatatypeHandle, op: c_uint, team: &TeamInfo) -> Result {
+        let Some(datatype) = handle.predefined() else { return self.generic_reduction(handle) };
+        self.operation.reduction = builtin(datatype, datatype::op(op)?, team)?;
         Ok(())
     }
 
     #[cold]
-    unsafe fn generic_reduction(&mut self, handle: u64) -> Result {
-        // SAFETY: the caller passes a live datatype.
-        let generic = unsafe { Generic::from_handle(handle)? };
+    fn generic_reduction(&mut self, handle: DatatypeHandle) -> Result {
+        let generic = handle.generic()?;
         if !generic.can_reduce() {
             unsupported!("a generic datatype needs a callback to be reduced");
         }
@@ -212,82 +238,81 @@ impl Call {
     }
 
     /// Cuts the `count` elements of an in-place reduce_scatter into blocks. Low ranks get the remainder.
-    fn share_out(&mut self, count: usize, element: usize, seat: &Seat) {
-        let length = |rank| (count / seat.size + usize::from(rank < count % seat.size)) * element;
-        self.operation.bytes = length(seat.rank);
-        if !count.is_multiple_of(seat.size) {
+    fn split_into_blocks(&mut self, count: usize, element: usize, team: &TeamInfo) {
+        let length = |rank| (count / team.size + usize::from(rank < count % team.size)) * element;
+        self.operation.bytes = length(team.rank);
+        if !count.is_multiple_of(team.size) {
             self.operation.collective = Collective::ReduceScatterv;
             self.received.clear();
             self.sent.clear();
-            self.sent.extend((0..seat.size).map(|rank| Extent { offset: 0, len: length(rank) }));
+            self.sent.extend((0..team.size).map(|rank| Extent { offset: 0, len: length(rank) }));
             pack(&mut self.sent);
-            self.lend_extents();
+            self.set_extents();
         }
     }
 
-    /// Decodes a v-collective on a rank that has arrays.
+    /// Decodes a v-collective.
+    ///
+    /// # Safety
+    /// This rank has arrays: it is the root, or the collective has none.
     #[inline(never)]
-    unsafe fn decode_vector(
-        &mut self,
-        args: *const CollArgs,
-        flags: u64,
-        in_place: bool,
-        seat: &Seat,
-    ) -> Result {
+    unsafe fn decode_vector(&mut self, args: Args, in_place: bool, team: &TeamInfo) -> Result {
+        let flags = args.flags().unwrap_or(0);
         self.sent.clear();
         self.received.clear();
-        // SAFETY: each branch reads the fields that its collective uses.
+        // SAFETY: each branch reads only the fields that its collective uses.
         unsafe {
-            let (src, dst) = (&raw const (*args).src, &raw const (*args).dst);
+            let (src, dst) = (&raw const (*args.as_ptr()).src.info_v, &raw const (*args.as_ptr()).dst.info_v);
+            let input = || (!in_place).then(|| args.src());
             match self.operation.collective {
                 Collective::Alltoallv => {
-                    if seat.one_sided && flags & COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS != 0 {
+                    if team.one_sided && flags & COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS != 0 {
                         unsupported!("the one-sided alltoallv gives displacements another meaning");
                     }
-                    self.operation.output = scattered(dst.cast(), flags, seat, &mut self.received)?;
+                    self.operation.output = read_blocks(dst, flags, team, &mut self.received)?;
                     if !in_place {
-                        self.operation.input = scattered(src.cast(), flags, seat, &mut self.sent)?;
+                        self.operation.input = read_blocks(src, flags, team, &mut self.sent)?;
                     }
                 }
                 Collective::Scatterv => {
-                    let start = scattered(src.cast(), flags, seat, &mut self.sent)?;
+                    let start = read_blocks(src, flags, team, &mut self.sent)?;
                     if in_place {
-                        self.only_output(Whole { start, bytes: self.sent[seat.rank].len });
+                        self.set_output(Contiguous { start, bytes: self.sent[team.rank].len });
                     } else {
                         self.operation.input = start;
-                        self.only_output(whole(dst.cast(), seat)?);
+                        self.set_output(contiguous(args.dst(), team)?);
                     }
                 }
                 Collective::ReduceScatterv => {
-                    self.reduction((*dst).info_v.datatype, (*args).op, seat)?;
-                    lengths(dst.cast(), flags, seat, &mut self.sent)?;
+                    self.reduction((*dst).datatype, args.op(), team)?;
+                    read_counts(dst, flags, team, &mut self.sent)?;
                     let total = pack(&mut self.sent);
-                    self.only_output(Whole { start: (*dst).info_v.buffer, bytes: self.sent[seat.rank].len });
+                    self.set_output(Contiguous { start: (*dst).buffer, bytes: self.sent[team.rank].len });
                     if (if in_place { total } else { self.operation.bytes }) > 0 {
                         required(self.operation.output, "buffer")?;
                     }
-                    if !in_place {
-                        same_datatype(src.cast(), (*dst).info_v.datatype, false)?;
-                        let Whole { start, bytes } = whole(src.cast(), seat)?;
+                    same_datatype(input(), (*dst).datatype)?;
+                    if let Some(src) = input() {
+                        let Contiguous { start, bytes } = contiguous(src, team)?;
                         if bytes != total {
-                            return misfit(bytes, total);
+                            return size_mismatch(bytes, total);
                         }
                         self.operation.input = start;
                     }
                 }
                 _ => {
-                    let start = scattered(dst.cast(), flags, seat, &mut self.received)?;
-                    self.only_output(Whole { start, bytes: self.received[seat.rank].len });
-                    self.input(src.cast(), 1, in_place, seat)?;
+                    let start = read_blocks(dst, flags, team, &mut self.received)?;
+                    self.set_output(Contiguous { start, bytes: self.received[team.rank].len });
+                    self.input(input(), 1, team)?;
                 }
             }
         }
         self.operation.in_place = in_place;
-        self.lend_extents();
+        self.set_extents();
         Ok(())
     }
 
-    fn lend_extents(&mut self) {
+    fn set_extents(&mut self) {
         // SAFETY: the vectors change only in `decode`, after it has replaced the operation, and
         // `operation()` shortens the lifetime to that of a borrow of `self`.
         self.operation.extents = unsafe {
@@ -300,18 +325,18 @@ impl Call {
 }
 
 #[inline(always)]
-fn builtin(datatype: Datatype, op: Op, seat: &Seat) -> Result<Reduction> {
+fn builtin(datatype: Datatype, op: Op, team: &TeamInfo) -> Result<Reduction> {
     if Kernel::new(datatype, op, false).is_none() {
         unsupported!("{op} has no meaning for {datatype}");
     }
-    if datatype == Datatype::F80 && seat.client == Client::OpenMpi {
+    if datatype == Datatype::F80 && team.client == Client::OpenMpi {
         unsupported!("Open MPI means binary128 by FLOAT128, and allhands reduces only long double");
     }
     Ok(Reduction::Builtin(datatype, op))
 }
 
 #[cold]
-fn misfit(bytes: usize, wanted: usize) -> Result {
+fn size_mismatch(bytes: usize, wanted: usize) -> Result {
     invalid!("src has {bytes} bytes, but {wanted} would fit dst; correct the counts or the datatypes")
 }
 
@@ -326,10 +351,10 @@ fn timeout(seconds: f64) -> Result<Option<Duration>> {
 }
 
 #[inline(always)]
-fn host_memory(memory_type: c_uint, seat: &Seat) -> Result {
+fn host_memory(memory_type: c_uint, team: &TeamInfo) -> Result {
     match memory_type {
         MEMORY_TYPE_HOST => Ok(()),
-        MEMORY_TYPE_UNKNOWN if !seat.has_devices => Ok(()),
+        MEMORY_TYPE_UNKNOWN if !team.has_devices => Ok(()),
         MEMORY_TYPE_UNKNOWN => unsupported!(
             "a rank has a GPU runtime loaded, so buffers of unknown type may be device memory; \
              if none is, set ALLHANDS_UNKNOWN_MEMORY=host"
@@ -342,63 +367,61 @@ fn host_memory(memory_type: c_uint, seat: &Seat) -> Result {
 fn bytes(count: u64, element: usize) -> Result<usize> {
     match isize::try_from(u128::from(count) * element as u128) {
         Ok(bytes) => Ok(bytes as usize),
-        Err(_) => too_many(count, element),
+        Err(_) => size_overflow(count, element),
     }
 }
 
 #[cold]
-fn too_many(count: u64, element: usize) -> Result<usize> {
+fn size_overflow(count: u64, element: usize) -> Result<usize> {
     invalid!("{count} elements of {element} bytes do not fit in memory")
 }
 
 #[inline(always)]
-unsafe fn whole(side: *const BufferInfo, seat: &Seat) -> Result<Whole> {
-    // SAFETY: the caller passes a side that the collective uses.
-    let (side, element) = unsafe { (*side, datatype::size((*side).datatype)?) };
-    host_memory(side.mem_type, seat)?;
+fn contiguous(side: &BufferInfo, team: &TeamInfo) -> Result<Contiguous> {
+    let element = side.datatype.size()?;
+    host_memory(side.mem_type, team)?;
     if side.count != 0 {
         required(side.buffer, "buffer")?;
     }
-    Ok(Whole { start: side.buffer, bytes: bytes(side.count, element)? })
+    Ok(Contiguous { start: side.buffer, bytes: bytes(side.count, element)? })
 }
 
 #[inline(always)]
-fn block(bytes: usize, side: &str, seat: &Seat) -> Result<usize> {
-    if !bytes.is_multiple_of(seat.size) {
+fn block(bytes: usize, side: &str, team: &TeamInfo) -> Result<usize> {
+    if !bytes.is_multiple_of(team.size) {
         invalid!(
             "{side} has {bytes} bytes, which are not {} equal blocks; its count is that of all ranks",
-            seat.size
+            team.size
         );
     }
-    Ok(bytes / seat.size)
+    Ok(bytes / team.size)
 }
 
 #[inline(always)]
-unsafe fn same_datatype(src: *const BufferInfo, datatype: u64, in_place: bool) -> Result {
-    // SAFETY: out of place, the caller's `src` is valid.
-    if !in_place && unsafe { (*src).datatype } != datatype {
+fn same_datatype(src: Option<&BufferInfo>, datatype: DatatypeHandle) -> Result {
+    if src.is_some_and(|src| src.datatype != datatype) {
         invalid!("src and dst of a reduction have different datatypes");
     }
     Ok(())
 }
 
 /// Reads the counts into `blocks`, and returns the size of an element.
-unsafe fn lengths(
+///
+/// # Safety
+/// The collective uses this side on this rank.
+unsafe fn read_counts(
     side: *const BufferInfoV,
     flags: u64,
-    seat: &Seat,
+    team: &TeamInfo,
     blocks: &mut Vec<Extent>,
 ) -> Result<usize> {
-    // SAFETY: the caller passes a side that the collective uses, with a count for each rank.
+    // SAFETY: the fields are initialised, and the array has a count for each rank, of the width that the flags say.
     unsafe {
-        let (counts, element) = ((*side).counts, datatype::size((*side).datatype)?);
-        host_memory((*side).mem_type, seat)?;
+        let (counts, element) = ((*side).counts, (*side).datatype.size()?);
+        host_memory((*side).mem_type, team)?;
         required(counts, "array of counts")?;
-        for rank in 0..seat.size {
-            let count = match flags & COLL_ARGS_FLAG_COUNT_64BIT {
-                0 => item::<u32>(counts, rank).into(),
-                _ => item::<u64>(counts, rank),
-            };
+        for rank in 0..team.size {
+            let count = item::<u32, u64>(counts, rank, flags & COLL_ARGS_FLAG_COUNT_64BIT != 0);
             blocks.push(Extent { offset: 0, len: bytes(count, element)? });
         }
         Ok(element)
@@ -407,25 +430,24 @@ unsafe fn lengths(
 
 /// Reads counts and displacements into `blocks`, and returns the address that their offsets count
 /// from. That is the lowest block's, since displacements may be negative, or addresses themselves.
-unsafe fn scattered(
+///
+/// # Safety
+/// The collective uses this side, and its displacements, on this rank.
+unsafe fn read_blocks(
     side: *const BufferInfoV,
     flags: u64,
-    seat: &Seat,
+    team: &TeamInfo,
     blocks: &mut Vec<Extent>,
 ) -> Result<*mut u8> {
-    // SAFETY: the caller passes a side that the collective uses.
+    // SAFETY: the collective uses this side, so its fields are initialised.
     let (element, buffer, displacements) =
-        unsafe { (lengths(side, flags, seat, blocks)?, (*side).buffer, (*side).displacements) };
+        unsafe { (read_counts(side, flags, team, blocks)?, (*side).buffer, (*side).displacements) };
     required(displacements, "array of displacements")?;
     let mut lowest = None;
     for (rank, block) in blocks.iter_mut().enumerate().filter(|(_, block)| block.len > 0) {
-        // SAFETY: there is a displacement for each rank.
-        let displacement = unsafe {
-            match flags & COLL_ARGS_FLAG_DISPLACEMENTS_64BIT {
-                0 => item::<i32>(displacements, rank) as isize,
-                _ => item::<i64>(displacements, rank) as isize,
-            }
-        };
+        let is_wide = flags & COLL_ARGS_FLAG_DISPLACEMENTS_64BIT != 0;
+        // SAFETY: the array has a displacement for each rank, of the width that the flags say.
+        let displacement = unsafe { item::<i32, i64>(displacements, rank, is_wide) } as isize;
         let Some(offset) = displacement.checked_mul(element as isize) else {
             invalid!("displacement {rank} is {displacement} elements of {element} bytes, which overflows");
         };
@@ -442,9 +464,16 @@ unsafe fn scattered(
     Ok(start)
 }
 
-unsafe fn item<T>(array: *const c_void, index: usize) -> T {
-    // SAFETY: the caller's array is long enough.
-    unsafe { array.cast::<T>().add(index).read_unaligned() }
+/// # Safety
+/// The array has more than `index` entries, at any alignment, of the wide type or else the narrow one.
+unsafe fn item<Narrow: Into<Wide>, Wide>(array: *const c_void, index: usize, is_wide: bool) -> Wide {
+    // SAFETY: the entry lies in the array.
+    unsafe {
+        match is_wide {
+            true => array.cast::<Wide>().add(index).read_unaligned(),
+            false => array.cast::<Narrow>().add(index).read_unaligned().into(),
+        }
+    }
 }
 
 /// Lays the blocks end to end, and returns their total length.

@@ -18,8 +18,8 @@ char doing[128];
 
 static struct { const char *name; void (*run)(void); } cases[MAX_CASES];
 static int n_cases;
-static struct board { atomic_int arrivals; char sides[2][MAX_RANKS * MAX_BYTES]; } *boards;
-static struct channel { struct board *board; int n, me, round; void *all; size_t bytes; } channels[CHANNELS + 1];
+static struct segment { atomic_int arrivals; char sides[2][MAX_RANKS * MAX_BYTES]; } *segments;
+static struct channel { struct segment *segment; int n, me, round; void *all; size_t bytes; } channels[CHANNELS + 1];
 
 void add_case(const char *name, void (*run)(void)) {
     cases[n_cases].name = name, cases[n_cases++].run = run;
@@ -34,8 +34,8 @@ static ucc_status_t oob_start(void *mine, void *all, size_t bytes, void *info, v
     struct channel *channel = *request = info;
     EXPECT(bytes <= MAX_BYTES && !channel->all);
     channel->round++, channel->all = all, channel->bytes = bytes;
-    memcpy(channel->board->sides[channel->round % 2] + channel->me * bytes, mine, bytes);
-    channel->board->arrivals++;
+    memcpy(channel->segment->sides[channel->round % 2] + channel->me * bytes, mine, bytes);
+    channel->segment->arrivals++;
     return UCC_OK;
 }
 
@@ -44,8 +44,8 @@ static ucc_status_t oob_test(void *request) {
     EXPECT(channel->all);
     /* OpenSHMEM's allgather enters the library like this. */
     if (context) OK(ucc_context_progress(context));
-    if (channel->board->arrivals < channel->round * channel->n) return sched_yield(), UCC_INPROGRESS;
-    memcpy(channel->all, channel->board->sides[channel->round % 2], channel->n * channel->bytes);
+    if (channel->segment->arrivals < channel->round * channel->n) return sched_yield(), UCC_INPROGRESS;
+    memcpy(channel->all, channel->segment->sides[channel->round % 2], channel->n * channel->bytes);
     channel->all = NULL;
     return UCC_OK;
 }
@@ -57,14 +57,14 @@ static ucc_status_t oob_free(void *request) {
 
 ucc_oob_coll_t oob(int index, int n, int me) {
     struct channel *channel = &channels[index];
-    channel->board = &boards[index], channel->n = n, channel->me = me;
+    channel->segment = &segments[index], channel->n = n, channel->me = me;
     return (ucc_oob_coll_t){oob_start, oob_test, oob_free, channel, n, me};
 }
 
-void meet(void) {
+void plain_barrier(void) {
     static int round;
-    boards[CHANNELS].arrivals++;
-    for (round++; boards[CHANNELS].arrivals < round * size;) sched_yield();
+    segments[CHANNELS].arrivals++;
+    for (round++; segments[CHANNELS].arrivals < round * size;) sched_yield();
 }
 
 void open_context(ucc_thread_mode_t mode, bool with_oob) {
@@ -147,7 +147,7 @@ ucc_status_t run(ucc_coll_args_t args, ucc_team_h team) {
     return status == UCC_OK ? finish(request) : status;
 }
 
-static _Noreturn void be_a_rank(void (*run_case)(void)) {
+static _Noreturn void run_as_rank(void (*run_case)(void)) {
     alarm(WATCHDOG_SECONDS);
     run_case();
     ucc_context_h closing = context;
@@ -159,13 +159,13 @@ static _Noreturn void be_a_rank(void (*run_case)(void)) {
 }
 
 static bool passes(void (*run_case)(void)) {
-    size_t bytes = (CHANNELS + 1) * sizeof *boards;
-    boards = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    EXPECT(boards != MAP_FAILED);
+    size_t bytes = (CHANNELS + 1) * sizeof *segments;
+    segments = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    EXPECT(segments != MAP_FAILED);
     pid_t children[MAX_RANKS], ended;
     for (rank = 0; rank < size; rank++) {
         EXPECT((children[rank] = fork()) >= 0);
-        if (children[rank] == 0) be_a_rank(run_case);
+        if (children[rank] == 0) run_as_rank(run_case);
     }
     int first_failure = 0;
     for (int status; (ended = wait(&status)) > 0;) {
@@ -176,7 +176,7 @@ static bool passes(void (*run_case)(void)) {
         }
     }
     if (WIFSIGNALED(first_failure)) fprintf(stderr, "a rank ended by %s\n", strsignal(WTERMSIG(first_failure)));
-    munmap(boards, bytes);
+    munmap(segments, bytes);
     return !first_failure;
 }
 

@@ -29,7 +29,7 @@ _Noreturn void fail(const char *file, int line, const char *fact);
 /* An allgather among `n` ranks that use the same channel. */
 ucc_oob_coll_t oob(int channel, int n, int me);
 /* A barrier that does not involve the library. */
-void meet(void);
+void plain_barrier(void);
 
 void open_context(ucc_thread_mode_t mode, bool with_oob);
 ucc_team_h open_team(ucc_team_params_t params);

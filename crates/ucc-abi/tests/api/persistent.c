@@ -88,7 +88,7 @@ CASE(a_failure_of_the_team_reaches_its_persistent_requests) {
     ucc_coll_req_h request = persistent(args_for(UCC_COLL_TYPE_BARRIER));
     if (rank == 0) EXPECT(run(barrier_within(0.05), world) == UCC_ERR_TIMED_OUT);
     else EXPECT(rerun(request) < 0);
-    meet();
+    plain_barrier();
     EXPECT(rerun(request) < 0);
     OK(ucc_collective_finalize(request));
 }
@@ -105,7 +105,7 @@ CASE(a_failure_of_the_team_reaches_requests_that_come_later) {
         EXPECT(rerun(request) < 0);
         OK(ucc_collective_finalize(request));
     }
-    meet();
+    plain_barrier();
 }
 
 CASE(a_failure_of_a_persistent_request_reaches_its_team) {
@@ -113,7 +113,7 @@ CASE(a_failure_of_a_persistent_request_reaches_its_team) {
     ucc_coll_req_h request = persistent(barrier_within(0.05));
     if (rank == 0) EXPECT(rerun(request) == UCC_ERR_TIMED_OUT);
     else EXPECT(run(args_for(UCC_COLL_TYPE_BARRIER), world) < 0);
-    meet();
+    plain_barrier();
     OK(ucc_collective_finalize(request));
 }
 
@@ -126,7 +126,7 @@ CASE(a_persistent_request_refused_on_one_rank_does_not_pair_with_the_next) {
     EXPECT(ucc_collective_init(&args, &refused, world) == (rank == 0 ? UCC_ERR_INVALID_PARAM : UCC_OK));
     ucc_coll_req_h next = persistent(sum_in_place(&value, 1));
     EXPECT(rerun(rank == 0 ? next : refused) < 0);
-    meet();
+    plain_barrier();
     /* No request of rank 0 was left to report the mismatch itself, so destroying the context may. */
     ucc_context_h closing = context;
     context = NULL;

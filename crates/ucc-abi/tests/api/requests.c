@@ -94,9 +94,9 @@ CASE(a_timeout_ends_a_call_that_a_rank_never_makes) {
     open_world();
     ucc_coll_args_t args = args_for(UCC_COLL_TYPE_BARRIER);
     add_flags(&args, UCC_COLL_ARGS_FLAG_TIMEOUT), args.timeout = 0.05;
-    meet();
+    plain_barrier();
     if (rank > 0) EXPECT(run(args, world) == UCC_ERR_TIMED_OUT);
-    meet();
+    plain_barrier();
 }
 
 static double seconds(void) {
@@ -109,7 +109,7 @@ static double seconds(void) {
 CASE(a_death_fails_this_call_and_the_next) {
     int value = 1;
     open_world();
-    meet();
+    plain_barrier();
     if (rank == 1) _exit(0);
     double death = seconds();
     for (int i = 0; i < 2; i++) EXPECT(run(sum_in_place(&value, 1), world) == UCC_ERR_NO_MESSAGE);
@@ -122,10 +122,10 @@ CASE(a_running_request_cannot_be_posted_or_freed) {
         ucc_coll_req_h request = start(args_for(UCC_COLL_TYPE_BARRIER), world);
         EXPECT(ucc_collective_post(request) == UCC_ERR_INVALID_PARAM);
         EXPECT(ucc_collective_finalize(request) == UCC_ERR_INVALID_PARAM);
-        meet();
+        plain_barrier();
         return OK(finish(request));
     }
-    meet();
+    plain_barrier();
     OK(run(args_for(UCC_COLL_TYPE_BARRIER), world));
 }
 
@@ -204,7 +204,7 @@ CASE(a_call_refused_on_one_rank_does_not_pair_with_the_next) {
         EXPECT(run(sum_in_place(NULL, 1), world) == UCC_ERR_INVALID_PARAM);
     }
     EXPECT(run(sum_in_place(&value, 1), world) < 0);
-    meet();
+    plain_barrier();
 }
 
 /* scripts/interop builds an empty library of that name beside this program. */
@@ -220,7 +220,7 @@ static void check_unknown_memory(ucc_status_t status) {
 
 CASE(one_gpu_runtime_makes_all_ranks_refuse_unknown_memory) { check_unknown_memory(UCC_ERR_NOT_SUPPORTED); }
 
-CASE(the_user_can_vouch_for_unknown_memory) {
+CASE(the_user_can_declare_unknown_memory_host) {
     setenv("ALLHANDS_UNKNOWN_MEMORY", "host", 1);
     check_unknown_memory(UCC_OK);
 }

@@ -65,7 +65,7 @@ static void check_teams_over_their_own_oob(bool context_has_oob) {
     expect_members(open_team(params), half, rank % 2, 2);
     params.oob = oob(3, size, size - 1 - rank);
     expect_members(open_team(params), size, size - 1, -1);
-    meet();
+    plain_barrier();
 }
 
 CASE(teams_over_their_own_oob) { check_teams_over_their_own_oob(true); }
@@ -79,7 +79,7 @@ CASE(teams_of_the_same_ranks_may_become_ready_in_any_order) {
         OK(ucc_team_create_post(&context, 1, &params, &teams[i]));
     }
     for (int round = 0; round < 10; round++) {
-        meet();
+        plain_barrier();
         for (int i = 0; i < 2; i++) EXPECT(ucc_team_create_test(teams[(i + rank) % 2]) >= 0);
     }
     for (int i = 0; i < 2; i++) {
