@@ -1,6 +1,6 @@
 //! What `allhands run` makes of a rank that returns an error, or that the others go on without.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use allhands::{Context, Error, Fanin};
@@ -43,6 +43,15 @@ fn program() -> Result<(), Box<dyn std::error::Error>> {
     // Nobody needs the chosen rank for the first barrier any more.
     world.run(Fanin::new(chosen))?;
     match (scenario.as_str(), world.rank() == chosen) {
+        ("error", true) => {
+            eprintln!("returning");
+            return Err("the input is damaged".into());
+        }
+        ("error", false) => {
+            thread::sleep(Duration::from_secs(10));
+            eprintln!("computed");
+            world.barrier()?;
+        }
         ("slow-error", true) => {
             drop((world, context));
             thread::sleep(Duration::from_millis(500));
@@ -71,6 +80,28 @@ fn program() -> Result<(), Box<dyn std::error::Error>> {
         _ => panic!("there is no scenario {scenario}"),
     }
     Ok(())
+}
+
+#[test]
+fn a_rank_that_returns_an_error_is_named_while_the_others_compute() {
+    for (failing, options) in [(1, ""), (0, ""), (1, "--nodes 2"), (0, "--nodes 2")] {
+        let (other, program) = (1 - failing, rank_program("error", failing));
+        let mut job = Shell::start(&format!("allhands run -n 2 --grace 3 {options} {program}"));
+        job.await_lines(&["returning"]);
+        let returned = Instant::now();
+        job.await_lines(&[
+            "the input is damaged",
+            &format!("allhands: rank {failing} exited with status 101"),
+        ]);
+        assert!(returned.elapsed() < Duration::from_secs(3), "it was named only after the grace period");
+        job.finish()
+            .exits(101)
+            .says(
+                1,
+                &format!("rank {failing} failed first: it exited with status 101; rank {other} had to be"),
+            )
+            .says(0, "computed");
+    }
 }
 
 #[test]
