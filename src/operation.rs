@@ -33,9 +33,9 @@ pub trait Operation: Sealed + Sized {
         request.join().map(|()| self.report(&request))
     }
 
-    /// Finds what would make a start fail, without counting as a call of the team.
+    /// Finds what would make a start fail, without counting as a call of the team. A collective returns its plan.
     #[doc(hidden)]
-    fn check(&mut self, team: &Team) -> Result<()>;
+    fn check(&mut self, team: &Team) -> Result<Option<core::Prepared>>;
 
     #[doc(hidden)]
     fn buffers(&mut self) -> &mut Self::Buffers;

@@ -95,9 +95,9 @@ macro_rules! operation {
                 $crate::transfer::run(self, team).map(|$slot| $reporting)
             }
 
-            fn check(&mut self, team: &$crate::Team) -> $crate::Result<()> {
+            fn check(&mut self, team: &$crate::Team) -> $crate::Result<Option<allhands_core::Prepared>> {
                 let check = |transfer: &allhands_core::Transfer| team.inner.check_transfer(transfer);
-                $crate::transfer::Describe::describe(self, team, std::ptr::null_mut(), check)
+                $crate::transfer::Describe::describe(self, team, std::ptr::null_mut(), check).map(|()| None)
             }
 
             fn buffers(&mut self) -> &mut $buffers {

@@ -37,10 +37,10 @@ pub(super) unsafe fn start<D: Describe>(collective: &mut D, team: &Team) -> Resu
     described(collective, team, start).unwrap_or_else(|cause| Err(team.inner.refuse(D::COLLECTIVE, &cause)))
 }
 
-pub(super) fn check<D: Describe>(collective: &mut D, team: &Team) -> Result<()> {
+pub(super) fn prepare<D: Describe>(collective: &mut D, team: &Team) -> Result<core::Prepared> {
     // SAFETY: the operator is borrowed during this call.
-    let check = |operation: &core::Operation| unsafe { team.inner.check(operation) }.map(drop);
-    described(collective, team, check).unwrap_or_else(|cause| {
+    let prepare = |operation: &core::Operation| unsafe { team.inner.prepare(operation) };
+    described(collective, team, prepare).unwrap_or_else(|cause| {
         let (name, rank, size) = (D::COLLECTIVE.name(), team.rank(), team.size());
         Err(Error::invalid(format!("{name} on rank {rank} of {size} was refused: {cause}")))
     })

@@ -56,8 +56,8 @@ macro_rules! collective {
                     call::run(self, team)
                 }
 
-                fn check(&mut self, team: &Team) -> Result<()> {
-                    call::check(self, team)
+                fn check(&mut self, team: &Team) -> Result<Option<allhands_core::Prepared>> {
+                    call::prepare(self, team).map(Some)
                 }
 
                 fn buffers(&mut self) -> &mut $buffers {

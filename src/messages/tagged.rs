@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use allhands_core::{self as core, Incoming, Landing, Outgoing, Transfer};
+use allhands_core::{self as core, Incoming, Outgoing, RecvBuffer, Transfer};
 
 use crate::transfer::{Boxed, Describe, bytes, bytes_mut, operation};
 use crate::{Buffer, BufferMut, Element, Result, Team};
@@ -41,7 +41,7 @@ struct Wanted(Option<usize>, Option<u64>);
 
 impl Wanted {
     #[inline(always)]
-    fn of<T>(self, into: Landing, status: *mut core::Status) -> Incoming {
+    fn of<T>(self, into: RecvBuffer, status: *mut core::Status) -> Incoming {
         Incoming { from: self.0, tag: self.1, into, element: size_of::<T>().max(1), status }
     }
 }
@@ -123,7 +123,7 @@ impl<B: BufferMut> Describe for RecvFrom<B> {
         then: impl FnOnce(&Transfer) -> Result<T>,
     ) -> Result<T> {
         then(&Transfer::Receive(
-            self.wanted.of::<B::Element>(Landing::Buffer(bytes_mut(&mut self.buffers)), status),
+            self.wanted.of::<B::Element>(RecvBuffer::Buffer(bytes_mut(&mut self.buffers)), status),
         ))
     }
 }
@@ -159,7 +159,7 @@ impl<E: Element> Describe for RecvVec<E> {
         status: *mut core::Status,
         then: impl FnOnce(&Transfer) -> Result<T>,
     ) -> Result<T> {
-        then(&Transfer::Receive(self.wanted.of::<E>(Landing::Growing(&raw mut *self.buffers), status)))
+        then(&Transfer::Receive(self.wanted.of::<E>(RecvBuffer::Growing(&raw mut *self.buffers), status)))
     }
 }
 
@@ -198,7 +198,7 @@ impl<I: Buffer, O: BufferMut> Describe for SendRecv<I, O> {
         then: impl FnOnce(&Transfer) -> Result<T>,
     ) -> Result<T> {
         let outgoing = Outgoing { to: self.to, tag: self.tag, data: bytes(&self.buffers.0) };
-        let into = Landing::Buffer(bytes_mut(&mut self.buffers.1));
+        let into = RecvBuffer::Buffer(bytes_mut(&mut self.buffers.1));
         then(&Transfer::SendReceive(
             outgoing,
             Wanted(self.from, Some(self.tag)).of::<O::Element>(into, status),
@@ -238,7 +238,7 @@ impl Describe for Probe {
         status: *mut core::Status,
         then: impl FnOnce(&Transfer) -> Result<T>,
     ) -> Result<T> {
-        then(&Transfer::Receive(self.wanted.of::<u8>(Landing::Probe, status)))
+        then(&Transfer::Receive(self.wanted.of::<u8>(RecvBuffer::Probe, status)))
     }
 }
 

@@ -51,17 +51,19 @@ pub struct Persistent<O: Operation + Send + 'static> {
     active: bool,
     /// Whether the latest run's failure has been logged.
     logged: bool,
+    _plan: Option<core::Prepared>,
     team: Team,
 }
 
 impl<O: Operation + Send + 'static> Persistent<O> {
     pub(crate) fn new(mut operation: O, team: &Team) -> Result<Self, Failed<O::Buffers>> {
         match operation.check(team) {
-            Ok(()) => Ok(Self {
+            Ok(plan) => Ok(Self {
                 operation: Some(Lent::new(operation)),
                 run: Err(None),
                 active: false,
                 logged: false,
+                _plan: plan,
                 team: team.clone(),
             }),
             Err(error) => Err(Failed { error, buffers: operation.into_buffers() }),

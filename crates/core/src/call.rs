@@ -7,9 +7,9 @@ use allhands_kernels::{Datatype, Op};
 use bytemuck::{Pod, Zeroable};
 
 use crate::digest::digest;
-use crate::{Operation, Reduction};
+use crate::operation::{Arguments, Reduction};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Call {
     pub bytes: u64,
@@ -38,19 +38,15 @@ impl Call {
     /// It is an agreement, which has no plan.
     const RECOVERY: u8 = 64;
 
-    /// # Safety
-    /// The operation's reduction is valid.
     #[inline(always)]
-    pub unsafe fn new(operation: &Operation, tuning: u32, flags: u8) -> Self {
-        let (datatype, op, element, kind) = match operation.reduction {
-            Reduction::None => (0, 0, 0, 0),
-            Reduction::Builtin(datatype, op) => (datatype as u8, op as u8, 0, Self::BUILTIN),
-            Reduction::User(user) => {
-                // SAFETY: the caller vouches for the pointer.
-                let user = unsafe { &*user };
+    pub fn new(Arguments { operation, user, .. }: &Arguments, tuning: u32, flags: u8) -> Self {
+        let (datatype, op, element, kind) = match (operation.reduction, user) {
+            (Reduction::Builtin(datatype, op), _) => (datatype as u8, op as u8, 0, Self::BUILTIN),
+            (_, Some(user)) => {
                 let commutative = if user.is_commutative() { Self::COMMUTATIVE } else { 0 };
                 (0, 0, user.element().try_into().unwrap_or(u32::MAX), Self::USER | commutative)
             }
+            _ => (0, 0, 0, 0),
         };
         Self {
             bytes: operation.bytes as u64,

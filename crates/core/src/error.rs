@@ -105,7 +105,7 @@ impl Error {
 }
 
 /// Why a team was revoked. It travels to all members, so its text is true from any rank's view.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Failure {
     pub kind: FailureKind,
     /// The team rank that failed, or else the one that noticed.
@@ -113,7 +113,7 @@ pub(crate) struct Failure {
     pub text: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum FailureKind {
     Peer,
     Mismatch,
@@ -167,4 +167,13 @@ impl Failure {
             }
         }
     }
+}
+
+/// The most ranks that one message lists.
+pub(crate) const MAX_LISTED: usize = 8;
+
+/// Joins the first few parts, and counts the others.
+pub(crate) fn listed(parts: impl ExactSizeIterator<Item = String>) -> String {
+    let more = (parts.len() > MAX_LISTED).then(|| format!("{} more", parts.len() - MAX_LISTED));
+    parts.take(MAX_LISTED).chain(more).collect::<Vec<_>>().join(", ")
 }

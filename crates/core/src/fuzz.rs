@@ -1,6 +1,6 @@
 //! What must hold of the control-message parsers for any bytes. Property tests and the fuzzer both check it.
 
-use crate::consensus::Message;
+use crate::fault::consensus::Message;
 use crate::wire::{Control, Header, RawHeader};
 
 /// Takes a team's size, a header and a payload from `bytes`. Returns whether they are a control message.
@@ -35,13 +35,13 @@ mod tests {
 
     use super::*;
     use crate::call::Call;
-    use crate::consensus::{Decision, RankSet};
     use crate::error::FailureKind;
-    use crate::wire::{Key, Stand};
+    use crate::fault::consensus::{Decision, RankSet};
+    use crate::wire::{CallState, Key};
 
     const SIZE: u8 = 21;
 
-    fn accord() -> impl Strategy<Value = Message> {
+    fn agreement() -> impl Strategy<Value = Message> {
         let ranks = || any::<u32>().prop_map(|mask| RankSet::of(SIZE.into(), |rank| mask >> rank & 1 != 0));
         let decision = || (ranks(), any::<u64>()).prop_map(|(members, flags)| Decision { members, flags });
         let plain = {
@@ -60,29 +60,27 @@ mod tests {
     fn control() -> impl Strategy<Value = Control> {
         let key = || any::<[u8; 16]>().prop_map(bytemuck::cast::<_, Key>);
         let call = || any::<[u8; size_of::<Call>()]>().prop_map(bytemuck::cast::<_, Call>);
-        let stand = select(Stand::ALL.to_vec());
+        let state = select(CallState::ALL.to_vec());
         let text = vec(any::<char>(), 0..200).prop_map(String::from_iter);
         prop_oneof![
             (0..1usize << 31).prop_map(Control::Credit),
-            key().prop_map(Control::Ask),
-            key().prop_map(Control::Grant),
-            (key(), call(), any::<bool>()).prop_map(|(key, call, certain)| Control::Probe {
+            key().prop_map(Control::CreditRequest),
+            key().prop_map(Control::CreditGrant),
+            (key(), proptest::option::of(call()), any::<bool>())
+                .prop_map(|(key, call, certain)| Control::Probe { key, call, certain }),
+            (key(), state, proptest::option::of(call())).prop_map(|(key, state, latest)| Control::Status {
                 key,
-                call,
-                certain
-            }),
-            (key(), stand, proptest::option::of(call())).prop_map(|(key, stand, latest)| Control::Status {
-                key,
-                stand,
+                state,
                 latest
             }),
             (any::<(u64, u32)>(), select(FailureKind::ALL.to_vec()), text).prop_map(
                 |((team, rank), kind, text)| Control::Revoke { team, failure: kind.of(rank, text) }
             ),
-            any::<bool>().prop_map(|abrupt| Control::Goodbye { abrupt }),
+            any::<bool>().prop_map(|abrupt| Control::Fin { abrupt }),
             any::<bool>().prop_map(|service| Control::Fence { service }),
-            select(vec![Control::Farewell, Control::Rebuff]),
-            (key(), accord()).prop_map(|(key, message)| Control::Accord { key, body: message.encode() }),
+            select(vec![Control::FinAck, Control::Reject]),
+            (key(), agreement())
+                .prop_map(|(key, message)| Control::Agreement { key, payload: message.encode() }),
         ]
     }
 
@@ -94,13 +92,13 @@ mod tests {
             let (header, payload) = control.encode();
             prop_assert_eq!(Control::decode(&Header::read(&header), payload), Some(control.clone()));
             // Errors show whatever call a peer names.
-            if let Control::Probe { call, .. } = control {
+            if let Control::Probe { call: Some(call), .. } = control {
                 prop_assert!(!call.to_string().is_empty());
             }
         }
 
         #[test]
-        fn agreements_are_read_as_they_were_written(message in accord()) {
+        fn agreements_are_read_as_they_were_written(message in agreement()) {
             let bytes = message.encode();
             prop_assert_eq!(Message::decode(&bytes, SIZE.into()), Some(message));
             prop_assert_eq!(Message::decode(&[&bytes[..], &[0]].concat(), SIZE.into()), None);

@@ -47,7 +47,7 @@ impl Cores {
     }
 
     /// Whether these ranks of one machine outnumber the cores that they may use.
-    pub fn are_crowded<'a>(ranks: impl Iterator<Item = &'a Self>) -> bool {
+    pub fn are_oversubscribed<'a>(ranks: impl Iterator<Item = &'a Self>) -> bool {
         let (mut count, mut union, mut quota) = (0, [0; WORDS], u32::MAX);
         for rank in ranks {
             count += 1;
@@ -95,15 +95,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn crowding_counts_the_union_of_affinities_and_the_quota() {
+    fn oversubscription_counts_the_union_of_affinities_and_the_quota() {
         let rank = |mask, quota| {
             let mut cores = Cores { quota, ..Cores::zeroed() };
             cores.affinity[3] = mask;
             cores
         };
-        assert!(!Cores::are_crowded([rank(1, 0), rank(2, 0)].iter()));
-        assert!(Cores::are_crowded([rank(1, 0), rank(1, 0)].iter()));
-        assert!(!Cores::are_crowded([rank(0xff, 2); 2].iter()));
-        assert!(Cores::are_crowded([rank(0xff, 2); 3].iter()));
+        assert!(!Cores::are_oversubscribed([rank(1, 0), rank(2, 0)].iter()));
+        assert!(Cores::are_oversubscribed([rank(1, 0), rank(1, 0)].iter()));
+        assert!(!Cores::are_oversubscribed([rank(0xff, 2); 2].iter()));
+        assert!(Cores::are_oversubscribed([rank(0xff, 2); 3].iter()));
     }
 }

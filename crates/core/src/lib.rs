@@ -1,54 +1,72 @@
 //! Internal to allhands: contexts, teams and the progress engine.
 //!
-//! This layer is untyped: an [`Operation`] is pointers, byte counts and a datatype. The Rust API and the C
-//! API are both built on it. A [`Context`] owns one engine behind one lock, and a helper thread that runs the
-//! engine while the application is away.
+//! This layer is untyped: an [`Operation`] is pointers, byte counts and a datatype. All front ends are built on
+//! it. Each module below uses only those in the rows under its own.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `runtime` | The public handles, the lock, threads, waiting, bootstrap and close. Only it has a clock. |
+//! | `engine` | Starts operations, makes progress, and passes events between the subsystems. |
+//! | `fault` | The watchdog, the stall protocol, agreement and the FIN handshake. |
+//! | `dispatch` | Hands each incoming message to its subsystem. |
+//! | `coll`, `p2p`, `rma` | Collectives, tagged and active messages, and remote memory. |
+//! | `base`, `parts` | The state that those share, and operations that consist of several parts. |
+//! | `requests`, `teams` | The completion table; groups, sequence numbers and call history. |
+//! | `channel` | Peers, credit, the unexpected and control queues, and the send and receive state machines. |
+//! | `fabric` | Routes and transports. |
+//! | `buffer`, `wire`, `settings` and the others | Plain types. |
 
+mod base;
+mod buffer;
 mod call;
-mod consensus;
-mod context;
+mod channel;
+mod coll;
 mod digest;
+mod dispatch;
 mod engine;
 mod error;
-#[cfg(feature = "faults")]
-pub mod faults;
-#[cfg(not(feature = "faults"))]
-mod faults;
+mod fabric;
+mod fail_points;
+mod fault;
+mod foreign;
 #[cfg(any(test, feature = "faults"))]
 pub mod fuzz;
-mod handlers;
-mod helper;
 mod host;
 pub mod log;
-mod memory;
-mod onesided;
 mod operation;
+mod p2p;
+mod parts;
 mod process;
-mod recovery;
-mod request;
+mod requests;
+mod rma;
+mod runtime;
 mod settings;
-mod shared;
-mod survey;
-mod team;
+mod teams;
 mod transfer;
-pub mod wait;
 mod wire;
-mod workers;
+
+/// Hooks with which tests inject faults.
+#[cfg(feature = "faults")]
+pub mod faults {
+    pub use crate::fail_points::{Hooks, install};
+}
 
 pub use allhands_algorithms::{self as algorithms, Collective, Extent, Extents};
 pub use allhands_kernels::{self as kernels, Datatype, Op};
 pub use allhands_oob::{self as oob, Oob};
-pub use allhands_tl_ucp as ucp;
 
-pub use context::{Context, Finished};
-pub use engine::{Path, Statistics};
+pub use buffer::Grow;
 pub use error::{Error, Result};
-pub use handlers::{Handler, Notice};
-pub use memory::Memory;
-pub use onesided::{Region, Remote, Update, UpdateKind};
+pub use fabric::{Path, Statistics, ucp};
 pub use operation::{Combine, Operation, Reduction};
-pub use request::Request;
+pub use rma::{Remote, Update, UpdateKind};
+pub use runtime::{
+    Context, Finished, Handler, Incoming, Memory, Notice, Outgoing, Prepared, RecvBuffer, Region, Request,
+    Survey, Team, Transfer, wait,
+};
 pub use settings::{Origin, Setting, Settings};
-pub use survey::Survey;
-pub use team::Team;
-pub use transfer::{Grow, Incoming, Landing, Outgoing, Status, Transfer};
+pub use transfer::Status;
+
+/// Hash tables with a fixed seed, so that the engine behaves alike in every run.
+type Map<K, V> = hashbrown::HashMap<K, V, foldhash::fast::FixedState>;
+type Set<K> = hashbrown::HashSet<K, foldhash::fast::FixedState>;

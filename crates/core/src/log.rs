@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::shared::contain;
+use crate::foreign::contain;
 
 /// How much is printed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,20 +21,6 @@ impl Level {
     #[cold]
     pub fn warn(self, line: impl Display) {
         self.print(Self::Warn, &line);
-    }
-
-    /// The same from within the engine. A subscriber may need a lock that a thread holds while it waits for
-    /// the engine, such as that of standard output, so it is called from a thread of its own.
-    #[cold]
-    pub(crate) fn warn_aside(self, line: impl Display) {
-        if self >= Self::Warn && tracing::dispatcher::has_been_set() {
-            let line = line.to_string();
-            drop(crate::helper::without_signals(|| {
-                std::thread::Builder::new().spawn(move || self.warn(line))
-            }));
-        } else {
-            self.warn(line);
-        }
     }
 
     /// Prints a note, if this level shows them.

@@ -6,8 +6,11 @@ use std::time::Duration;
 use allhands_algorithms::{Collective, Extent, Extents};
 use allhands_kernels::{Datatype, Op};
 
+use crate::buffer::{RawBuf, RawBufMut};
+use crate::foreign::{IN_REDUCTION, contain};
+
 /// The largest element that a user's operation may have, since no piece of a message splits one.
-pub(crate) const MAX_ELEMENT: usize = 4096;
+const MAX_ELEMENT: usize = allhands_transport::MIN_PIECE;
 
 /// A user's reduction. It runs under the context's lock, on any thread, and must not call the library.
 pub trait Combine: Sync {
@@ -59,6 +62,45 @@ pub struct Operation<'a> {
     pub timeout: Option<Duration>,
 }
 
+/// An operation whose pointers are known to be valid.
+pub(crate) struct Arguments<'a> {
+    pub operation: &'a Operation<'a>,
+    pub input: RawBuf<'static>,
+    pub output: RawBufMut,
+    pub user: Option<UserReduction>,
+}
+
+/// A [`Combine`] that stays valid until its operation has ended.
+#[derive(Clone, Copy)]
+pub(crate) struct UserReduction(*const dyn Combine);
+
+impl UserReduction {
+    #[inline(always)]
+    fn get(&self) -> &dyn Combine {
+        // SAFETY: only `Operation::arguments` makes this type, and its caller keeps the reduction valid.
+        unsafe { &*self.0 }
+    }
+
+    pub fn element(self) -> usize {
+        self.get().element()
+    }
+
+    pub fn is_commutative(self) -> bool {
+        self.get().is_commutative()
+    }
+
+    /// Returns false if the user's code has panicked. `into` is equal to or apart from each operand.
+    #[inline(never)]
+    pub fn combine(self, into: RawBufMut, left: RawBuf, right: RawBuf) -> bool {
+        let (len, outer) = (into.len(), IN_REDUCTION.replace(true));
+        let [left, right] = [left, right].map(|operand| operand.slice(0, len).as_ptr().cast());
+        // SAFETY: all three hold `len` bytes. A checked schedule cuts only at whole elements, and keeps them apart.
+        let returned = contain(|| unsafe { self.get().combine(into.as_ptr(), left, right, len) });
+        IN_REDUCTION.set(outer);
+        returned
+    }
+}
+
 impl Operation<'_> {
     /// A call with no data, to be filled in.
     #[inline]
@@ -74,6 +116,48 @@ impl Operation<'_> {
             reduction: Reduction::None,
             timeout: None,
         }
+    }
+
+    /// Gives the buffers of `rank` among `size` their lengths.
+    ///
+    /// # Safety
+    /// The reduction is valid. If the operation is started, the promises of [`crate::Team::start`] hold.
+    #[inline(always)]
+    pub(crate) unsafe fn arguments(&self, rank: usize, size: usize) -> Arguments<'_> {
+        let (input, output) = self.buffer_lengths(rank, size);
+        let user = if let Reduction::User(user) = self.reduction { Some(UserReduction(user)) } else { None };
+        // SAFETY: these are the lengths that the operation states, for which the caller has promised.
+        let (input, output) = unsafe {
+            (
+                RawBuf::new(ptr::slice_from_raw_parts(self.input, input)),
+                RawBufMut::new(ptr::slice_from_raw_parts_mut(self.output, output)),
+            )
+        };
+        Arguments { operation: self, input, output, user }
+    }
+
+    /// The lengths of the input and the output, by the table of [`allhands_algorithms::Shape`]. A buffer with
+    /// extents ends with the last of them.
+    #[inline(always)]
+    fn buffer_lengths(&self, rank: usize, size: usize) -> (usize, usize) {
+        use Collective::*;
+        let (one, all) = (self.bytes, self.bytes.saturating_mul(size));
+        let at_root = |len| if rank == self.root { len } else { 0 };
+        let (input, output) = match self.collective {
+            Barrier | Fanin | Fanout => (0, 0),
+            Bcast => (0, one),
+            Allreduce | Scan | Exscan => (one, one),
+            Reduce => (one, at_root(one)),
+            Allgather => (one, all),
+            Gather => (one, at_root(all)),
+            Alltoall => (all, all),
+            Scatter => (at_root(all), one),
+            ReduceScatter => (all, one),
+            Allgatherv | Gatherv => (one, end_of(self.extents.output)),
+            Scatterv | ReduceScatterv => (end_of(self.extents.input), one),
+            Alltoallv => (end_of(self.extents.input), end_of(self.extents.output)),
+        };
+        if self.in_place { (0, input.max(output)) } else { (input, output) }
     }
 
     /// About how many bytes the call writes, in a team of `size`.
@@ -134,6 +218,11 @@ impl Operation<'_> {
             _ => Ok(()),
         }
     }
+}
+
+/// Where the last of these blocks ends.
+pub(crate) fn end_of(blocks: &[Extent]) -> usize {
+    blocks.iter().filter(|it| it.len > 0).map(|it| it.offset.saturating_add(it.len)).max().unwrap_or(0)
 }
 
 fn check_side(side: &str, blocks: &[Extent], wanted: usize) -> Result<(), String> {

@@ -48,8 +48,6 @@ pub(crate) struct Values {
     pub reproducible: bool,
     pub wide_halves: bool,
     pub threads: usize,
-    /// Those threads, once a context has started them.
-    pub workers: Option<std::sync::Arc<crate::workers::Workers>>,
     pub check: bool,
     pub bootstrap_timeout: Duration,
     pub peer_timeout: Duration,

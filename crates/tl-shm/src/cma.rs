@@ -2,15 +2,23 @@
 
 use std::{fs, io, ptr};
 
+use rustix::process::PTracer;
+
 use crate::transport::Address;
 
-/// Lets this user's other processes use cross-memory attach on this one under Yama, as Open MPI and UCX do.
+/// Lets the other ranks, which descend from our launcher, use cross-memory attach on this process under Yama.
 ///
-/// The setting replaces the last one and cannot be read back. Naming only our launcher would therefore take away
-/// a permission that an MPI or UCX in this process relies on.
+/// The setting replaces the last one and cannot be read back. MPI libraries and UCX admit all of the user's processes
+/// and rely on that, so in a process that has one of them we do the same.
 pub(crate) fn allow_peers() {
-    // This fails on a kernel without Yama, which needs no permission. `probe` finds out what is allowed.
-    let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let has_mpi =
+        ["/libmpi", "/libuct", "/libucc"].iter().any(|name| String::from_utf8_lossy(&maps).contains(name));
+    let launcher = rustix::process::getppid().filter(|parent| !parent.is_init()).map(PTracer::ProcessID);
+    if let Some(tracer) = has_mpi.then_some(PTracer::Any).or(launcher) {
+        // This fails on a kernel without Yama, which needs no permission. `probe` finds out what is allowed.
+        let _ = rustix::process::set_ptracer(tracer);
+    }
 }
 
 /// Whether we may read the peer's memory, and its process id means the same to us.

@@ -60,21 +60,25 @@ fn rerun(mut command: Command, role: &str) -> Command {
     command
 }
 
-/// Each call replaces the process's last one, so any other argument would narrow what an MPI or UCX has allowed.
+/// Each call replaces the process's last one, so naming the launcher would narrow what an MPI or UCX has allowed.
 #[test]
-fn the_only_ptracer_that_is_ever_set_is_any() {
+fn the_ptracer_is_the_launcher_unless_an_mpi_or_ucx_has_admitted_all() {
     if let Ok(role) = std::env::var("ROLE") {
         Transport::new(unique(1), role == "single copy").unwrap();
         return;
     }
-    for (role, expected) in [("single copy", 1), ("two copies", 0)] {
+    for (role, library, expected) in [
+        ("single copy", "libuct.so.0", [1, 1]),
+        ("single copy", "", [1, 0]),
+        ("two copies", "libuct.so.0", [0, 0]),
+    ] {
         let mut strace = Command::new("strace");
-        strace.args(["-f", "-e", "trace=prctl"]);
+        strace.args(["-f", "-e", "trace=prctl", "-E", &format!("LD_PRELOAD={library}")]);
         let output = rerun(strace, role).output().expect("this test needs strace");
         let trace = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "{trace}");
         let calls = ["prctl(PR_SET_PTRACER", "PR_SET_PTRACER_ANY"].map(|call| trace.matches(call).count());
-        assert_eq!(calls, [expected; 2], "{trace}");
+        assert_eq!(calls, expected, "{trace}");
     }
 }
 

@@ -45,12 +45,12 @@ struct Ucp {
     early: Vec<u8>,
 }
 
-struct Landing<'a> {
+struct RecvBuffer<'a> {
     rest: &'a mut [u8],
     early: &'a mut Vec<u8>,
 }
 
-impl Sink for Landing<'_> {
+impl Sink for RecvBuffer<'_> {
     fn message(&mut self, _: u64, _: &Header, payload: &[u8]) {
         match self.rest.split_off_mut(..payload.len()) {
             Some(place) => place.copy_from_slice(payload),
@@ -70,7 +70,7 @@ impl Swap for Ucp {
         let (arrived, rest) = incoming.split_at_mut(self.early.len().min(incoming.len()));
         arrived.copy_from_slice(&self.early[..arrived.len()]);
         self.early.drain(..arrived.len());
-        let mut landing = Landing { rest, early: &mut self.early };
+        let mut landing = RecvBuffer { rest, early: &mut self.early };
         let mut pieces = outgoing.chunks(self.transport.max_payload()).peekable();
         while pieces.peek().is_some() || !landing.rest.is_empty() {
             if let Some(piece) = pieces.peek() {

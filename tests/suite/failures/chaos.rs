@@ -22,8 +22,8 @@ const STATES: [&str; 15] = [
     "message sent",
     "piece sent",
     "piece taken",
-    "buffer lent",
-    "buffer borrowed",
+    "rendezvous sent",
+    "rendezvous received",
     "credit spent",
     "revoking",
     "agreement greeted",
@@ -32,7 +32,7 @@ const STATES: [&str; 15] = [
     "agreement proposed",
     "agreement accepted",
     "agreement decided",
-    "goodbye said",
+    "FIN sent",
     "barrier passed",
 ];
 const ANY_MOMENT: &str = "a random moment";

@@ -53,7 +53,7 @@ fn a_barrier_and_then_a_close_always_ends_well() {
 #[test]
 fn survivors_close_without_a_rank_that_dies_before_or_while_closing() {
     for net in Net::ALL {
-        for state in [&[][..], &["goodbye said"], &["barrier passed"]] {
+        for state in [&[][..], &["FIN sent"], &["barrier passed"]] {
             Job::new(5, net).dies(3).run_bare(|rank| {
                 let context = deaf_context();
                 meet(&context.world(), "start");

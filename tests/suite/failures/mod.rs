@@ -141,8 +141,8 @@ fn strike_at(states: &'static [&str], nth: usize, strike: fn()) {
 }
 
 /// The states in the middle of sending a large message, and of receiving one.
-const SENDING: &[&str] = &["piece sent", "buffer lent"];
-const RECEIVING: &[&str] = &["piece taken", "buffer borrowed"];
+const SENDING: &[&str] = &["piece sent", "rendezvous sent"];
+const RECEIVING: &[&str] = &["piece taken", "rendezvous received"];
 
 /// Asserts that a call has failed for the loss of `victim`, and promptly.
 #[track_caller]

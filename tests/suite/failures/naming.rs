@@ -92,7 +92,7 @@ fn spans() -> Vec<Value> {
 }
 
 #[test]
-fn any_long_wait_writes_the_trace() {
+fn any_long_wait_writes_the_trace_with_the_stuck_call() {
     const BEFORE: &str = "allreduce(1 x u8, sum)";
     let cases = Net::ALL.map(|net| WAITS.map(|wait| (net, wait))).concat();
     let job = |&(net, _): &(Net, _)| brief(Job::new(2, net));
@@ -111,9 +111,7 @@ fn any_long_wait_writes_the_trace() {
                 pause(20);
             }
             assert_eq!(find(BEFORE, "done").unwrap()["args"]["team"], SPLIT);
-            if name == "barrier()" {
-                assert_eq!(find(name, "running").unwrap()["args"]["team"], SPLIT);
-            }
+            assert_eq!(find(name, "running").unwrap()["args"]["team"], SPLIT);
         }
         call(&team).unwrap();
     };

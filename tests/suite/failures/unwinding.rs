@@ -26,8 +26,7 @@ fn panic_at(states: &'static [&str]) {
 fn assert_unwinds_cleanly(call: fn(&Team, &mut [u8]) -> Result<()>) {
     for victim in [0, 1] {
         for job in each_net(2) {
-            // A receiver that panics does not yet stop a sender that helps with a cross-process copy.
-            job.env("ALLHANDS_SINGLE_COPY", ["on", "off"][victim]).run(|world| {
+            job.run(|world| {
                 let (team, mut buffer) = (world.duplicate().unwrap(), vec![[7, 0][world.rank()]; LONG]);
                 world.barrier().unwrap();
                 if world.rank() == 0 {

@@ -4,10 +4,9 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use allhands::{Context, Error, Fanin};
-use allhands_oob::{Loss, Oob};
 use rustix::process::{Signal, kill_process};
 
-use crate::shell::{Shell, WATCHDOG, sh};
+use crate::shell::{Shell, sh};
 
 /// The command that runs [`program`] with `scenario`, in which `rank` is the one that fails or stops.
 pub fn rank_program(scenario: &str, rank: usize) -> String {
@@ -21,20 +20,9 @@ fn stop() {
     unsafe { libc::raise(libc::SIGSTOP) };
 }
 
-/// A second channel to the launcher, for the reports that the context does not make yet.
-fn second_channel() -> std::io::Result<Box<dyn Oob>> {
-    let mut channel = allhands_oob::from_env(WATCHDOG)?;
-    channel.start(&[])?;
-    while channel.poll()?.is_none() {
-        thread::sleep(Duration::from_millis(1));
-    }
-    Ok(channel)
-}
-
 /// The ranks of the tests below. Run by itself, it is a lone rank that passes a barrier.
 #[test]
 fn program() -> Result<(), Box<dyn std::error::Error>> {
-    let mut channel = second_channel()?;
     let context = Context::from_env()?;
     let world = context.world();
     world.barrier()?;
@@ -59,14 +47,12 @@ fn program() -> Result<(), Box<dyn std::error::Error>> {
         }
         ("slow-error", false) => world.barrier().inspect_err(|error| {
             assert!(matches!(error, Error::PeerFailed { .. }));
-            channel.report(Loss::Failed, &[chosen]);
         })?,
         ("shrink", true) => stop(),
         ("shrink", false) => {
             world.set_timeout(Some(Duration::from_secs(2)));
             assert!(world.barrier().is_err());
             let team = world.shrink()?;
-            channel.report(Loss::Excluded, &[chosen]);
             team.barrier()?;
             eprintln!("{} ranks are left", team.size());
         }

@@ -1,0 +1,329 @@
+//! The receive state machine: one message is consumed piece by piece, straight out of the transport if possible.
+
+use allhands_transport::{Link, Payload, Progress, ReadError, Rts, Transfer};
+
+use super::unexpected::Item;
+use super::{Channel, Envelope, Fault, PeerId, Step};
+use crate::buffer::{RawBufMut, Scratch};
+use crate::fabric::Fabric;
+use crate::fail_points;
+use crate::wire::{Control, Header};
+
+/// What becomes of a message's bytes.
+pub(crate) trait Consumer {
+    /// The buffer, if they are only copied, so that a transport may write them itself.
+    fn destination(&self) -> Option<RawBufMut>;
+
+    /// How many bytes of a local rendezvous to read before they are consumed.
+    fn read_size(&self) -> usize;
+
+    /// Takes the bytes from `offset` on.
+    fn consume(&self, offset: usize, piece: &[u8]) -> Step<()>;
+}
+
+impl Consumer for RawBufMut {
+    fn destination(&self) -> Option<RawBufMut> {
+        Some(*self)
+    }
+
+    fn read_size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn consume(&self, offset: usize, piece: &[u8]) -> Step<()> {
+        self.write(offset, piece);
+        Ok(())
+    }
+}
+
+enum State {
+    /// It waits for a piece or an RTS.
+    Posted,
+    /// A transport writes the message: to its destination, or else to `staging`.
+    Rendezvous {
+        transfer: Transfer,
+        staging: Option<Scratch>,
+    },
+    /// It reads from a local sender in parts, and consumes each.
+    Reading(Link, Rts),
+    /// What came is of no use. The team's failure, which is on its way, ends the wait.
+    Void,
+    Complete,
+}
+
+pub(crate) struct Receive {
+    pub from: Envelope,
+    len: usize,
+    pub done: usize,
+    state: State,
+    /// The peer's count of unexpected messages when we last looked there.
+    searched: u64,
+}
+
+impl Receive {
+    /// Every later call gets the same consumer, which is in use until `advance` or `stop` returns true.
+    #[inline(always)]
+    pub fn new(from: Envelope, len: usize) -> Self {
+        Self { from, len, done: 0, state: State::Posted, searched: 0 }
+    }
+
+    /// Whether a transport has the message, and must be polled.
+    pub fn is_rendezvous(&self) -> bool {
+        matches!(self.state, State::Rendezvous { .. } | State::Reading(..))
+    }
+
+    /// Takes what has come. True once the message is whole.
+    #[inline(always)]
+    pub fn advance(
+        &mut self,
+        channel: &mut Channel,
+        fabric: &mut Fabric,
+        consumer: &impl Consumer,
+    ) -> Step<bool> {
+        if matches!(self.state, State::Posted) {
+            let peer = &channel[self.from.peer];
+            let is_news = std::mem::replace(&mut self.searched, peer.arrivals) != peer.arrivals;
+            let link = peer.route.local();
+            if is_news && peer.unexpected | peer.credit_requests != 0 {
+                self.take_unexpected(channel, fabric, consumer)?;
+            }
+            if let Some(link) = link {
+                self.take_in_place(channel, fabric, link, consumer)?;
+            }
+        }
+        match self.state {
+            State::Complete => Ok(true),
+            State::Posted | State::Void if channel[self.from.peer].gone.is_some() => {
+                Fault::Gone { rank: self.from.rank }.raise()
+            }
+            State::Posted | State::Void => Ok(false),
+            State::Rendezvous { .. } | State::Reading(..) => {
+                self.advance_rendezvous(channel, fabric, consumer)
+            }
+        }
+    }
+
+    /// Takes pieces from the head of a local peer's queue, as long as they are this message's.
+    #[inline(always)]
+    fn take_in_place(
+        &mut self,
+        channel: &mut Channel,
+        fabric: &mut Fabric,
+        link: Link,
+        consumer: &impl Consumer,
+    ) -> Step<()> {
+        while matches!(self.state, State::Posted)
+            && let Some((header, payload)) = fabric.peek(link)
+        {
+            match payload {
+                _ if !self.is_next(&Header::read(header), payload) => {
+                    match channel.take_credit(fabric, self.from.peer) {
+                        true => continue,
+                        false => break,
+                    }
+                }
+                Payload::Eager(piece) => {
+                    self.consume(consumer, piece)?;
+                    channel.consumed(self.from.peer, piece.len());
+                    fabric.pop(link);
+                }
+                Payload::Rendezvous(rts) => {
+                    fabric.pop(link);
+                    self.start_rendezvous(channel, fabric, rts, consumer)?;
+                }
+            }
+            channel.moved = true;
+        }
+        Ok(())
+    }
+
+    fn take_unexpected(
+        &mut self,
+        channel: &mut Channel,
+        fabric: &mut Fabric,
+        consumer: &impl Consumer,
+    ) -> Step<()> {
+        let Envelope { rank, peer, key, signature } = self.from;
+        while matches!(self.state, State::Posted)
+            && let Some((header, item)) = channel.pop_unexpected(peer, key)
+        {
+            channel.moved = true;
+            match item {
+                Item::CreditRequest => channel.send_control(peer, Control::CreditGrant(key)),
+                Item::Eager(piece) if self.is_next(&header, Payload::Eager(&piece)) => {
+                    let consumed = self.consume(consumer, &piece);
+                    channel.recycle(peer, piece);
+                    consumed?;
+                }
+                Item::Rendezvous(rts) if self.is_next(&header, Payload::Rendezvous(rts)) => {
+                    self.start_rendezvous(channel, fabric, rts, consumer)?;
+                }
+                item => {
+                    channel.drop_item(peer, item);
+                    self.state = State::Void;
+                    if header.signature == signature {
+                        return Fault::Length { rank, sent: self.done + header.value(), expected: self.len }
+                            .raise();
+                    }
+                    channel.strays.push((peer, key));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether this is the piece that we wait for, from the same call, and it fits.
+    #[inline(always)]
+    fn is_next(&self, header: &Header, payload: Payload) -> bool {
+        let remaining = self.len - self.done;
+        ({ header.key } == self.from.key)
+            && header.is_data()
+            && header.signature == self.from.signature
+            && header.value() == remaining
+            && match payload {
+                Payload::Eager(piece) => piece.len() <= remaining,
+                Payload::Rendezvous(rts) => rts.len == self.len && self.done == 0,
+            }
+    }
+
+    /// Takes a piece that a transport has in hand, if it is the next and no unexpected one could come before it.
+    #[inline]
+    pub fn deliver(
+        &mut self,
+        channel: &mut Channel,
+        from: PeerId,
+        header: &Header,
+        piece: &[u8],
+        consumer: &impl Consumer,
+    ) -> bool {
+        let taken = self.from.peer == from
+            && matches!(self.state, State::Posted)
+            && (channel[from].unexpected == 0 || self.searched == channel[from].arrivals)
+            && self.is_next(header, Payload::Eager(piece))
+            && self.consume(consumer, piece).is_ok();
+        if taken {
+            channel.consumed(from, piece.len());
+        }
+        taken
+    }
+
+    #[inline(always)]
+    fn consume(&mut self, consumer: &impl Consumer, piece: &[u8]) -> Step<()> {
+        consumer.consume(self.done, piece)?;
+        self.done += piece.len();
+        fail_points::reach("piece taken");
+        if self.done == self.len {
+            self.state = State::Complete;
+        }
+        Ok(())
+    }
+
+    fn start_rendezvous(
+        &mut self,
+        channel: &mut Channel,
+        fabric: &mut Fabric,
+        rts: Rts,
+        consumer: &impl Consumer,
+    ) -> Step<()> {
+        let (route, mut staging) = (channel[self.from.peer].route, None);
+        let into = match (consumer.destination(), route.local()) {
+            (Some(into), _) => into,
+            (None, Some(link)) => {
+                self.state = State::Reading(link, rts);
+                return Ok(());
+            }
+            (None, None) => staging
+                .insert(channel.take_scratch(self.len).inspect_err(|_| fabric.decline(route, rts))?)
+                .raw(),
+        };
+        let transfer = fabric.receive_rendezvous(route, rts, into);
+        self.state = transfer.map_or(State::Void, |transfer| State::Rendezvous { transfer, staging });
+        Ok(())
+    }
+
+    fn advance_rendezvous(
+        &mut self,
+        channel: &mut Channel,
+        fabric: &mut Fabric,
+        consumer: &impl Consumer,
+    ) -> Step<bool> {
+        fail_points::reach("rendezvous received");
+        let (peer, rank) = (&channel[self.from.peer], self.from.rank);
+        let (is_local, is_gone) = (!peer.route.is_network(), peer.gone.is_some());
+        let progress = match self.state {
+            State::Rendezvous { transfer, .. } => fabric.test(peer.route, transfer),
+            State::Reading(link, rts) => self.read_part(channel, fabric, link, rts, consumer)?,
+            _ => Progress::Waiting,
+        };
+        channel.moved |= progress != Progress::Waiting;
+        match progress {
+            // A network ends its transfers by itself.
+            Progress::Waiting if is_local && is_gone => return Fault::Gone { rank }.raise(),
+            Progress::Waiting | Progress::Advanced => {}
+            Progress::Done => {
+                if let State::Rendezvous { staging: Some(mut staging), .. } =
+                    std::mem::replace(&mut self.state, State::Complete)
+                {
+                    consumer.consume(0, &staging.as_mut_slice()[..self.len])?;
+                    channel.return_scratch(staging);
+                }
+                return Ok(true);
+            }
+            Progress::UseEager => (self.state, self.searched) = (State::Posted, 0),
+            Progress::Withdrawn => self.state = State::Void,
+            Progress::Failed(cause) => {
+                self.state = State::Void;
+                return if is_local {
+                    Fault::Unreadable { rank, cause }
+                } else {
+                    Fault::Broken { rank, cause }
+                }
+                .raise();
+            }
+        }
+        Ok(false)
+    }
+
+    /// The bytes are copied first, because their sender may change them as soon as it has cancelled the send.
+    fn read_part(
+        &mut self,
+        channel: &mut Channel,
+        fabric: &mut Fabric,
+        link: Link,
+        rts: Rts,
+        consumer: &impl Consumer,
+    ) -> Step<Progress> {
+        let len = consumer.read_size().min(self.len - self.done);
+        if channel.bounce.reserve(len).is_none() {
+            return Fault::NoMemory { bytes: len }.raise();
+        }
+        let part = &mut channel.bounce.as_mut_slice()[..len];
+        match fabric.read(link, &rts, self.done, part) {
+            Ok(()) => self.consume(consumer, part)?,
+            Err(ReadError::Withdrawn) => return Ok(Progress::Withdrawn),
+            // Nothing has been reduced yet, so the sender may start over.
+            Err(ReadError::Denied(_)) if self.done == 0 => {
+                fabric.finish(link, rts, false);
+                return Ok(Progress::UseEager);
+            }
+            Err(ReadError::Denied(cause)) => return Ok(Progress::Failed(cause.to_string())),
+        }
+        if self.done < self.len {
+            return Ok(Progress::Advanced);
+        }
+        fabric.finish(link, rts, true);
+        Ok(Progress::Done)
+    }
+
+    /// Gives up. True once nothing can write to the destination; until then, call it again.
+    pub fn stop(&mut self, channel: &Channel, fabric: &mut Fabric) -> bool {
+        if let State::Rendezvous { transfer, .. } = self.state
+            && !fabric.cancel(channel[self.from.peer].route, transfer)
+        {
+            return false;
+        }
+        self.state = State::Void;
+        true
+    }
+}

@@ -1,0 +1,217 @@
+//! The send state machine: one message leaves in eager pieces, or whole by rendezvous.
+
+use std::ptr;
+
+use allhands_transport::{Hints, Lane, MIN_PIECE, Progress, Staged, Transfer};
+
+use super::{Channel, Envelope, Fault, OVERHEAD, Step};
+use crate::buffer::RawBuf;
+use crate::fabric::Fabric;
+use crate::fail_points;
+use crate::wire::{Control, Header, RawHeader};
+
+#[derive(Clone, Copy)]
+enum State {
+    /// It is long, and the protocol is not chosen yet.
+    Undecided,
+    Eager,
+    Rendezvous(Transfer),
+}
+
+/// What a send lacked at its last attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Blocked {
+    Room,
+    Credit,
+}
+
+pub(crate) struct Send {
+    pub to: Envelope,
+    data: RawBuf<'static>,
+    done: usize,
+    state: State,
+    hints: Hints,
+    /// Pieces are multiples of this many bytes.
+    grain: u32,
+    /// Whether it sets up a team, and so takes the service lane if there is one.
+    setup: bool,
+    requested: bool,
+    pub blocked: Option<Blocked>,
+}
+
+/// The piece that was last written to shared memory, which further receivers can share.
+pub(crate) struct LastPiece(*const [u8], Staged);
+
+impl Default for LastPiece {
+    #[inline(always)]
+    fn default() -> Self {
+        Self(RawBuf::EMPTY.as_ptr(), Staged::default())
+    }
+}
+
+impl Send {
+    /// The data is in use until `advance` or `stop` returns true.
+    #[inline(always)]
+    pub fn new(to: Envelope, data: RawBuf<'static>, hints: Hints, grain: u32, setup: bool) -> Self {
+        let state = if data.len() > MIN_PIECE { State::Undecided } else { State::Eager };
+        Self { to, data, done: 0, state, hints, grain, setup, requested: false, blocked: None }
+    }
+
+    /// Whether so many bytes have gone in pieces, while this rank has other work in the round.
+    pub fn is_ahead_by(&self, bytes: usize) -> bool {
+        self.hints.busy && self.done >= bytes
+    }
+
+    /// Whether a transport has the buffer, and must be polled.
+    pub fn is_rendezvous(&self) -> bool {
+        matches!(self.state, State::Rendezvous(_))
+    }
+
+    #[inline(always)]
+    fn header(&self) -> RawHeader {
+        Header::data(self.to.key, self.to.signature, self.data.len() - self.done)
+    }
+
+    /// Sends at most one piece. True once the bytes are no longer needed.
+    #[inline(always)]
+    pub fn advance(
+        &mut self,
+        channel: &mut Channel,
+        fabric: &mut Fabric,
+        last: &mut LastPiece,
+    ) -> Step<bool> {
+        match self.state {
+            _ if fail_points::holds(self.to.peer) => self.block(Blocked::Room),
+            State::Eager => self.send_piece(channel, fabric, last),
+            State::Undecided => self.choose_protocol(channel, fabric, last),
+            State::Rendezvous(transfer) => self.test(channel, fabric, transfer),
+        }
+    }
+
+    #[inline(always)]
+    fn block(&mut self, reason: Blocked) -> Step<bool> {
+        self.blocked = Some(reason);
+        Ok(false)
+    }
+
+    #[inline(always)]
+    fn send_piece(&mut self, channel: &mut Channel, fabric: &mut Fabric, last: &mut LastPiece) -> Step<bool> {
+        let peer = &channel[self.to.peer];
+        let route = peer.route;
+        if peer.gone.is_some() {
+            return Fault::Gone { rank: self.to.rank }.raise();
+        }
+        if peer.credit <= 0 && !self.request_credit(channel, fabric) {
+            return self.block(Blocked::Credit);
+        }
+        let mut len = self.data.len() - self.done;
+        if len > MIN_PIECE {
+            let most = fabric.piece_size(route, self.data.len(), self.hints);
+            len = if len > most { most - most % self.grain as usize } else { len };
+        }
+        let piece = self.data.slice(self.done, len).as_slice();
+        if !ptr::eq(last.0, piece) {
+            *last = LastPiece(piece, Staged::default());
+        }
+        let service = self.setup && channel.has_service_lane && route.is_network();
+        let lane = if service { Lane::Service } else { Lane::Data };
+        let peer = &mut channel[self.to.peer];
+        (peer.contacted, peer.unfenced) = (true, peer.unfenced | service);
+        if !fabric.send(
+            route,
+            lane,
+            &self.header(),
+            piece,
+            (!self.hints.single_receiver).then_some(&mut last.1),
+        ) {
+            return self.block(Blocked::Room);
+        }
+        peer.credit -= (len + OVERHEAD) as isize;
+        (self.done, self.blocked, channel.moved) = (self.done + len, None, true);
+        let whole = self.done == self.data.len();
+        fail_points::reach(if whole { "message sent" } else { "piece sent" });
+        if whole {
+            self.forget_credit_request(channel);
+        }
+        Ok(whole)
+    }
+
+    /// Out of credit: requests it for this message, and says whether that may go now.
+    #[cold]
+    fn request_credit(&mut self, channel: &mut Channel, fabric: &mut Fabric) -> bool {
+        let Envelope { peer, key, .. } = self.to;
+        while channel.take_credit(fabric, peer) {}
+        if channel[peer].credit > 0 {
+            return true;
+        }
+        if !std::mem::replace(&mut self.requested, true) {
+            channel.requested.insert((peer, key), false);
+            channel.send_control(peer, Control::CreditRequest(key));
+            channel.moved = true;
+            fail_points::reach("credit spent");
+        }
+        channel.requested.get(&(peer, key)) == Some(&true)
+    }
+
+    #[inline(always)]
+    fn forget_credit_request(&self, channel: &mut Channel) {
+        if self.requested {
+            channel.requested.remove(&(self.to.peer, self.to.key));
+        }
+    }
+
+    fn choose_protocol(
+        &mut self,
+        channel: &mut Channel,
+        fabric: &mut Fabric,
+        last: &mut LastPiece,
+    ) -> Step<bool> {
+        let peer = &mut channel[self.to.peer];
+        if peer.gone.is_some() || !fabric.wants_rendezvous(peer.route, self.data, self.hints) {
+            self.state = State::Eager;
+            return self.send_piece(channel, fabric, last);
+        }
+        peer.contacted = true;
+        let Some(transfer) = fabric.send_rendezvous(peer.route, &self.header(), self.data, self.hints) else {
+            return self.block(Blocked::Room);
+        };
+        (self.state, self.blocked, channel.moved) = (State::Rendezvous(transfer), None, true);
+        fail_points::reach("rendezvous sent");
+        Ok(false)
+    }
+
+    fn test(&mut self, channel: &mut Channel, fabric: &mut Fabric, transfer: Transfer) -> Step<bool> {
+        let (peer, rank) = (&channel[self.to.peer], self.to.rank);
+        let is_local = !peer.route.is_network();
+        let outcome = match fabric.test(peer.route, transfer) {
+            // A network ends its transfers by itself.
+            Progress::Waiting if is_local && peer.gone.is_some() => return Fault::Gone { rank }.raise(),
+            Progress::Waiting => return Ok(false),
+            Progress::Advanced => {
+                channel.moved = true;
+                return Ok(false);
+            }
+            Progress::Done => {
+                fabric.statistics.single_copies += u64::from(is_local);
+                Ok(true)
+            }
+            Progress::UseEager => Ok(false),
+            Progress::Withdrawn => Fault::Gone { rank }.raise(),
+            Progress::Failed(cause) => Fault::Broken { rank, cause }.raise(),
+        };
+        (self.state, channel.moved) = (State::Eager, true);
+        outcome
+    }
+
+    /// Gives up. True once no peer can build a result from the bytes; until then, call it again.
+    pub fn stop(&mut self, channel: &mut Channel, fabric: &mut Fabric) -> bool {
+        if let State::Rendezvous(transfer) = self.state
+            && !fabric.cancel(channel[self.to.peer].route, transfer)
+        {
+            return false;
+        }
+        self.state = State::Eager;
+        self.forget_credit_request(channel);
+        true
+    }
+}

@@ -1,0 +1,184 @@
+//! Does the copies and reductions of a checked schedule.
+
+use allhands_algorithms::{Buffer, Span};
+use allhands_kernels::Kernel;
+
+use crate::buffer::{RawBuf, RawBufMut};
+use crate::channel::{Consumer, Fault, Step};
+use crate::operation::UserReduction;
+
+/// The most that is read from a local sender before it is reduced. It should still be in the cache then.
+const READ_SIZE: usize = 128 << 10;
+/// Shorter reductions are over before another thread has woken.
+const SPLIT_FROM: usize = 128 << 10;
+
+/// Threads that share large reductions.
+pub(crate) trait Pool {
+    /// Does what [`combine`] does, and returns when all of it is done.
+    fn combine(&self, kernel: Kernel, into: RawBufMut, left: RawBuf, right: RawBuf);
+}
+
+/// The buffers that a segment's spans lie in.
+#[derive(Clone, Copy)]
+pub(super) struct Buffers {
+    pub input: RawBuf<'static>,
+    pub output: RawBufMut,
+    pub scratch: RawBufMut,
+}
+
+impl Buffers {
+    pub const NONE: Self = Self { input: RawBuf::EMPTY, output: RawBufMut::EMPTY, scratch: RawBufMut::EMPTY };
+
+    #[inline(always)]
+    pub fn read(&self, span: Span) -> RawBuf<'static> {
+        match span.buffer {
+            Buffer::Input => self.input,
+            Buffer::Output => self.output.as_const(),
+            Buffer::Scratch => self.scratch.as_const(),
+        }
+        .slice(span.offset, span.len)
+    }
+
+    #[inline(always)]
+    pub fn write(&self, span: Span) -> RawBufMut {
+        match span.buffer {
+            Buffer::Input => RawBufMut::EMPTY,
+            Buffer::Output => self.output,
+            Buffer::Scratch => self.scratch,
+        }
+        .slice(span.offset, span.len)
+    }
+}
+
+#[inline(always)]
+fn start(operand: RawBuf, len: usize) -> *const u8 {
+    operand.slice(0, len).as_ptr().cast()
+}
+
+/// Sets `into = left op right`. `into` is whole elements, and is equal to or apart from each operand.
+#[inline(always)]
+pub(super) fn combine(kernel: Kernel, into: RawBufMut, left: RawBuf, right: RawBuf) {
+    let len = into.len();
+    if len > 0 {
+        // SAFETY: all three hold `len` bytes. The schedule was checked for whole elements and for overlap.
+        unsafe { kernel.combine(into.as_ptr(), start(left, len), start(right, len), len) };
+    }
+}
+
+/// Copies past the cache, unless a C caller has passed buffers that overlap.
+pub(super) fn stream(into: RawBufMut, from: RawBuf) {
+    let len = into.len();
+    if len == 0 || into.as_ptr().addr().abs_diff(start(from, len).addr()) < len {
+        return into.copy_from(from);
+    }
+    // SAFETY: both hold `len` bytes, and they do not overlap.
+    unsafe { allhands_kernels::copy_past_cache(into.as_ptr(), start(from, len), len) };
+}
+
+/// How a call combines values.
+#[derive(Clone, Copy)]
+pub(super) struct Reducer<'a> {
+    pub kernel: Option<Kernel>,
+    pub pool: Option<&'a dyn Pool>,
+    pub user: Option<UserReduction>,
+    /// The bytes in an element.
+    pub grain: usize,
+}
+
+impl Reducer<'_> {
+    fn kernel(&self) -> Kernel {
+        self.kernel.expect("the schedule was checked to have a kernel")
+    }
+
+    #[inline(always)]
+    pub fn combine(&self, into: RawBufMut, left: RawBuf, right: RawBuf) -> Step<()> {
+        match (self.user, self.pool) {
+            (Some(user), _) if into.len() > 0 && !user.combine(into, left, right) => {
+                return Fault::Panicked.raise();
+            }
+            (Some(_), _) => {}
+            (None, Some(pool)) if into.len() >= SPLIT_FROM => pool.combine(self.kernel(), into, left, right),
+            (None, _) => combine(self.kernel(), into, left, right),
+        }
+        Ok(())
+    }
+
+    /// The same, past the cache where that is possible.
+    #[inline(never)]
+    fn combine_streaming(&self, into: RawBufMut, left: RawBuf, right: RawBuf) -> Step<()> {
+        let Some(kernel) = self.kernel.filter(|_| self.pool.is_none()) else {
+            return self.combine(into, left, right);
+        };
+        let len = into.len();
+        // SAFETY: as in `combine`.
+        unsafe { kernel.combine_past_cache(into.as_ptr(), start(left, len), start(right, len), len) };
+        Ok(())
+    }
+
+    pub fn widen(&self, into: RawBufMut, from: RawBuf) {
+        let len = into.len() / 2;
+        // SAFETY: `from` holds half as many bytes as `into`. The schedule was checked to keep them apart.
+        unsafe { self.kernel().widen(into.as_ptr(), start(from, len), len) };
+    }
+
+    pub fn narrow(&self, into: RawBufMut, from: RawBuf) {
+        // SAFETY: `from` holds twice as many bytes as `into`. The schedule was checked to keep them apart.
+        unsafe { self.kernel().narrow(into.as_ptr(), start(from, 2 * into.len()), into.len()) };
+    }
+
+    pub fn average(&self, sums: RawBufMut, ranks: u32) {
+        // SAFETY: the bytes are writable, and the schedule was checked for whole elements.
+        unsafe { self.kernel().average(sums.as_ptr(), sums.len(), ranks) };
+    }
+}
+
+/// What a message's bytes are to a step.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    /// They are the result.
+    Result,
+    /// They are the right operand, after these values.
+    After(RawBuf<'static>),
+    /// They are the left operand, before these values.
+    Before(RawBuf<'static>),
+}
+
+/// Copies or reduces a message's pieces.
+pub(super) struct Accumulate<'a> {
+    pub reducer: Reducer<'a>,
+    pub into: RawBufMut,
+    pub role: Role,
+    /// Whether the result is written past the cache.
+    pub streams: bool,
+}
+
+impl Consumer for Accumulate<'_> {
+    fn destination(&self) -> Option<RawBufMut> {
+        matches!(self.role, Role::Result).then_some(self.into)
+    }
+
+    fn read_size(&self) -> usize {
+        let size = READ_SIZE * if self.reducer.pool.is_some() { 8 } else { 1 };
+        size - size % self.reducer.grain
+    }
+
+    #[inline(always)]
+    fn consume(&self, offset: usize, piece: &[u8]) -> Step<()> {
+        let into = self.into.slice(offset, piece.len());
+        let (left, right) = match self.role {
+            _ if piece.is_empty() => return Ok(()),
+            Role::Result if self.streams => {
+                stream(into, piece.into());
+                return Ok(());
+            }
+            Role::Result => return into.consume(0, piece),
+            Role::After(left) => (left.skip(offset), piece.into()),
+            Role::Before(right) => (piece.into(), right.skip(offset)),
+        };
+        if self.streams {
+            self.reducer.combine_streaming(into, left, right)
+        } else {
+            self.reducer.combine(into, left, right)
+        }
+    }
+}

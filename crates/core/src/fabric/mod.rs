@@ -1,0 +1,336 @@
+//! Routes and transports. No other module names a transport.
+//!
+//! A context has at most one transport within its host, and one between hosts. Each is an enum, so that the choice
+//! is a `match` that the compiler inlines.
+
+mod setup;
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+
+use allhands_tl_shm as shm;
+pub(crate) use allhands_tl_shm::{SharedBuffer, SharedRegion, racy_copy};
+pub use allhands_tl_ucp as ucp;
+use allhands_transport::{
+    Header, Hints, InPlace, Lane, Link, Payload, PeerState, Progress, ReadError, Rts, Sent, Sink, Staged,
+    Transfer, Transport,
+};
+
+pub(crate) use self::setup::{LivenessLock, LocalAddress, host_key, probe_local, probe_network};
+pub use self::setup::{Path, Statistics};
+use crate::buffer::{RawBuf, RawBufMut};
+
+/// The longest payload that this context sends to itself, and how many may wait to be read.
+const LOOPBACK_PAYLOAD: usize = 32 << 10;
+const LOOPBACK_DEPTH: usize = 16;
+
+/// How a peer is reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// We have heard from it, but do not have its address yet.
+    Unknown,
+    Myself,
+    Local(Link),
+    Network(Link),
+}
+
+impl Route {
+    /// The link, if the peer's messages are read in place.
+    #[inline(always)]
+    pub fn local(self) -> Option<Link> {
+        if let Self::Local(link) = self { Some(link) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn is_network(self) -> bool {
+        matches!(self, Self::Network(_))
+    }
+}
+
+pub(crate) enum Local {
+    Shm(shm::Transport),
+}
+
+pub(crate) enum Network {
+    Ucp(ucp::Transport),
+}
+
+/// Evaluates an expression with the transport within the host, or gives `$none` if there is none or it is shut.
+macro_rules! local {
+    ($fabric:expr, $view:ident($($borrow:tt)*), $transport:ident => $body:expr, $none:expr) => {
+        match $($borrow)* $fabric.local {
+            Some(Local::Shm(transport)) => {
+                let $transport = $view(transport);
+                $body
+            }
+            None => $none,
+        }
+    };
+    ($fabric:expr, $transport:ident => $body:expr, $none:expr) => {
+        local!($fabric, in_place_mut(&mut), $transport => $body, $none)
+    };
+}
+
+/// The same for the transport between hosts.
+macro_rules! network {
+    ($fabric:expr, $transport:ident => $body:expr, $none:expr) => {
+        match &mut $fabric.network {
+            Some(Network::Ucp(transport)) => {
+                let $transport = transport_mut(transport);
+                $body
+            }
+            None => $none,
+        }
+    };
+}
+
+/// The same for the transport of a route, with the route's link.
+macro_rules! routed {
+    ($fabric:expr, $route:expr, $transport:ident, $link:pat => $body:expr, $none:expr) => {
+        match $route {
+            Route::Local($link) => local!($fabric, $transport => $body, $none),
+            Route::Network($link) => network!($fabric, $transport => $body, $none),
+            Route::Myself | Route::Unknown => $none,
+        }
+    };
+}
+
+// These hide all of a transport but its interface.
+#[inline(always)]
+fn in_place(transport: &impl InPlace) -> &impl InPlace {
+    transport
+}
+
+#[inline(always)]
+fn in_place_mut(transport: &mut impl InPlace) -> &mut impl InPlace {
+    transport
+}
+
+#[inline(always)]
+fn transport_mut(transport: &mut impl Transport) -> &mut impl Transport {
+    transport
+}
+
+/// The methods that are not described are those of [`Transport`] and [`InPlace`].
+#[derive(Default)]
+pub(crate) struct Fabric {
+    /// This context's id.
+    id: u64,
+    local: Option<Local>,
+    network: Option<Network>,
+    /// What this context has sent to itself, and the buffers of earlier such messages.
+    loopback: VecDeque<(Header, Vec<u8>)>,
+    spare: Vec<Vec<u8>>,
+    pub statistics: Statistics,
+}
+
+impl Fabric {
+    pub fn new(id: u64, local: Option<Local>, network: Option<Network>) -> Self {
+        Self { id, local, network, ..Self::default() }
+    }
+
+    pub fn has_network(&self) -> bool {
+        self.network.is_some()
+    }
+
+    pub fn add_local_peer(&mut self, peer: u32, address: &[u8]) -> Result<Route, String> {
+        local!(self, it => it.add_peer(peer, address).map(Route::Local), Err("there is no shared memory".into()))
+    }
+
+    pub fn add_network_peer(&mut self, peer: u32, address: &[u8]) -> Result<Route, String> {
+        network!(self, it => it.add_peer(peer, address).map(Route::Network), Err("the context is closed".into()))
+    }
+
+    pub fn remove_peer(&mut self, route: Route) {
+        routed!(self, route, it, link => it.remove_peer(link), ())
+    }
+
+    pub fn connect(&mut self, route: Route) {
+        routed!(self, route, it, link => it.connect(link), ())
+    }
+
+    #[inline]
+    pub fn peer_state(&mut self, route: Route) -> PeerState {
+        routed!(self, route, it, link => it.peer_state(link), PeerState::Up)
+    }
+
+    #[inline(always)]
+    pub fn max_payload(&mut self, route: Route) -> usize {
+        routed!(self, route, it, _ => it.max_payload(), LOOPBACK_PAYLOAD)
+    }
+
+    #[inline(always)]
+    pub fn piece_size(&mut self, route: Route, len: usize, hints: Hints) -> usize {
+        routed!(self, route, it, _ => it.piece_size(len, hints), LOOPBACK_PAYLOAD)
+    }
+
+    /// Sends a control message, which the statistics do not count.
+    pub fn send_control(&mut self, route: Route, lane: Lane, header: &Header, payload: &[u8]) -> Sent {
+        routed!(self, route, it, link => it.try_send(link, lane, header, payload), self.send_to_myself(route, header, payload))
+    }
+
+    /// Sends data or a packet, or returns false if that cannot be done now. Only a network has two lanes for data.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        route: Route,
+        lane: Lane,
+        header: &Header,
+        payload: &[u8],
+        staged: Option<&mut Staged>,
+    ) -> bool {
+        if let Route::Local(link) = route {
+            return self.send_local(link, header, payload, staged);
+        }
+        let sent = self.send_control(route, lane, header, payload) == Sent::Done;
+        self.statistics.ucp_messages += u64::from(sent && route.is_network());
+        sent
+    }
+
+    #[inline(always)]
+    pub fn send_local(
+        &mut self,
+        link: Link,
+        header: &Header,
+        payload: &[u8],
+        staged: Option<&mut Staged>,
+    ) -> bool {
+        let sent = local!(self, it => it.send(link, header, payload, staged), false);
+        self.statistics.shm_messages += u64::from(sent);
+        sent
+    }
+
+    fn send_to_myself(&mut self, route: Route, header: &Header, payload: &[u8]) -> Sent {
+        match route {
+            Route::Myself if self.loopback.len() < LOOPBACK_DEPTH => {
+                let mut copy = self.spare.pop().unwrap_or_default();
+                payload.clone_into(&mut copy);
+                self.loopback.push_back((*header, copy));
+                Sent::Done
+            }
+            Route::Myself | Route::Unknown => Sent::Busy,
+            Route::Local(_) | Route::Network(_) => Sent::Failed,
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_loopback(&self) -> bool {
+        !self.loopback.is_empty()
+    }
+
+    /// Delivers what this context has sent to itself.
+    pub fn poll_loopback(&mut self, sink: &mut impl Sink) {
+        while let Some((header, payload)) = self.loopback.pop_front() {
+            sink.message(self.id, &header, &payload);
+            self.spare.push(payload);
+        }
+    }
+
+    pub fn poll_network(&mut self, sink: &mut impl Sink) -> bool {
+        network!(self, it => it.poll(sink), false)
+    }
+
+    #[inline(always)]
+    pub fn has_sent(&self, link: Link) -> bool {
+        local!(self, in_place(&), it => it.has_sent(link), false)
+    }
+
+    #[inline(always)]
+    pub fn look(&self, link: Link, polls: &mut u32, len: usize) -> bool {
+        local!(self, in_place(&), it => it.look(link, polls, len), false)
+    }
+
+    #[inline(always)]
+    pub fn peek(&self, link: Link) -> Option<(&Header, Payload<'_>)> {
+        local!(self, in_place(&), it => it.peek(link), None)
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self, link: Link) {
+        local!(self, it => it.pop(link), ())
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&mut self) {
+        local!(self, it => it.prefetch(), ())
+    }
+
+    pub fn read(&mut self, link: Link, rts: &Rts, offset: usize, into: &mut [u8]) -> Result<(), ReadError> {
+        local!(self, it => it.read(link, rts, offset, into), Err(ReadError::Withdrawn))
+    }
+
+    pub fn finish(&mut self, link: Link, rts: Rts, complete: bool) {
+        local!(self, it => it.finish(link, rts, complete), ())
+    }
+
+    pub fn wants_rendezvous(&mut self, route: Route, bytes: RawBuf, hints: Hints) -> bool {
+        routed!(self, route, it, link => it.wants_rendezvous(link, bytes.as_ptr(), hints), false)
+    }
+
+    /// The caller ends the transfer before it ends the operation that the bytes belong to.
+    pub fn send_rendezvous(
+        &mut self,
+        route: Route,
+        header: &Header,
+        bytes: RawBuf<'static>,
+        hints: Hints,
+    ) -> Option<Transfer> {
+        // SAFETY: the bytes stay readable and unchanged until their operation has ended.
+        let transfer = unsafe {
+            routed!(self, route, it, link => it.send_rendezvous(link, header, bytes.as_ptr(), hints), None)
+        };
+        self.statistics.ucp_messages += u64::from(transfer.is_some() && route.is_network());
+        transfer
+    }
+
+    /// The caller ends the transfer before it ends the operation that the buffer belongs to.
+    pub fn receive_rendezvous(&mut self, route: Route, rts: Rts, into: RawBufMut) -> Option<Transfer> {
+        let into = into.slice(0, rts.len).as_ptr();
+        // SAFETY: the buffer holds the message, and stays writable until its operation has ended.
+        unsafe { routed!(self, route, it, link => Some(it.receive_rendezvous(link, rts, into)), None) }
+    }
+
+    pub fn decline(&mut self, route: Route, rts: Rts) {
+        routed!(self, route, it, _ => it.decline(rts), ())
+    }
+
+    pub fn test(&mut self, route: Route, transfer: Transfer) -> Progress {
+        routed!(self, route, it, _ => it.test(transfer), Progress::Withdrawn)
+    }
+
+    pub fn cancel(&mut self, route: Route, transfer: Transfer) -> bool {
+        routed!(self, route, it, _ => it.cancel(transfer), true)
+    }
+
+    pub fn reject(&mut self, route: Route, header: &Header) {
+        routed!(self, route, it, link => it.reject(link, header), ())
+    }
+
+    pub fn tick(&mut self) {
+        local!(self, it => it.tick(), ());
+        network!(self, it => it.tick(), ());
+    }
+
+    pub fn arm(&mut self, waiting: bool, descriptors: &mut impl Extend<RawFd>) -> bool {
+        local!(self, it => it.arm(waiting, descriptors), true)
+            & network!(self, it => it.arm(waiting, descriptors), true)
+    }
+
+    pub fn announce_close(&mut self) {
+        local!(self, it => it.announce_close(), ())
+    }
+
+    pub fn begin_close(&mut self, graceful: bool) {
+        network!(self, it => it.begin_close(graceful), ())
+    }
+
+    pub fn is_closed(&mut self) -> bool {
+        network!(self, it => it.is_closed(), true)
+    }
+
+    /// Drops the transports. Routes may still name them, and then behave as if the peer had failed.
+    pub fn shut(&mut self) {
+        self.statistics = self.statistics();
+        (self.local, self.network) = (None, None);
+    }
+}

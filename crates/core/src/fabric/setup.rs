@@ -1,0 +1,168 @@
+//! What lies outside the transports' common interface: creating them, describing them, and shared allocations.
+
+use std::io;
+
+use allhands_tl_shm as shm;
+pub(crate) use allhands_tl_shm::{Address as LocalAddress, Presence as LivenessLock, host_key};
+
+use super::{Fabric, Local, Network, Route, SharedBuffer, SharedRegion, ucp};
+use crate::settings::Values;
+
+/// How a rank is reached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Path {
+    /// It is this rank.
+    Myself,
+    /// Through shared memory.
+    Shm {
+        /// Whether large messages from it are copied once, by the kernel.
+        single_copy: bool,
+    },
+    /// Through UCX.
+    Ucp {
+        /// The transport and device, once the endpoint is connected.
+        lanes: Option<String>,
+    },
+}
+
+/// What a context has done so far.
+#[derive(Clone, Debug, Default)]
+pub struct Statistics {
+    /// Pieces of data sent through shared memory.
+    pub shm_messages: u64,
+    /// Messages that local peers copied straight from our buffers.
+    pub single_copies: u64,
+    /// Pieces of data and whole zero-copy messages sent over UCX.
+    pub ucp_messages: u64,
+    /// Reductions that were shared among threads.
+    pub split_reductions: u64,
+    /// The most bytes of unexpected messages that were held at one time.
+    pub most_unexpected_bytes: usize,
+    /// Bytes received from out-of-band channels.
+    pub oob_bytes: usize,
+    /// Plans that were built.
+    pub plans_built: u64,
+    /// The contexts that this one keeps state for, itself included.
+    pub peers: usize,
+    /// The endpoints and workers, if UCX is in use.
+    pub ucp: Option<ucp::Stats>,
+}
+
+impl Local {
+    /// Creates the transport within the host, unless the settings rule it out. Peers take this rank for dead until
+    /// a thread holds the lock.
+    pub fn create(id: u64, settings: &Values) -> io::Result<Option<(Self, LocalAddress, LivenessLock)>> {
+        if !(settings.shm && transports_allow_shm(settings)) {
+            return Ok(None);
+        }
+        let (mut shm, lock) = shm::Transport::new(id, settings.wants_single_copy())?;
+        shm.set_single_copy_from(if settings.wants_single_copy() {
+            settings.single_copy_from.max(1)
+        } else {
+            usize::MAX
+        });
+        let address = shm.address();
+        Ok(Some((Self::Shm(shm), address, lock)))
+    }
+}
+
+/// A user who takes shared memory away from UCX means to take it from us too.
+fn transports_allow_shm(settings: &Values) -> bool {
+    let Some(list) = settings.transports.clone().or_else(|| Some(ucp::user_setting("TLS")?.value)) else {
+        return true;
+    };
+    let names =
+        |wanted: &[&str]| list.trim_start_matches('^').split(',').any(|name| wanted.contains(&name.trim()));
+    match list.starts_with('^') {
+        true => !names(&["sm", "shm", "mm"]),
+        false => list.is_empty() || names(&["all", "sm", "shm", "mm", "posix", "sysv", "xpmem"]),
+    }
+}
+
+fn ucp_config(settings: &Values) -> ucp::Config {
+    let service = settings.service_worker.then(|| ucp::ServiceConfig {
+        transports: settings.service_transports.clone(),
+        devices: settings.service_devices.clone(),
+        throttle: settings.service_throttle,
+    });
+    let (transports, devices) = (settings.transports.clone(), settings.devices.clone());
+    ucp::Config { transports, devices, service, ..Default::default() }
+}
+
+/// Attaches one transport to another of this process, and returns whether it can read that one's memory.
+pub(crate) fn probe_local(id: u64) -> Result<bool, String> {
+    let create = |id| shm::Transport::new(id, true).map(|(shm, _)| shm).map_err(|cause| cause.to_string());
+    let (mut fabric, other) = (Fabric::new(id, Some(Local::Shm(create(id)?)), None), create(!id)?);
+    let route = fabric.add_local_peer(1, bytemuck::bytes_of(&other.address()))?;
+    Ok(fabric.can_read(route))
+}
+
+/// Starts the transport between hosts, and returns its warnings.
+pub(crate) fn probe_network(settings: &Values) -> Result<Vec<String>, String> {
+    ucp::Transport::new(&ucp_config(settings))
+        .map(|ucp| ucp.warnings().to_vec())
+        .map_err(|cause| cause.to_string())
+}
+
+impl Fabric {
+    /// Starts the transport between hosts, for a world of so many ranks or for any peers. Returns its address and
+    /// its warnings.
+    pub fn start_network(
+        &mut self,
+        settings: &Values,
+        ranks: Option<usize>,
+    ) -> Result<(Vec<u8>, Vec<String>), String> {
+        let (peer_timeout, rendezvous) = (settings.peer_timeout, settings.rendezvous);
+        let config = ucp::Config { id: self.id, ranks, peer_timeout, rendezvous, ..ucp_config(settings) };
+        let ucp = ucp::Transport::new(&config).map_err(|cause| cause.to_string())?;
+        let started = (ucp.address().to_vec(), ucp.warnings().to_vec());
+        self.network = Some(Network::Ucp(ucp));
+        Ok(started)
+    }
+
+    fn shm(&mut self) -> Option<&mut shm::Transport> {
+        let Some(Local::Shm(shm)) = &mut self.local else { return None };
+        Some(shm)
+    }
+
+    /// Whether the kernel copies from this peer's memory for us.
+    pub fn can_read(&mut self, route: Route) -> bool {
+        route.local().zip(self.shm()).is_some_and(|(link, shm)| shm.can_read(link))
+    }
+
+    /// A buffer that local peers read in place, if one can be had.
+    pub fn allocate_buffer(&mut self, len: usize) -> Option<SharedBuffer> {
+        self.shm()?.allocate(len).ok()
+    }
+
+    /// A region that local peers reach by loads and stores, if one can be had.
+    pub fn allocate_region(&mut self, len: usize) -> Option<SharedRegion> {
+        self.shm()?.allocate_region(len).ok()
+    }
+
+    /// Maps such a region, if it still exists.
+    pub fn attach_region(
+        &mut self,
+        location: (i32, usize),
+        len: usize,
+        generation: u64,
+    ) -> Option<SharedRegion> {
+        self.shm()?.attach_region(location, len, generation)
+    }
+
+    pub fn path(&mut self, route: Route) -> Path {
+        match (route, &self.network) {
+            (Route::Myself | Route::Unknown, _) => Path::Myself,
+            (Route::Local(_), _) => Path::Shm { single_copy: self.can_read(route) },
+            (Route::Network(link), Some(Network::Ucp(ucp))) => Path::Ucp { lanes: ucp.lanes(link.0.into()) },
+            (Route::Network(_), _) => Path::Ucp { lanes: None },
+        }
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        match &self.network {
+            Some(Network::Ucp(ucp)) => Statistics { ucp: Some(ucp.stats()), ..self.statistics },
+            _ => self.statistics.clone(),
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! Long messages. Their data moves on the channel like a collective's, with its protocols, credit and cancellation.
+
+use std::collections::VecDeque;
+
+use allhands_transport::Hints;
+
+use super::PointToPoint;
+use crate::base::Base;
+use crate::buffer::{RawBuf, RawBufMut};
+use crate::channel::{Channel, Envelope, Fault, LastPiece, Peer, PeerId, Receive, Send};
+use crate::fabric::{Fabric, Route};
+use crate::parts::{Cause, Part};
+use crate::wire::{Header, Key, Kind, LongRts, Packet};
+use crate::{Map, Set};
+
+/// What the keys of long messages have in place of a team's id.
+const NO_TEAM: u64 = u64::from_be_bytes(*b"ah-long.");
+/// With this many long messages under way to a peer, further ones wait for a CTS.
+const SENDS_WITHOUT_CTS: usize = 4;
+/// With this many under way from a peer, no further CTS is sent.
+const RECEIVES_AT_ONCE: usize = 8;
+/// The most pieces that one message sends in one turn.
+const PIECES_PER_TURN: usize = 8;
+const HINTS: Hints =
+    Hints { single_receiver: true, busy: false, read_in_place: false, oversubscribed: false };
+
+/// A long message whose data is moving.
+struct Active<T> {
+    part: Part,
+    state: T,
+    /// Once this is set, it only lets go of its buffer.
+    outcome: Option<Result<(), Cause>>,
+}
+
+/// The long messages to and from one peer.
+#[derive(Default)]
+pub(super) struct LongMessages {
+    /// The number of our next RTS, and of the peer's.
+    next: [u32; 2],
+    /// Our messages that wait for a CTS.
+    awaiting_cts: Map<u32, (Part, RawBuf<'static>)>,
+    sending: Vec<Active<Send>>,
+    /// The peer's messages that have matched a receive, and whose CTS has not been sent yet.
+    matched: VecDeque<Active<(Receive, RawBufMut)>>,
+    receiving: Vec<Active<(Receive, RawBufMut)>>,
+    /// The numbers of the peer's messages that are still wanted.
+    wanted: Set<u32>,
+}
+
+fn envelope(peer: PeerId, part: Part, number: u32) -> Envelope {
+    Envelope {
+        rank: part.rank().unwrap_or_default(),
+        peer,
+        key: Key { team: NO_TEAM, seq: number, tag: 0 },
+        signature: 0,
+    }
+}
+
+fn cause_of(fault: Fault, rank: u32) -> Cause {
+    match fault {
+        Fault::Gone { .. } => Cause::Left(Some(rank)),
+        Fault::Broken { cause, .. } => Cause::Broken(rank, cause),
+        Fault::Unreadable { cause, .. } => {
+            Cause::Broken(rank, format!("{cause}; ALLHANDS_SINGLE_COPY=off avoids that"))
+        }
+        _ => Cause::Broken(rank, "it was not as long as announced".into()),
+    }
+}
+
+impl LongMessages {
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.sending.is_empty() && self.receiving.is_empty() && self.matched.is_empty()
+    }
+
+    pub fn next_rts(&self, peer: &Peer, len: usize) -> LongRts {
+        let needs_cts =
+            peer.route == Route::Myself || peer.credit <= 0 || self.sending.len() >= SENDS_WITHOUT_CTS;
+        LongRts { len: len as u64, number: self.next[0], needs_cts: needs_cts.into() }
+    }
+
+    pub fn rts_sent(&mut self, to: PeerId, part: Part, rts: LongRts, data: RawBuf<'static>) {
+        self.next[0] = rts.number.wrapping_add(1);
+        match rts.needs_cts {
+            0 => self.start_sending(to, part, rts.number, data),
+            _ => _ = self.awaiting_cts.insert(rts.number, (part, data)),
+        }
+    }
+
+    fn start_sending(&mut self, to: PeerId, part: Part, number: u32, data: RawBuf<'static>) {
+        self.sending.push(Active {
+            part,
+            state: Send::new(envelope(to, part, number), data, HINTS, 1, false),
+            outcome: None,
+        });
+    }
+
+    pub fn rts_received(&mut self, rts: LongRts) {
+        self.next[1] = rts.number.wrapping_add(1);
+        self.wanted.insert(rts.number);
+    }
+}
+
+impl Active<Send> {
+    /// Sends some pieces, and returns the outcome once the buffer is free.
+    fn advance(
+        &mut self,
+        channel: &mut Channel,
+        fabric: &mut Fabric,
+        moved: &mut bool,
+    ) -> Option<Result<(), Cause>> {
+        let (peer, send) = (self.state.to.peer, &mut self.state);
+        for _ in 0..if self.outcome.is_none() { PIECES_PER_TURN } else { 0 } {
+            channel.moved = false;
+            match send.advance(channel, fabric, &mut LastPiece::default()) {
+                Ok(true) => return Some(Ok(())),
+                Ok(false) if channel.moved => *moved = true,
+                Ok(false) => break,
+                Err(fault) => {
+                    self.outcome = Some(Err(cause_of(*fault, send.to.rank)));
+                    break;
+                }
+            }
+        }
+        // A receiver that has refused a message also declines its rendezvous. To cancel that instead would force an
+        // endpoint shut, perhaps while it connects.
+        let refused = matches!(self.outcome, Some(Ok(()) | Err(Cause::Declined { .. })));
+        let will_be_declined = refused
+            && send.is_rendezvous()
+            && channel[peer].route.is_network()
+            && channel[peer].gone().is_none();
+        if will_be_declined && matches!(send.advance(channel, fabric, &mut LastPiece::default()), Ok(false)) {
+            return None;
+        }
+        self.outcome.take_if(|_| send.stop(channel, fabric))
+    }
+}
+
+impl PointToPoint {
+    /// Starts to receive a long message.
+    pub(super) fn receive_long(&mut self, from: PeerId, part: Part, rts: LongRts, into: RawBufMut) {
+        let long = &mut self.peers.activate(from).long;
+        let active = Active {
+            part,
+            state: (Receive::new(envelope(from, part, rts.number), into.len()), into),
+            outcome: None,
+        };
+        match rts.needs_cts {
+            0 => long.receiving.push(active),
+            _ => long.matched.push_back(active),
+        }
+    }
+
+    /// Tells the sender, with a packet of this kind, that nobody will take a long message.
+    pub(super) fn refuse_long(&mut self, base: &mut Base, from: PeerId, rts: LongRts, kind: Kind) {
+        self.peers.get(from).long.wanted.remove(&rts.number);
+        self.send_reply(from, Packet { value: base.closing.into(), ..Packet::new(kind, 0, rts.number) });
+        base.channel.discard(from, Key { team: NO_TEAM, seq: rts.number, tag: 0 });
+    }
+
+    /// Takes in a CTS or a refusal.
+    pub(super) fn receive_long_reply(&mut self, base: &mut Base, from: PeerId, packet: &Packet) {
+        let long = &mut self.peers.activate(from).long;
+        let outcome = |part: Part| match packet.kind {
+            Kind::Skip => Ok(()),
+            _ => Err(Cause::Declined { rank: part.rank().unwrap_or_default(), closing: packet.value == 1 }),
+        };
+        match long.awaiting_cts.remove(&packet.index) {
+            Some((part, data)) if packet.kind == Kind::Cts => {
+                long.start_sending(from, part, packet.index, data)
+            }
+            Some((part, _)) => base.parts.end(part, outcome(part)),
+            None => {
+                let refused = long
+                    .sending
+                    .iter_mut()
+                    .find(|it| it.state.to.key.seq == packet.index && packet.kind != Kind::Cts);
+                refused.map(|send| send.outcome.get_or_insert(outcome(send.part)));
+            }
+        }
+    }
+
+    /// Passes a piece that a transport has in hand to its long message. Returns whether that took it.
+    #[inline]
+    pub fn deliver(&mut self, base: &mut Base, from: PeerId, header: &Header, piece: &[u8]) -> bool {
+        let receiving = &mut self.peers.get(from).long.receiving;
+        receiving.iter_mut().filter(|it| it.outcome.is_none()).any(
+            |Active { state: (receive, into), .. }| {
+                receive.deliver(&mut base.channel, from, header, piece, into)
+            },
+        )
+    }
+
+    /// Whether a key is that of a long message.
+    #[inline(always)]
+    pub fn owns(key: Key) -> bool {
+        key.team == NO_TEAM
+    }
+
+    /// Whether such a key belongs to a message that was announced, and that nobody will take.
+    pub fn is_unwanted(&self, from: PeerId, key: Key) -> bool {
+        let long = self.peers.find(from).map(|state| &state.long);
+        long.is_some_and(|long| {
+            long.next[1].wrapping_sub(key.seq) as i32 > 0 && !long.wanted.contains(&key.seq)
+        })
+    }
+
+    pub(super) fn advance_long(&mut self, base: &mut Base, fabric: &mut Fabric, peer: PeerId) -> bool {
+        let mut moved = false;
+        self.peers.get(peer).long.sending.retain_mut(|send| {
+            send.advance(&mut base.channel, fabric, &mut moved)
+                .map(|outcome| base.parts.end(send.part, outcome))
+                .is_none()
+        });
+        let mut position = 0;
+        while let Some(Active { state: (receive, into), outcome, part }) =
+            self.peers.get(peer).long.receiving.get_mut(position)
+        {
+            base.channel.moved = false;
+            if outcome.is_none() {
+                let ended = receive
+                    .advance(&mut base.channel, fabric, into)
+                    .map_err(|fault| cause_of(*fault, receive.from.rank));
+                *outcome = ended.map(|whole| whole.then_some(())).transpose();
+            }
+            moved |= base.channel.moved;
+            let Some(outcome) = outcome.take_if(|_| receive.stop(&base.channel, fabric)) else {
+                position += 1;
+                continue;
+            };
+            let (part, number) = (*part, receive.from.key.seq);
+            let long = &mut self.peers.get(peer).long;
+            long.receiving.remove(position);
+            long.wanted.remove(&number);
+            self.end_receive(base, part, outcome);
+        }
+        while let long = &mut self.peers.get(peer).long
+            && long.receiving.len() < RECEIVES_AT_ONCE
+            && let Some(active) = long.matched.pop_front()
+        {
+            let cts = Packet::new(Kind::Cts, active.part.team, active.state.0.from.key.seq);
+            long.receiving.push(active);
+            self.send_reply(peer, cts);
+            moved = true;
+        }
+        moved
+    }
+
+    /// Stops the long messages that can no longer succeed. Those under way find out by themselves if the peer is gone.
+    pub(super) fn fail_long(&mut self, base: &mut Base, peer: PeerId) {
+        let long = &mut self.peers.get(peer).long;
+        long.awaiting_cts.retain(|_, (part, _)| {
+            base.obstacle(*part, peer, false).map(|cause| base.parts.end(*part, Err(cause))).is_none()
+        });
+        let (failed, waiting) =
+            long.matched.drain(..).partition(|it| base.obstacle(it.part, peer, false).is_some());
+        long.matched = waiting;
+        long.receiving.extend::<VecDeque<_>>(failed);
+        let sending = long.sending.iter_mut().map(|it| (it.part, &mut it.outcome));
+        for (part, outcome) in sending.chain(long.receiving.iter_mut().map(|it| (it.part, &mut it.outcome))) {
+            if let Some(cause @ Cause::Revoked) = base.obstacle(part, peer, false) {
+                *outcome = Some(Err(cause));
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Teams of contexts that know each other only by address.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use allhands_oob::Oob;
+
+use super::Context;
+use super::address::ContextAddress;
+use super::create::{add_network_peer, attach, note_oversubscription, usable_address};
+use super::exchange::OobExchange;
+use crate::channel::PeerId;
+use crate::digest::digest_words;
+use crate::fabric::Route;
+use crate::teams::Group;
+use crate::{Error, Result, Set, Team};
+
+impl Context {
+    /// The team of the contexts with these addresses, in this order. All of them call it alike.
+    pub async fn team_from_addresses(&self, addresses: &[impl AsRef<[u8]> + Sync]) -> Result<Team> {
+        self.team_of(addresses, None).await
+    }
+
+    /// Calls with the same addresses and number make the same team. With no number, the n-th calls do.
+    async fn team_of(&self, addresses: &[impl AsRef<[u8]> + Sync], number: Option<u64>) -> Result<Team> {
+        let settings = &self.0.settings.values;
+        let read = addresses
+            .iter()
+            .enumerate()
+            .map(|(rank, address)| ContextAddress::read(address.as_ref(), rank, settings));
+        let (addresses, networks): (Vec<ContextAddress>, Vec<&[u8]>) = read.collect::<Result<_>>()?;
+        // Each member may have a world of its own, so the id comes from the list alone.
+        let label = if number.is_some() { "channel" } else { "addresses" };
+        let make = |(rank, group)| {
+            let recipe = digest_words(label, addresses.iter().map(|address| address.id));
+            let count = number.map_or_else(|| self.world().count_child(recipe), Ok)?;
+            self.world().adopt(recipe.wrapping_add(count), &format!("{label} {count}"), rank, group)
+        };
+        if self.0.has_oob {
+            return make(self.world().select(&self.world_ranks(&addresses)?)?);
+        }
+        // The peers must not be freed before the team holds them.
+        let peers = self.0.shared.enter()?.update(|sub, _| {
+            let peers: Vec<PeerId> =
+                addresses.iter().map(|address| sub.base.channel.enter(address.id)).collect();
+            sub.base.channel.hold(&peers);
+            peers
+        });
+        let team = self.join(&addresses, &networks, &peers).and_then(make);
+        self.0.shared.enter()?.update(|sub, _| sub.base.channel.release(&peers));
+        let team = team?;
+        // Until all have attached, a rank that ended would take its messages with it.
+        team.exchange(0u8, Some(settings.bootstrap_timeout)).await?;
+        Ok(team)
+    }
+
+    /// The team of all ranks of a channel, in its order. The channel is not needed afterwards.
+    pub async fn team_from_oob(&self, oob: &mut dyn Oob) -> Result<Team> {
+        if oob.rank() >= oob.size() {
+            return Err(Error::invalid(format!(
+                "the out-of-band channel says that this is rank {} of {}",
+                oob.rank(),
+                oob.size()
+            )));
+        }
+        let mut exchange = OobExchange::new(&self.0.shared, oob, &self.0.settings.values);
+        // Creations over several channels may end in any order, so rank 0's number names this one.
+        static CREATIONS: AtomicU64 = AtomicU64::new(1);
+        let number = CREATIONS.fetch_add(1, Relaxed).to_ne_bytes();
+        let parts = exchange.allgather_unequal([&number[..], &self.0.address].concat()).await?;
+        let (numbers, addresses): (Vec<_>, Vec<_>) =
+            parts.iter().map(|part| part.split_at(number.len())).unzip();
+        self.team_of(&addresses, Some(bytemuck::pod_read_unaligned(numbers[0]))).await
+    }
+
+    fn world_ranks(&self, addresses: &[ContextAddress]) -> Result<Vec<usize>> {
+        let engine = self.0.shared.enter()?;
+        let find = |(rank, address): (usize, &ContextAddress)| {
+            engine.base().channel.find(address.id).map(|peer| peer as usize).filter(|&peer| peer < self.size()).ok_or_else(|| {
+                Error::invalid(format!("rank {rank} of the team is not in this context's world; to reach any context, create this one with no out-of-band channel"))
+            })
+        };
+        addresses.iter().enumerate().map(find).collect()
+    }
+
+    /// Finds the way to each of these contexts. Returns this rank's place among them, and their group.
+    fn join(
+        &self,
+        addresses: &[ContextAddress],
+        networks: &[&[u8]],
+        peers: &[PeerId],
+    ) -> Result<(usize, Arc<Group>)> {
+        let settings = &self.0.settings.values;
+        let (own, _) = ContextAddress::read(&self.0.address, 0, settings)?;
+        let ids: Vec<u64> = addresses.iter().map(|address| address.id).collect();
+        let absent =
+            || Error::invalid("this context's own address is not in the list; only members create a team");
+        let rank = ids.iter().position(|&id| id == own.id).ok_or_else(absent)?;
+        let mut seen = Set::default();
+        if let Some(twice) = ids.iter().position(|id| !seen.insert(id)) {
+            return Err(Error::invalid(format!(
+                "the address of rank {twice} is listed twice; a team has each context once"
+            )));
+        }
+        let spread = addresses.iter().any(|address| address.host != own.host);
+        let usable = |(rank, bytes)| if spread { usable_address(bytes, rank) } else { Ok(&[][..]) };
+        let networks = networks.iter().copied().enumerate().map(usable).collect::<Result<Vec<_>>>()?;
+
+        self.0.shared.enter()?.update(|sub, _| {
+            note_oversubscription(sub, addresses, &own);
+            for (index, (address, &peer)) in addresses.iter().zip(peers).enumerate() {
+                match sub.base.channel[peer].route {
+                    Route::Unknown if address.host == own.host => {
+                        attach(sub, peer, address).map_err(|cause| Error::PeerFailed {
+                            rank: index,
+                            message: format!("the shared memory of rank {index} cannot be attached ({cause}); its context has probably ended"),
+                        })?;
+                    }
+                    Route::Unknown => add_network_peer(sub, peer, address, networks[index], index)?,
+                    _ => {}
+                }
+            }
+            Ok((rank, Arc::new(Group::new(settings, addresses, peers, true, false))))
+        })
+    }
+}

@@ -1,0 +1,151 @@
+//! The progress thread, which acts for a rank whose application is away.
+//!
+//! While the application makes calls, this thread only watches a counter, and takes the lock for a moment at each
+//! watchdog tick. So the hot path reads no clock. Once the counter stands still, the thread runs the engine, and
+//! sleeps on the transports' descriptors whenever there is nothing to do.
+
+use std::os::fd::{AsFd, RawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use smallvec::SmallVec;
+
+use super::lock::{Locked, Shared};
+use super::os;
+use crate::fabric::LivenessLock;
+use crate::foreign::contain;
+
+/// How often the progress thread looks whether the application has gone away.
+const WATCH: Duration = Duration::from_millis(4);
+/// The same, just after the application has left operations running.
+const WATCH_CLOSELY: Duration = Duration::from_micros(250);
+/// The longest sleep while the application is away.
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+/// The sleep after asking peers to ring. One that has just missed the request has published by its end.
+const SECOND_LOOK: Duration = Duration::from_micros(200);
+/// How long the progress thread goes on looking after something has happened, while a thread waits for it.
+const LINGER: Duration = Duration::from_micros(100);
+/// The same while the application is at other work. It covers a peer's next piece, which saves a wake-up for each.
+const LINGER_ALONE: Duration = Duration::from_micros(20);
+/// The time between watchdog ticks, and so the precision of deadlines.
+const TICK: Duration = Duration::from_millis(25);
+
+type Descriptors = SmallVec<[RawFd; 4]>;
+
+pub(crate) struct ProgressThread {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl ProgressThread {
+    /// Starts the thread. The inner result says whether it holds the liveness lock, which local peers watch.
+    pub fn start(shared: &Arc<Shared>, liveness: Option<LivenessLock>) -> io::Result<(Self, io::Result<()>)> {
+        let (report, held) = mpsc::channel();
+        let engine = Arc::clone(shared);
+        let wait_for_it = liveness.is_some();
+        let body = move || {
+            let run = |result| {
+                let _ = report.send(result);
+                // Other ranks depend on this thread, even after a panic in the engine.
+                while !contain(|| serve(&engine)) {}
+            };
+            match liveness {
+                Some(liveness) => liveness.hold(run),
+                None => run(Ok(())),
+            }
+        };
+        let thread = os::without_signals(|| thread::Builder::new().name("allhands".into()).spawn(body))?;
+        let held = if wait_for_it { held.recv().map_err(io::Error::other)? } else { Ok(()) };
+        Ok((Self { shared: Arc::clone(shared), thread: Some(thread) }, held))
+    }
+
+    pub fn is_this_thread(&self) -> bool {
+        self.thread.as_ref().is_some_and(|it| it.thread().id() == thread::current().id())
+    }
+}
+
+impl Drop for ProgressThread {
+    fn drop(&mut self) {
+        let (is_this_thread, thread) =
+            (!self.shared.is_inherited() && self.is_this_thread(), self.thread.take());
+        if self.shared.is_inherited() {
+            // The thread's own reference is never dropped either, so the engine stays untouched.
+            return mem::forget(thread);
+        }
+        self.shared.stopping.store(true, Release);
+        self.shared.ring();
+        if let Some(thread) = thread.filter(|_| !is_this_thread) {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn serve(shared: &Shared) {
+    let mut calls = shared.calls.load(Relaxed);
+    let mut next_tick = Instant::now() + TICK;
+    let (mut descriptors, mut timeout) = (Descriptors::new(), WATCH);
+    let mut needed = false;
+    while !shared.stopping.load(Acquire) {
+        let rung = os::poll(shared.doorbell.as_fd(), &descriptors, timeout)
+            && rustix::io::read(&shared.doorbell, &mut [0; 8]).is_ok();
+        needed |= shared.handed_over.swap(false, Relaxed);
+        let away = mem::replace(&mut calls, shared.calls.load(Relaxed)) == calls || needed;
+        // An application that starts operations and stays gets to ring only once in each long watch.
+        if !rung && (away || timeout >= WATCH) {
+            shared.listening.store(true, Relaxed);
+        }
+        (descriptors, timeout) = (Descriptors::new(), if rung { WATCH_CLOSELY } else { WATCH });
+        let due = Instant::now() >= next_tick;
+        let engine =
+            if due || needed { Some(shared.lock()) } else { away.then(|| shared.try_lock()).flatten() };
+        let Some(mut engine) = engine else { continue };
+        if due {
+            engine.tick(Instant::now());
+            engine.fire_timers(Instant::now());
+            next_tick = Instant::now() + TICK;
+        }
+        let mut idle = if away { drive(shared, engine, calls, next_tick) } else { None };
+        if let Some(engine) = &mut idle {
+            shared.listening.store(true, Relaxed);
+            let next_timer = engine.fire_timers(Instant::now());
+            let settled = engine.prepare_to_sleep(&mut descriptors);
+            timeout =
+                if settled { LONGEST_SLEEP } else { SECOND_LOOK }.min(next_timer.unwrap_or(LONGEST_SLEEP));
+            needed = engine.is_awaited();
+        } else if away {
+            timeout = if needed { Duration::ZERO } else { WATCH_CLOSELY };
+        }
+    }
+}
+
+/// Runs the engine until it is idle, and returns it then; or until the application or the next tick wants it.
+fn drive<'a>(shared: &'a Shared, mut engine: Locked<'a>, calls: u32, until: Instant) -> Option<Locked<'a>> {
+    let mut moved_at = None;
+    loop {
+        let now = Instant::now();
+        let moved = engine.sweep();
+        let awaited = engine.is_awaited();
+        let linger = match awaited {
+            true => LINGER,
+            false if engine.base().oversubscribed || engine.subsystems().coll.len() == 0 => Duration::ZERO,
+            false => LINGER_ALONE,
+        };
+        if moved {
+            moved_at = Some(now);
+        } else if moved_at.is_none_or(|at| now - at >= linger) {
+            return Some(engine);
+        }
+        drop(engine);
+        if now >= until || !awaited && shared.calls.load(Relaxed) != calls {
+            return None;
+        }
+        // An application that computes would keep the core for a whole time slice.
+        if awaited && !moved {
+            thread::yield_now();
+        }
+        engine = shared.lock();
+    }
+}

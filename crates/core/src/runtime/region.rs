@@ -1,0 +1,201 @@
+//! Regions: exposing memory of this rank's, and reaching that of others.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::fence;
+
+use bytemuck::Pod;
+
+use super::lock::Shared;
+use crate::fabric::SharedRegion;
+use crate::rma::{Exposed, Mapping, RacyBuf, RegionKey as Key, Remote};
+use crate::transfer::Summary;
+use crate::{Error, Result, Team};
+
+enum Backing {
+    Shared(SharedRegion),
+    /// A vector of the region's elements.
+    Private(Box<dyn Any + Send + Sync>),
+}
+
+/// Memory that the ranks of a team can access until it is dropped.
+pub struct Region {
+    shared: Arc<Shared>,
+    pub(super) exposed: Exposed,
+    backing: Backing,
+}
+
+impl Team {
+    /// Exposes `count` zeroed elements, in shared memory if there is any.
+    pub fn allocate_region<T: Pod + Send + Sync>(&self, count: usize) -> Result<Region> {
+        let too_many = || {
+            let element = size_of::<T>();
+            Error::invalid(format!(
+                "a region of {count} elements of {element} bytes cannot be allocated; ask for less"
+            ))
+        };
+        let len = count.checked_mul(size_of::<T>()).ok_or_else(too_many)?;
+        let mapping = self.shared.enter()?.update(|sub, _| sub.fabric.allocate_region(len));
+        match mapping {
+            Some(mapping) => self.expose(mapping.bytes(), len, size_of::<T>(), Backing::Shared(mapping)),
+            None => self.register(bytemuck::allocation::try_zeroed_vec::<T>(count).map_err(|()| too_many())?),
+        }
+    }
+
+    /// Exposes a vector's elements where they are.
+    pub fn register<T: Pod + Send + Sync>(&self, mut vector: Vec<T>) -> Result<Region> {
+        let (base, len) = (vector.as_mut_ptr().cast(), vector.len() * size_of::<T>());
+        self.expose(base, len, size_of::<T>(), Backing::Private(Box::new(vector)))
+    }
+
+    fn expose(&self, base: *mut u8, len: usize, element: usize, backing: Backing) -> Result<Region> {
+        let element = u32::try_from(element).ok().filter(|&bytes| bytes > 0).ok_or_else(|| {
+            Error::invalid(format!("a region's elements have {element} bytes, but need 1 byte to 4 GiB"))
+        })?;
+        // SAFETY: the region owns the memory, lends it to nobody, and withdraws it from the engine before it lets go.
+        let bytes = unsafe { RacyBuf::new(base, len) };
+        let address = self.shared.enter()?.update(|sub, _| {
+            sub.expects_packets = true;
+            sub.base.admit(self.slot, || Summary::named("register")).map(|()| sub.rma.regions.add(bytes))
+        })?;
+        let (region, generation, rank) = (address.region, address.generation, self.rank() as u32);
+        let (segment, offset) = match &backing {
+            Backing::Shared(mapping) => {
+                mapping.set_generation(generation);
+                mapping.location()
+            }
+            Backing::Private(_) => (-1, 0),
+        };
+        let (len, segment_offset) = (len as u64, offset as u64);
+        let key = Key { team: self.id, generation, len, segment_offset, rank, region, element, segment };
+        Ok(Region { shared: Arc::clone(&self.shared), exposed: Exposed { key, bytes }, backing })
+    }
+
+    /// Gives every rank access to each rank's region. It is a collective, and starts at the call.
+    ///
+    /// A rank that has no region passes `None`, and then it fails on all ranks.
+    pub fn share(&self, own: Option<&Region>) -> impl Future<Output = Result<Vec<Remote>>> + Send + use<'_> {
+        let own = own.map_or(bytemuck::Zeroable::zeroed(), |region| region.exposed.key);
+        let keys = self.exchange(own, None);
+        async move {
+            let reach = |(rank, key): (usize, Key)| match key.generation {
+                0 => Err(Error::invalid(format!(
+                    "rank {rank} could not allocate its part of the window; its own error says why"
+                ))),
+                _ => self.remote(key, own.element as usize),
+            };
+            keys.await?.into_iter().enumerate().map(reach).collect()
+        }
+    }
+
+    /// Reads the key of a region of this team's, whose elements must have `element` bytes.
+    pub fn unpack(&self, packed: &[u8], element: usize) -> Result<Remote> {
+        self.remote(Key::unpack(packed).map_err(|cause| refusal(&cause))?, element)
+    }
+
+    fn remote(&self, key: Key, element: usize) -> Result<Remote> {
+        if key.team != self.id || key.rank as usize >= self.size() {
+            return Err(refusal("it belongs to another team"));
+        }
+        if key.element as usize != element || element == 0 {
+            let Key { rank, element: theirs, .. } = key;
+            return Err(refusal(&format!("the elements of rank {rank} have {theirs} bytes, not {element}")));
+        }
+        self.shared.enter()?.update(|sub, _| {
+            sub.expects_packets = true;
+            sub.base.admit(self.slot, || Summary::named("unpack"))?;
+            let (len, location) = (key.len as usize, (key.segment, key.segment_offset as usize));
+            let is_shared = key.segment >= 0 && !sub.base.peer(self.slot, key.rank).route.is_network();
+            let mapping =
+                is_shared.then(|| sub.fabric.attach_region(location, len, key.generation)).flatten();
+            Ok(Remote::new(
+                key,
+                mapping.map(|it| Mapping(it, len)),
+                sub.rma.health(&sub.base, self.slot, key.rank),
+            ))
+        })
+    }
+}
+
+fn refusal(cause: &str) -> Error {
+    Error::invalid(format!(
+        "a region's key was refused: {cause}. Unpack all of a key, on its team and with its type of element"
+    ))
+}
+
+impl Region {
+    /// The length in bytes.
+    pub fn size(&self) -> usize {
+        self.exposed.key.len as usize
+    }
+
+    /// What a rank of the team passes to [`Team::unpack`].
+    pub fn pack(&self) -> Vec<u8> {
+        self.exposed.key.pack()
+    }
+
+    /// Copies bytes out.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.place(offset, into.len())?.read_into_slice(into);
+        fence(Acquire);
+        Ok(())
+    }
+
+    /// Copies bytes in.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        fence(AcqRel);
+        self.place(offset, bytes.len())?.write(bytes.into());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn place(&self, offset: usize, len: usize) -> Result<RacyBuf> {
+        if let Some(place) = self.exposed.bytes.slice(offset, len).filter(|_| !self.shared.is_inherited()) {
+            return Ok(place);
+        }
+        self.shared.enter()?;
+        Err(Error::invalid(format!(
+            "access to this rank's region was refused: {}",
+            self.exposed.key.overrun(offset, len)
+        )))
+    }
+
+    /// Ends the region and returns its elements, which are copied unless they were registered as `T`.
+    pub fn into_vec<T: Pod>(mut self) -> Result<Vec<T>> {
+        self.withdraw()?;
+        if let Backing::Private(vector) = &mut self.backing
+            && let Some(vector) = vector.downcast_mut::<Vec<T>>()
+        {
+            return Ok(std::mem::take(vector));
+        }
+        let mut vector = bytemuck::allocation::try_zeroed_vec(self.size() / size_of::<T>()).map_err(|()| {
+            Error::invalid(format!(
+                "the region has ended, but there is no memory for a copy of its {} bytes; where memory is short, \
+                 take a region's elements in pieces with `read`",
+                self.size()
+            ))
+        })?;
+        self.read(0, bytemuck::cast_slice_mut(&mut vector))?;
+        Ok(vector)
+    }
+
+    fn withdraw(&self) -> Result<()> {
+        self.shared.enter()?.update(|sub, _| sub.rma.regions.remove(self.exposed.key.at(0)));
+        if let Backing::Shared(mapping) = &self.backing {
+            mapping.set_generation(0);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.withdraw().is_err() {
+            // The engine may still use the memory; or this is a forked child, which has no such segment.
+            std::mem::forget(std::mem::replace(&mut self.backing, Backing::Private(Box::new(()))));
+        }
+    }
+}

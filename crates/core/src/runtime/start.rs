@@ -1,0 +1,174 @@
+//! Where collectives enter the engine, and their callers promise that their buffers are valid.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use allhands_algorithms::{Choice, Collective};
+use bytemuck::Pod;
+
+use super::lock::{Locked, Shared};
+use crate::call::Call;
+use crate::coll::PlanKey;
+use crate::requests::{Notify, RequestId};
+use crate::{Operation, Request, Result, Team};
+
+/// Keeps the plan of an operation that will be started again, until it is dropped.
+pub struct Prepared {
+    shared: Arc<Shared>,
+    team: u64,
+    key: PlanKey,
+}
+
+impl Drop for Prepared {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.shared.enter()
+            && let Some(slot) = engine.base().teams.find(self.team)
+        {
+            engine.update(|sub, _| sub.coll.release(slot, self.key));
+        }
+    }
+}
+
+impl Team {
+    /// Starts an operation, and passes the engine and its request, unless it has finished already, to `then`.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline(always)]
+    unsafe fn start_then<'a, T>(
+        &'a self,
+        operation: &Operation,
+        flags: u8,
+        will_wait: bool,
+        then: impl FnOnce(Locked<'a>, Option<RequestId>) -> Result<T>,
+    ) -> Result<T> {
+        // SAFETY: the caller makes the promises of `start`.
+        let arguments = unsafe { operation.arguments(self.rank(), self.size()) };
+        self.shared.guarded(
+            self.shared.enter()?,
+            #[inline(always)]
+            |mut engine| {
+                let id = engine.start(self.slot, &arguments, flags, will_wait)?;
+                then(engine, id)
+            },
+        )
+    }
+
+    /// Runs an operation to its end.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline]
+    pub unsafe fn run(&self, operation: &Operation) -> Result<()> {
+        // SAFETY: the caller makes the same promises.
+        unsafe {
+            self.start_then(operation, 0, true, |engine, id| {
+                id.map_or(Ok(()), |id| self.shared.wait(engine, id))
+            })
+        }
+    }
+
+    /// As [`run`](Self::run), but it never sleeps. Whenever it finds nothing to do it calls `idle`, without the
+    /// context's lock, so that a library which must be polled keeps moving.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline]
+    pub unsafe fn run_idling(&self, operation: &Operation, mut idle: impl FnMut()) -> Result<()> {
+        let wait = |engine, id: Option<RequestId>| {
+            id.and_then(|id| self.shared.wait_until(engine, id, None, false, &mut idle)).unwrap_or(Ok(()))
+        };
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.start_then(operation, 0, true, wait) }
+    }
+
+    /// Starts an operation, which advances even while the caller is away.
+    ///
+    /// # Safety
+    /// The buffers are as large as the operation says, and do not overlap. Until it has ended they and its
+    /// reduction stay valid for any thread, nothing else writes to them, and nothing else reads the output.
+    pub unsafe fn start(&self, operation: &Operation) -> Result<Request> {
+        // SAFETY: the caller makes the same promises.
+        let id = unsafe { self.start_then(operation, 0, false, |_, id| Ok(id)) }?;
+        if id.is_some() {
+            self.shared.leave_running();
+        }
+        Ok(Request::new(&self.shared, id))
+    }
+
+    /// Starts an operation whose end [`Context::progress`](crate::Context::progress) reports with `token`. True if it has ended
+    /// already; then, as after an error, there is no report. If the caller `will_wait` for it at once, this
+    /// may itself wait for a moment.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline]
+    pub unsafe fn post(&self, operation: &Operation, token: usize, will_wait: bool) -> Result<bool> {
+        let mut engine = self.shared.enter()?;
+        // SAFETY: the caller makes the promises of `start`.
+        let arguments = unsafe { operation.arguments(self.rank(), self.size()) };
+        let Some(id) = engine.start(self.slot, &arguments, 0, will_wait)? else { return Ok(true) };
+        engine.requests().notify(id, Notify::Report(token));
+        self.shared.reporting.store(true, Relaxed);
+        // Once the lock is released, another thread may end the operation and drop this team.
+        if !will_wait {
+            self.shared.leave_running();
+        }
+        Ok(false)
+    }
+
+    /// The algorithm that an operation would use, or why it would be refused. It uses up no call number.
+    ///
+    /// # Safety
+    /// The operation's reduction is valid. Its buffers are not looked at.
+    pub unsafe fn check(&self, operation: &Operation) -> Result<Choice> {
+        // SAFETY: the reduction is valid, and the operation is not started.
+        let arguments = unsafe { operation.arguments(self.rank(), self.size()) };
+        self.shared.enter()?.update(|sub, _| sub.coll.choice(&mut sub.base, self.slot, &arguments))
+    }
+
+    /// As [`check`](Self::check), and keeps the operation's plan however many others the team runs meanwhile.
+    ///
+    /// # Safety
+    /// As for `check`.
+    pub unsafe fn prepare(&self, operation: &Operation) -> Result<Prepared> {
+        // SAFETY: the reduction is valid, and the operation is not started.
+        let arguments = unsafe { operation.arguments(self.rank(), self.size()) };
+        let key =
+            self.shared.enter()?.update(|sub, _| sub.coll.prepare(&mut sub.base, self.slot, &arguments))?;
+        Ok(Prepared { shared: Arc::clone(&self.shared), team: self.id, key })
+    }
+
+    /// Starts an allgather for setting up a team, which the service worker carries if there is one.
+    pub(crate) fn exchange<T: Pod + Send>(
+        &self,
+        own: T,
+        timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
+        /// Hands the vector to the engine if the future is dropped early.
+        struct Pending<T: Send + 'static>(Option<Request>, Vec<T>);
+        impl<T: Send + 'static> Drop for Pending<T> {
+            fn drop(&mut self) {
+                if let Some(request) = self.0.take() {
+                    request.detach(Box::new(std::mem::take(&mut self.1)));
+                }
+            }
+        }
+
+        let mut all = vec![own; self.size()];
+        let (output, bytes) = (all.as_mut_ptr().cast(), size_of::<T>());
+        let operation =
+            Operation { output, bytes, in_place: true, timeout, ..Operation::new(Collective::Allgather) };
+        // SAFETY: the vector has a block for each rank, and `Pending` keeps it until the operation has ended.
+        let id = unsafe { self.start_then(&operation, Call::SETUP, false, |_, id| Ok(id)) };
+        let pending = id.map(|id| Pending(Some(Request::new(&self.shared, id)), all));
+        async move {
+            let mut pending = pending?;
+            if let Some(request) = &mut pending.0 {
+                request.await?;
+            }
+            Ok(std::mem::take(&mut pending.1))
+        }
+    }
+}
