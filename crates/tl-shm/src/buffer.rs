@@ -8,8 +8,9 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use allhands_transport::Link;
+
 use crate::arena::{Arena, Kind};
-use crate::link::LinkId;
 use crate::transport::Transport;
 
 /// Zeroed memory, aligned to a page. It stays valid when its transport is dropped.
@@ -47,11 +48,11 @@ impl Transport {
 
 /// The arenas of peers' buffers that this rank has mapped, by segment id.
 #[derive(Default)]
-pub(crate) struct Attached(BTreeMap<i32, (LinkId, Arena)>);
+pub(crate) struct Attached(BTreeMap<i32, (Link, Arena)>);
 
 impl Attached {
     /// The local address of a range of a peer's segment `id`, which stays mapped until it is removed from here.
-    pub fn view(&mut self, owner: LinkId, id: i32, offset: usize, len: usize) -> io::Result<*const u8> {
+    pub fn locate(&mut self, owner: Link, id: i32, offset: usize, len: usize) -> io::Result<*const u8> {
         let (_, arena) = match self.0.entry(id) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert((owner, Arena::attach(Kind::Buffers, id)?)),
@@ -65,7 +66,7 @@ impl Attached {
     }
 
     /// Unmaps all arenas of one peer.
-    pub fn remove_peer(&mut self, peer: LinkId) {
+    pub fn remove_peer(&mut self, peer: Link) {
         self.0.retain(|_, (owner, _)| *owner != peer);
     }
 }

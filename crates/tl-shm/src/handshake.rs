@@ -28,7 +28,7 @@ fn word(serial: u64, state: u64) -> u64 {
 
 /// The state of a rendezvous send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum SendState {
     /// The receiver is not done.
     Open,
     /// The receiver has all of it.
@@ -46,11 +46,11 @@ impl RendezvousState {
         self.0.store(word(serial, OPEN), Release);
     }
 
-    pub fn outcome(&self) -> Outcome {
+    pub fn send_state(&self) -> SendState {
         match self.0.load(Acquire) & 7 {
-            TAKEN => Outcome::Taken,
-            REFUSED => Outcome::Refused,
-            _ => Outcome::Open,
+            TAKEN => SendState::Taken,
+            REFUSED => SendState::Refused,
+            _ => SendState::Open,
         }
     }
 
@@ -75,7 +75,7 @@ impl RendezvousState {
 
 /// The state of a cooperative copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Help {
+pub enum CopyState {
     /// The sender is writing.
     Writing,
     /// The sender has written its part.
@@ -131,15 +131,15 @@ impl CooperativeCopy {
     }
 
     /// Takes the request back unless the sender has accepted it.
-    pub fn finish(&self, serial: u64) -> Help {
+    pub fn finish(&self, serial: u64) -> CopyState {
         let mut state = self.state.load(Acquire);
         if state == word(serial, OPEN) {
             state = self.state.compare_exchange(state, CLOSED, AcqRel, Acquire).err().unwrap_or(CLOSED);
         }
         match state & 7 {
-            WRITING => Help::Writing,
-            WRITTEN => Help::Written,
-            _ => Help::Declined,
+            WRITING => CopyState::Writing,
+            WRITTEN => CopyState::Written,
+            _ => CopyState::Declined,
         }
     }
 
@@ -147,6 +147,6 @@ impl CooperativeCopy {
     pub fn cancel(&self, serial: u64) -> Option<usize> {
         self.target[1].store(0, Relaxed);
         fence(SeqCst);
-        (self.finish(serial) == Help::Writing).then(|| self.writer.load(Relaxed))
+        (self.finish(serial) == CopyState::Writing).then(|| self.writer.load(Relaxed))
     }
 }

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use allhands_transport::{Link, PeerState};
+
 use crate::cma;
 use crate::directory::{Directory, Listing};
 use crate::layout::{Inbox, Layout, PEERS, layout};
-use crate::liveness::Standing;
 use crate::ping_pong::PingPong;
 use crate::pool::{CHUNKS_PER_PEER, Pool};
 use crate::queue::{Reader, Writer};
@@ -15,17 +16,14 @@ use crate::rendezvous::Rendezvous;
 use crate::segment::Segment;
 use crate::transport::{Address, Transport};
 
-/// Names an attached peer. Like a file descriptor, it may name another peer after [`Transport::detach`].
-pub type LinkId = allhands_transport::Link;
-
 /// A link's index, which is also the peer's slot in our directory and the index of its inbox.
 #[inline(always)]
-pub(crate) fn index(link: LinkId) -> usize {
+pub(crate) fn index(link: Link) -> usize {
     link.0 as usize
 }
 
 /// This rank's private state for one peer.
-pub(crate) struct Link {
+pub(crate) struct Peer {
     pub address: Address,
     /// The peer's segment. A free link has an alias of ours, so that no call has to check for one.
     segment: Segment,
@@ -44,7 +42,7 @@ pub(crate) struct Link {
     pub rendezvous: Rendezvous,
 }
 
-impl Link {
+impl Peer {
     fn new(address: Address, segment: Segment, is_attached: bool, readable: bool) -> Self {
         Self {
             address,
@@ -123,7 +121,7 @@ impl Transport {
     /// Maps a peer's segment, which proves that the two share memory, and gives the peer an inbox.
     ///
     /// Attach a peer once, or again after each has detached the other.
-    pub fn attach(&mut self, address: &Address) -> io::Result<LinkId> {
+    pub(crate) fn attach(&mut self, address: &Address) -> io::Result<Link> {
         self.free_detached();
         if self.detaching.iter().any(|&(link, _)| self.link(link).address.id == address.id) {
             return Err(io::Error::other("the peer has not yet detached its last link to this context"));
@@ -138,8 +136,8 @@ impl Transport {
             return Err(io::Error::other("the segment belongs to another context"));
         }
         let readable = self.single_copy && cma::probe(address);
-        let link = Link::new(*address, segment, true, readable);
-        let id = self.free_links.pop().unwrap_or(allhands_transport::Link(self.links.len() as u32));
+        let link = Peer::new(*address, segment, true, readable);
+        let id = self.free_links.pop().unwrap_or(Link(self.links.len() as u32));
         match self.links.get_mut(index(id)) {
             Some(free) => *free = link,
             None => self.links.push(link),
@@ -150,13 +148,12 @@ impl Transport {
     }
 
     /// Ends a link, whatever state the peer is in. What the peer has sent and we have not popped is dropped, and our
-    /// open rendezvous sends are withdrawn. A cooperative copy must have been [cancelled](Self::cancel) first.
+    /// open rendezvous sends are withdrawn. A cooperative copy must have been cancelled first.
     ///
     /// The mapping, the slot, the inbox and the chunks are freed at once if the peer can no longer touch them: it
     /// has died, dropped its transport, detached us, or never attached us. Otherwise it sees us as
-    /// [`Standing::Left`] and can still read what we sent, and a later [`tidy`](Self::tidy) or
-    /// [`attach`](Self::attach) frees them.
-    pub fn detach(&mut self, id: LinkId) {
+    /// closed and can still read what we sent, and a later tick or [`attach`](Self::attach) frees them.
+    pub(crate) fn detach(&mut self, id: Link) {
         let (our_id, link) = self.link_mut(id);
         if !std::mem::take(&mut link.is_attached) {
             return;
@@ -170,7 +167,7 @@ impl Transport {
         link.reader.close();
         link.ping_pong.drop_held();
         self.wake(id);
-        self.peer_buffers.get_mut().remove_peer(id);
+        self.peer_buffers.remove_peer(id);
         self.directory().remove(index(id));
         // Unless the peer has detached us already, it may have attached us since the search above.
         let is_done = self.directory().entries[index(id)].detached.load(Acquire);
@@ -195,9 +192,9 @@ impl Transport {
     }
 
     /// Frees all that a detached link holds. Its peer must no longer touch our inboxes or chunks.
-    fn free(&mut self, id: LinkId) {
+    fn free(&mut self, id: Link) {
         // SAFETY: the transport owns both the segment and the link.
-        let free = Link::new(Address::default(), unsafe { self.segment.alias() }, false, false);
+        let free = Peer::new(Address::default(), unsafe { self.segment.alias() }, false, false);
         let link = std::mem::replace(&mut self.links[index(id)], free);
         let in_flight = link.in_flight.iter().map(|(_, chunk)| chunk);
         in_flight.chain(link.ping_pong.given()).for_each(|&chunk| self.pool.release(chunk));
@@ -213,26 +210,20 @@ impl Transport {
     /// Takes back the chunks in flight to a peer whose process or context has ended, and unmaps its buffers.
     ///
     /// The link stays, and what the peer sent can still be read. [`detach`](Self::detach) frees the rest.
-    pub fn forget(&mut self, link: LinkId) {
-        self.peer_buffers.get_mut().remove_peer(link);
+    pub(crate) fn release_chunks_and_buffers(&mut self, link: Link) {
+        self.peer_buffers.remove_peer(link);
         self.links[index(link)].in_flight.drain(..).for_each(|(_, chunk)| self.pool.release(chunk));
     }
 
     /// The peer's state. What it sent before it went can still be read.
-    pub fn standing(&self, id: LinkId) -> Standing {
+    pub(crate) fn state_of(&self, id: Link) -> PeerState {
         let link = self.link(id);
         let is_linked = link.is_attached && !self.directory().entries[index(id)].detached.load(Acquire);
-        if is_linked { link.layout().control.liveness.0.peer_state() } else { Standing::Left }
-    }
-
-    /// Whether the peer has ever sent. Peeking at one that has not would allocate the page of its inbox.
-    #[inline(always)]
-    pub fn has_sent(&self, from: LinkId) -> bool {
-        self.directory().entries[index(from)].used.load(Acquire)
+        if is_linked { link.layout().control.liveness.0.peer_state() } else { PeerState::Closed }
     }
 
     #[inline(always)]
-    fn directory(&self) -> &Directory {
+    pub(crate) fn directory(&self) -> &Directory {
         &layout(&self.segment).control.directory
     }
 }

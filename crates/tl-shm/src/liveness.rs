@@ -11,6 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use allhands_transport::PeerState;
+
 use crate::layout::layout;
 use crate::segment::Segment;
 
@@ -19,23 +21,10 @@ const HOLDER: u32 = 0x3fff_ffff;
 /// The bit that the kernel sets then.
 const OWNER_DIED: u32 = 0x4000_0000;
 
-/// A peer's state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
-    /// It runs, or is stopped.
-    Here,
-    /// It is closing, and starts no more operations.
-    Leaving,
-    /// It has closed, or one of the two has detached the other.
-    Left,
-    /// Its process ended without closing.
-    Dead,
-}
-
 #[repr(C)]
 pub(crate) struct Liveness {
     mutex: UnsafeCell<libc::pthread_mutex_t>,
-    leaving: AtomicU32,
+    closing: AtomicU32,
     closed: AtomicU32,
 }
 
@@ -61,24 +50,24 @@ impl Liveness {
         self.closed.store(1, Release);
     }
 
-    pub fn peer_state(&self) -> Standing {
-        match (self.holder() != 0, self.leaving.load(Acquire) != 0) {
-            (true, false) => Standing::Here,
-            (true, true) => Standing::Leaving,
-            (false, true) => Standing::Left,
-            (false, false) => Standing::Dead,
+    pub fn peer_state(&self) -> PeerState {
+        match (self.holder() != 0, self.closing.load(Acquire) != 0) {
+            (true, false) => PeerState::Up,
+            (true, true) => PeerState::Closing,
+            (false, true) => PeerState::Closed,
+            (false, false) => PeerState::Dead,
         }
     }
 
-    pub fn leave(&self) {
-        self.leaving.store(1, Release);
+    pub fn announce_close(&self) {
+        self.closing.store(1, Release);
     }
 }
 
 /// A transport's liveness lock, which one thread of its owner is to hold.
-pub struct Presence(pub(crate) Arc<Segment>);
+pub struct LivenessLock(pub(crate) Arc<Segment>);
 
-impl Presence {
+impl LivenessLock {
     /// Holds the lock while `body` runs, which is told whether locking worked.
     pub fn hold(self, body: impl FnOnce(io::Result<()>)) {
         struct Held<'a>(&'a Liveness);
@@ -91,7 +80,7 @@ impl Presence {
 
         let liveness = &layout(&self.0).control.liveness.0;
         let mut attributes = MaybeUninit::uninit();
-        // SAFETY: the attributes are initialised before use. There is one `Presence` for a segment, so the
+        // SAFETY: the attributes are initialised before use. There is one `LivenessLock` for a segment, so the
         // mutex is initialised once, and nobody else ever locks it.
         let locked = unsafe {
             libc::pthread_mutexattr_init(attributes.as_mut_ptr());

@@ -1,17 +1,13 @@
 //! The rendezvous protocol: one copy of a large message, by cross-memory attach or from a shared buffer.
 
-use allhands_transport::{Header, ReadError, Rts};
+use allhands_transport::{Header, Link, PeerState, Progress, ReadError, Rts};
 use bytemuck::{Pod, Zeroable};
 
 use crate::cma;
-use crate::handshake::{Help, OPEN_SENDS, Outcome};
-use crate::link::LinkId;
-use crate::liveness::Standing;
+use crate::handshake::{CopyState, OPEN_SENDS, SendState};
+use crate::in_place::RTS;
 use crate::racy::racy_copy;
-use crate::transport::{RTS, Transport};
-
-/// The smallest message that is read in place from a shared buffer, for which its sender has to wait.
-const IN_PLACE_FROM: usize = 8 << 10;
+use crate::transport::Transport;
 
 /// A link's private state in this protocol.
 pub(crate) struct Rendezvous {
@@ -28,12 +24,18 @@ impl Rendezvous {
     pub fn new(reachable: bool) -> Self {
         Self { reachable, open: 0, serial: 0, cooperating: false }
     }
+
+    /// Whether another send may be opened.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.open != u8::MAX >> (8 - OPEN_SENDS)
+    }
 }
 
-/// An RTS (request to send): where a message lies in its sender.
+/// What an RTS (request to send) carries: where a message lies in its sender.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Offer {
+pub(crate) struct Descriptor {
     /// In the sender's address space, or in `segment`.
     address: u64,
     len: u64,
@@ -45,69 +47,56 @@ pub struct Offer {
     cooperative: u16,
 }
 
-impl Offer {
+impl Descriptor {
     /// The message's length.
     pub fn size(&self) -> usize {
         self.len as usize
     }
 
     /// Whether the bytes lie in a shared buffer, so that reading them takes no system call.
-    pub fn is_shared(&self) -> bool {
+    fn is_shared(&self) -> bool {
         self.segment >= 0
     }
 
     /// Whether the sender is idle, and will take part in a cooperative copy.
-    pub fn is_helpful(&self) -> bool {
+    pub fn is_cooperative(&self) -> bool {
         self.cooperative != 0
     }
 }
 
-impl From<Offer> for Rts {
+impl From<Descriptor> for Rts {
     #[inline(always)]
-    fn from(offer: Offer) -> Self {
-        Self { len: offer.size(), descriptor: bytemuck::cast(offer) }
+    fn from(descriptor: Descriptor) -> Self {
+        Self { len: descriptor.size(), descriptor: bytemuck::cast(descriptor) }
     }
 }
 
-impl From<Rts> for Offer {
+impl From<Rts> for Descriptor {
     fn from(rts: Rts) -> Self {
         Self { len: rts.len as u64, ..bytemuck::cast(rts.descriptor) }
     }
 }
 
-/// The sender's handle on an open rendezvous.
-#[derive(Clone, Copy, Debug)]
-pub struct Loan(Offer);
-
 impl Transport {
     /// Whether we can read the peer's memory by cross-memory attach.
-    pub fn can_read(&self, link: LinkId) -> bool {
+    pub fn can_read(&self, link: Link) -> bool {
         self.link(link).rendezvous.reachable
     }
 
-    /// Whether these bytes should go by rendezvous, and can, given room in the peer's queue.
-    #[inline]
-    pub fn can_offer(&mut self, to: LinkId, bytes: *const [u8], single_copy_from: usize) -> bool {
-        let shared = bytes.len() >= IN_PLACE_FROM && self.buffers.locate(bytes).is_some();
-        let (id, link) = self.link_mut(to);
-        let copyable = bytes.len() >= single_copy_from && link.reads_us(id);
-        (shared || copyable) && link.rendezvous.open != u8::MAX >> (8 - OPEN_SENDS)
-    }
-
-    /// Sends an RTS for bytes that [`can_offer`](Self::can_offer) has accepted. `None` if the peer has no room now.
+    /// Sends an RTS for bytes that `wants_rendezvous` has accepted. `None` if the peer has no room now.
     ///
     /// The bytes must stay as they are until the rendezvous has ended or is withdrawn.
-    pub fn offer(
+    pub(crate) fn send_rts(
         &mut self,
-        to: LinkId,
+        to: Link,
         header: &Header,
         bytes: *const [u8],
         cooperative: bool,
-    ) -> Option<Loan> {
+    ) -> Option<Descriptor> {
         let shared = self.buffers.locate(bytes);
         let (segment, address) = shared.unwrap_or((-1, bytes.cast::<u8>().expose_provenance()));
         let (id, link) = self.link_mut(to);
-        let rts = Offer {
+        let rts = Descriptor {
             address: address as u64,
             len: bytes.len() as u64,
             serial: link.rendezvous.serial + 1,
@@ -127,14 +116,13 @@ impl Transport {
         link.rendezvous.serial = rts.serial;
         link.rendezvous.open |= 1 << rts.index;
         self.wake(to);
-        Some(Loan(rts))
+        Some(rts)
     }
 
-    /// Progresses a rendezvous send: writes our part of a cooperative copy if the receiver has asked for it, and
-    /// returns the state. Any but [`Outcome::Open`] ends the send.
-    pub fn tend(&mut self, to: LinkId, Loan(rts): Loan) -> Outcome {
+    /// Advances a rendezvous send, and writes our part of a cooperative copy if the receiver has asked for it.
+    pub(crate) fn advance_send(&mut self, to: Link, rts: Descriptor) -> Progress {
         let link = self.link(to);
-        let Some(outbox) = link.outbox() else { return Outcome::Open };
+        let Some(outbox) = link.outbox() else { return Progress::Waiting };
         let thread = || rustix::thread::gettid().as_raw_nonzero().get() as usize;
         let write = |offset: usize| {
             let len = rts.size().saturating_sub(offset);
@@ -142,22 +130,24 @@ impl Transport {
             let remote = outbox.cooperative.target.as_ptr().cast();
             // SAFETY: the kernel only reads our memory, and checks that it is mapped. It writes where the
             // peer, which is alive and so still has this process id, asks it to.
-            self.standing(to) != Standing::Dead
+            self.state_of(to) != PeerState::Dead
                 && unsafe { libc::process_vm_writev(link.address.pid, &local, 1, remote, 1, 0) }
                     == len as isize
         };
-        if rts.is_helpful() && outbox.cooperative.accept(rts.serial, thread, write) {
+        if rts.is_cooperative() && outbox.cooperative.accept(rts.serial, thread, write) {
             self.wake(to);
         }
-        let outcome = outbox.rendezvous[rts.index as usize].outcome();
-        if outcome != Outcome::Open {
-            self.link_mut(to).1.rendezvous.open &= !(1 << rts.index);
-        }
-        outcome
+        let progress = match outbox.rendezvous[rts.index as usize].send_state() {
+            SendState::Open => return Progress::Waiting,
+            SendState::Taken => Progress::Done,
+            SendState::Refused => Progress::UseEager,
+        };
+        self.link_mut(to).1.rendezvous.open &= !(1 << rts.index);
+        progress
     }
 
     /// Cancels a rendezvous send. The receiver will not use what it reads from now on.
-    pub fn withdraw(&mut self, to: LinkId, Loan(rts): Loan) {
+    pub(crate) fn withdraw(&mut self, to: Link, rts: Descriptor) {
         let link = self.link_mut(to).1;
         link.outbox().inspect(|outbox| outbox.rendezvous[rts.index as usize].withdraw());
         link.rendezvous.open &= !(1 << rts.index);
@@ -168,21 +158,20 @@ impl Transport {
     ///
     /// # Safety
     /// `into` is valid for writing.
-    pub unsafe fn read(
-        &self,
-        from: LinkId,
-        rts: &Offer,
+    pub(crate) unsafe fn copy_from(
+        &mut self,
+        from: Link,
+        rts: &Descriptor,
         offset: usize,
         into: *mut [u8],
     ) -> Result<(), ReadError> {
         assert!(offset + into.len() <= rts.size());
         let read = if rts.is_shared() {
             self.confirm(from, rts)?;
-            let mut buffers = self.peer_buffers.borrow_mut();
             // SAFETY: the bytes lie in a segment that stays attached during this call, and `into` is
             // writable. The sender writes to them only after it has withdrawn them.
             let copy = |bytes: *const u8| unsafe { racy_copy(bytes.add(offset), into.cast(), into.len()) };
-            buffers.view(from, rts.segment, rts.address as usize, rts.size()).map(copy)
+            self.peer_buffers.locate(from, rts.segment, rts.address as usize, rts.size()).map(copy)
         } else {
             // SAFETY: `into` is writable.
             unsafe {
@@ -197,23 +186,15 @@ impl Transport {
         })
     }
 
-    /// The address of a message in a shared buffer, until the next call that takes `&mut self`. What is read there
-    /// counts only if [`confirm`](Self::confirm) passes afterwards.
-    pub fn view(&mut self, from: LinkId, rts: &Offer) -> Result<*const u8, ReadError> {
-        self.confirm(from, rts)?;
-        let view = self.peer_buffers.get_mut().view(from, rts.segment, rts.address as usize, rts.size());
-        view.or_else(|error| self.confirm(from, rts).and(Err(ReadError::Denied(error))))
-    }
-
     /// Checks that the rendezvous is still open.
-    pub fn confirm(&self, from: LinkId, rts: &Offer) -> Result<(), ReadError> {
-        let gone = matches!(self.standing(from), Standing::Dead | Standing::Left);
+    fn confirm(&self, from: Link, rts: &Descriptor) -> Result<(), ReadError> {
+        let gone = matches!(self.state_of(from), PeerState::Dead | PeerState::Closed);
         let is_open = !gone && self.inbox(from).rendezvous[rts.index as usize].is_open(rts.serial);
         if is_open { Ok(()) } else { Err(ReadError::Withdrawn) }
     }
 
     /// Ends a rendezvous: all of the message was read, or else the sender is to send it eagerly.
-    pub fn answer(&self, from: LinkId, rts: &Offer, taken: bool) {
+    pub(crate) fn answer(&self, from: Link, rts: &Descriptor, taken: bool) {
         self.inbox(from).rendezvous[rts.index as usize].answer(rts.serial, taken);
         self.wake(from);
     }
@@ -222,9 +203,14 @@ impl Transport {
     /// one cooperative copy is in use.
     ///
     /// # Safety
-    /// `into` stays valid for writing until [`settle`](Self::settle) returns anything but [`Help::Writing`],
-    /// or [`cancel`](Self::cancel) returns true.
-    pub unsafe fn invite(&mut self, from: LinkId, rts: &Offer, into: *mut [u8]) -> bool {
+    /// `into` stays valid for writing until [`Self::finish_cooperative_copy`] returns anything but
+    /// [`CopyState::Writing`], or [`Self::cancel_cooperative_copy`] returns true.
+    pub(crate) unsafe fn request_cooperative_copy(
+        &mut self,
+        from: Link,
+        rts: &Descriptor,
+        into: *mut [u8],
+    ) -> bool {
         let (offset, address) = (rts.size() - into.len(), into.cast::<u8>().expose_provenance());
         let requested = !self.link(from).rendezvous.cooperating
             && self.inbox(from).cooperative.request(rts.serial, offset, address, into.len());
@@ -236,14 +222,14 @@ impl Transport {
     }
 
     /// Ends a cooperative copy, unless the sender is writing.
-    pub fn settle(&mut self, from: LinkId, rts: &Offer) -> Help {
-        let help = self.inbox(from).cooperative.finish(rts.serial);
-        self.link_mut(from).1.rendezvous.cooperating = help == Help::Writing;
-        help
+    pub(crate) fn finish_cooperative_copy(&mut self, from: Link, rts: &Descriptor) -> CopyState {
+        let state = self.inbox(from).cooperative.finish(rts.serial);
+        self.link_mut(from).1.rendezvous.cooperating = state == CopyState::Writing;
+        state
     }
 
     /// Cancels a cooperative copy. True once the sender can no longer write; until then, call it again.
-    pub fn cancel(&mut self, from: LinkId, rts: &Offer) -> bool {
+    pub(crate) fn cancel_cooperative_copy(&mut self, from: Link, rts: &Descriptor) -> bool {
         let writer = self.inbox(from).cooperative.cancel(rts.serial);
         let link = self.link_mut(from).1;
         link.rendezvous.cooperating = writer.is_some_and(|thread| cma::may_run(link.address.pid, thread));

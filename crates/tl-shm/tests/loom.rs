@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::sync::Arc;
 use loom::thread;
 
-use handshake::{CooperativeCopy, Help, Outcome, RendezvousState};
+use handshake::{CooperativeCopy, CopyState, RendezvousState, SendState};
 use queue::{CELLS, Queue, Reader, Writer};
 use sync::{AtomicU32, UnsafeCell};
 
@@ -127,7 +127,7 @@ fn a_completed_rendezvous_frees_the_senders_buffer() {
             assert_eq!(theirs.1.get(), 0);
             theirs.0.answer(1, true);
         });
-        if shared.0.outcome() == Outcome::Taken {
+        if shared.0.send_state() == SendState::Taken {
             shared.1.set(1);
         }
         receiver.join().unwrap();
@@ -155,9 +155,9 @@ fn with_cooperating_sender(end: fn(&CooperativeCopy, &Buffer)) {
 #[test]
 fn each_part_of_a_cooperative_copy_has_one_writer() {
     with_cooperating_sender(|copy, buffer| match copy.finish(1) {
-        Help::Writing => {}
-        Help::Written => assert_eq!(buffer.get(), 1),
-        Help::Declined => buffer.set(2),
+        CopyState::Writing => {}
+        CopyState::Written => assert_eq!(buffer.get(), 1),
+        CopyState::Declined => buffer.set(2),
     });
 }
 

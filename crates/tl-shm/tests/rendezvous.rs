@@ -37,9 +37,7 @@ unsafe fn start(
     assert!(bytes.len() == into.len() && sender.wants_rendezvous(PEER, bytes, hints));
     // SAFETY: the caller keeps the bytes.
     let send = unsafe { sender.send_rendezvous(PEER, &[0; HEADER], bytes, hints) }.unwrap();
-    let Some((_, Payload::Rendezvous(rts))) = InPlace::peek(receiver, PEER) else {
-        panic!("no RTS has arrived")
-    };
+    let Some((_, Payload::Rendezvous(rts))) = receiver.peek(PEER) else { panic!("no RTS has arrived") };
     receiver.pop(PEER);
     // SAFETY: the caller keeps the buffer, which has the message's length.
     [send, unsafe { receiver.receive_rendezvous(PEER, rts, into.as_mut_ptr()) }]
@@ -79,7 +77,7 @@ fn a_sender_that_cancels_or_is_dropped_withdraws_its_message() {
             if dropped {
                 drop(sender)
             } else {
-                assert!(Transport::cancel(&mut sender, send))
+                assert!(sender.cancel(send))
             }
             assert_eq!(receiver.test(receive), Progress::Withdrawn);
         });
@@ -96,10 +94,10 @@ fn nothing_is_written_to_a_receiver_that_has_cancelled_or_is_dropped() {
             if dropped {
                 drop(receiver)
             } else {
-                assert!(Transport::cancel(&mut receiver, receive))
+                assert!(receiver.cancel(receive))
             }
             assert_eq!(sender.test(send), Progress::Waiting);
-            assert!(Transport::cancel(&mut sender, send) && got == vec![0; LEN]);
+            assert!(sender.cancel(send) && got == vec![0; LEN]);
         });
     }
 }

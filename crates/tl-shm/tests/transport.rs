@@ -3,48 +3,58 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use allhands_tl_shm::{
-    Address, Body, HEADER, LinkId, Offer, Presence, ReadError, Staged, Standing, Transport,
+use allhands_tl_shm::{Address, LivenessLock, Transport};
+use allhands_transport::{
+    HEADER, Hints, InPlace, Link, Payload, PeerState, ReadError, Rts, Staged, Transfer, Transport as _,
 };
 
-/// Runs `body` while peers see the owner of `presence` as alive.
-fn present(presence: Presence, body: impl FnOnce()) {
-    presence.hold(|held| {
+/// Runs `body` while peers see the owner of `lock` as alive.
+fn while_alive(lock: LivenessLock, body: impl FnOnce()) {
+    lock.hold(|held| {
         held.unwrap();
         body();
     });
 }
 
-/// Attaches two ends to each other, and returns the link of each.
-fn connect(a: &mut Transport, b: &mut Transport) -> (LinkId, LinkId) {
-    (a.attach(&b.address()).unwrap(), b.attach(&a.address()).unwrap())
+fn add(end: &mut Transport, peer: Address) -> Result<Link, String> {
+    end.add_peer(0, bytemuck::bytes_of(&peer))
 }
 
-fn receive_rts(end: &mut Transport, from: LinkId) -> Offer {
-    let Some((_, Body::Offer(rts))) = end.peek(from) else { panic!("no RTS has arrived") };
+/// Attaches two ends to each other, and returns the link of each.
+fn connect(a: &mut Transport, b: &mut Transport) -> (Link, Link) {
+    (add(a, b.address()).unwrap(), add(b, a.address()).unwrap())
+}
+
+/// Sends bytes of a shared buffer by rendezvous. These ends do not use cross-memory attach.
+fn send_rts(end: &mut Transport, to: Link, bytes: *const [u8]) -> Transfer {
+    let hints = Hints { single_receiver: true, busy: true, read_in_place: false, oversubscribed: false };
+    assert!(end.wants_rendezvous(to, bytes, hints) && !end.wants_rendezvous(to, &[0; 20_000][..], hints));
+    // SAFETY: the tests keep the buffer unchanged for as long as the receiver reads it.
+    unsafe { end.send_rendezvous(to, &[0; HEADER], bytes, hints) }.unwrap()
+}
+
+fn receive_rts(end: &mut Transport, from: Link) -> Rts {
+    let Some((_, Payload::Rendezvous(rts))) = end.peek(from) else { panic!("no RTS has arrived") };
     end.pop(from);
     rts
 }
 
 #[test]
 fn a_message_in_a_shared_buffer_is_read_without_the_kernel_until_it_is_withdrawn() {
-    let [(mut sender, presence), (mut receiver, _)] =
-        [1, 2].map(|id| Transport::new(unique(id), false).unwrap());
-    present(presence, || {
+    let [(mut sender, lock), (mut receiver, _)] = [1, 2].map(|id| Transport::new(unique(id), false).unwrap());
+    while_alive(lock, || {
         let (to, from) = connect(&mut sender, &mut receiver);
         let (_other, buffer) = (sender.allocate(5000).unwrap(), sender.allocate(20_000).unwrap());
         // SAFETY: the buffer has this many bytes, and outlives the slice.
         let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.base().as_ptr(), 20_000) };
         bytes.iter_mut().enumerate().for_each(|(index, byte)| *byte = (index % 251) as u8);
-        let sent = sender.offer(to, &[0; HEADER], &bytes[100..], false).unwrap();
+        let sent = send_rts(&mut sender, to, &bytes[100..]);
         let (rts, mut got) = (receive_rts(&mut receiver, from), [0u8; 9000]);
-        assert!(rts.is_shared());
-        // SAFETY: `got` is writable.
-        unsafe { receiver.read(from, &rts, 7, &mut got[..]) }.unwrap();
+        assert!(!receiver.can_read(from));
+        receiver.read(from, &rts, 7, &mut got[..]).unwrap();
         assert_eq!(got, bytes[107..9107]);
-        sender.withdraw(to, sent);
-        // SAFETY: as above.
-        assert!(matches!(unsafe { receiver.read(from, &rts, 7, &mut got[..]) }, Err(ReadError::Withdrawn)));
+        assert!(sender.cancel(sent));
+        assert!(matches!(receiver.read(from, &rts, 7, &mut got[..]), Err(ReadError::Withdrawn)));
     });
 }
 
@@ -87,13 +97,13 @@ fn end(number: u32) -> Transport {
 }
 
 /// Sends 1,000 equal bytes, which go in a ping-pong buffer if there is one.
-fn send(end: &mut Transport, to: LinkId, byte: u8) -> bool {
+fn send(end: &mut Transport, to: Link, byte: u8) -> bool {
     end.send(to, &[byte; HEADER], &[byte; 1000], None)
 }
 
 /// Takes the next message, and returns its byte.
-fn receive(end: &mut Transport, from: LinkId) -> Option<u8> {
-    let (&[byte, ..], Body::Bytes(bytes)) = end.peek(from)? else { panic!("an RTS has arrived") };
+fn receive(end: &mut Transport, from: Link) -> Option<u8> {
+    let (&[byte, ..], Payload::Eager(bytes)) = end.peek(from)? else { panic!("an RTS has arrived") };
     assert_eq!(bytes, [byte; 1000]);
     end.pop(from);
     Some(byte)
@@ -114,35 +124,29 @@ fn one_end_meets_any_number_of_peers_in_turn_with_flat_memory() {
     let (mut us, mut first, mut before) = (end(0), None, [0; 2]);
     let memory = || ["VmSize:", "VmRSS:"].map(kibibytes);
     for number in 1..=21_000 {
-        let (mut peer, presence) = Transport::new(unique(number), false).unwrap();
+        let (mut peer, lock) = Transport::new(unique(number), false).unwrap();
         let (to, back) = connect(&mut us, &mut peer);
-        assert_eq!((*first.get_or_insert(to), us.shuttles(to), us.has_sent(to)), (to, 8, false));
-        present(presence, || {
+        assert_eq!((*first.get_or_insert(to), us.ping_pong_buffers(to), us.has_sent(to)), (to, 8, false));
+        while_alive(lock, || {
             let buffer = peer.allocate(8192).unwrap();
-            peer.offer(
-                back,
-                &[0; HEADER],
-                std::ptr::slice_from_raw_parts(buffer.base().as_ptr(), 8192),
-                false,
-            );
+            send_rts(&mut peer, back, std::ptr::slice_from_raw_parts(buffer.base().as_ptr(), 8192));
             let rts = receive_rts(&mut us, to);
-            // SAFETY: the array is writable.
-            unsafe { us.read(to, &rts, 0, &mut [0u8; 8][..]) }.unwrap();
+            us.read(to, &rts, 0, &mut [0u8; 8][..]).unwrap();
         });
         // The peer goes with ping-pong buffers and a chunk of ours, and leaves a message unread.
         assert!(send(&mut us, to, 1) && send(&mut us, to, 2) && send(&mut peer, back, 3));
         assert!(us.send(to, &[4; HEADER], &[4; 1000], Some(&mut Staged::default())));
         assert_eq!(receive(&mut peer, back), Some(1));
         match number % 3 {
-            0 => (drop(peer), us.detach(to)),
-            1 => (us.detach(to), drop(peer)),
-            _ => (peer.detach(back), us.detach(to)),
+            0 => (drop(peer), us.remove_peer(to)),
+            1 => (us.remove_peer(to), drop(peer)),
+            _ => (peer.remove_peer(back), us.remove_peer(to)),
         };
         if number == 100 {
             before = memory();
         }
     }
-    us.tidy();
+    us.tick();
     assert!(
         memory().iter().zip(before).all(|(&after, before)| after < before + 512),
         "{before:?}, {:?}",
@@ -152,14 +156,14 @@ fn one_end_meets_any_number_of_peers_in_turn_with_flat_memory() {
 
 #[test]
 fn a_slot_and_its_chunks_are_not_reused_while_the_detached_peer_can_touch_them() {
-    let ((mut us, presence), mut old, mut new) = (Transport::new(unique(0), false).unwrap(), end(1), end(2));
-    present(presence, || {
+    let ((mut us, lock), mut old, mut new) = (Transport::new(unique(0), false).unwrap(), end(1), end(2));
+    while_alive(lock, || {
         let (to_old, from_old) = connect(&mut us, &mut old);
         assert!(send(&mut old, from_old, 0) && send(&mut us, to_old, 1) && send(&mut us, to_old, 2));
-        assert_eq!(old.standing(from_old), Standing::Here);
-        us.detach(to_old);
-        assert_eq!((old.standing(from_old), us.standing(to_old)), (Standing::Left, Standing::Left));
-        assert!(us.attach(&old.address()).is_err());
+        assert_eq!(old.peer_state(from_old), PeerState::Up);
+        us.remove_peer(to_old);
+        assert_eq!((old.peer_state(from_old), us.peer_state(to_old)), (PeerState::Closed, PeerState::Closed));
+        assert!(add(&mut us, old.address()).is_err());
 
         let (to_new, from_new) = connect(&mut us, &mut new);
         assert!((0..20).all(|_| send(&mut us, to_new, 7)));
@@ -170,7 +174,7 @@ fn a_slot_and_its_chunks_are_not_reused_while_the_detached_peer_can_touch_them()
         assert!((0..20).all(|_| receive(&mut new, from_new) == Some(7)));
 
         // It attaches us again before we have seen that it detached.
-        old.detach(from_old);
+        old.remove_peer(from_old);
         let (again, back) = connect(&mut old, &mut us);
         assert_eq!((back, receive(&mut us, back)), (to_old, None));
         assert!(send(&mut old, again, 5));
@@ -182,9 +186,9 @@ fn a_slot_and_its_chunks_are_not_reused_while_the_detached_peer_can_touch_them()
 fn a_killed_peer_is_freed_at_once() {
     if let Ok(address) = std::env::var("ROLE") {
         let words: Vec<u64> = address.split(' ').map(|word| word.parse().unwrap()).collect();
-        let (mut end, presence) = Transport::new(unique(1), false).unwrap();
-        end.attach(bytemuck::from_bytes(bytemuck::cast_slice(&words))).unwrap();
-        return present(presence, || {
+        let (mut end, lock) = Transport::new(unique(1), false).unwrap();
+        end.add_peer(0, bytemuck::cast_slice(&words)).unwrap();
+        return while_alive(lock, || {
             bytemuck::cast::<_, [u64; 3]>(end.address()).iter().for_each(|word| eprintln!("{word}"));
             // This ends if the test does.
             std::io::stdin().read_line(&mut String::new()).unwrap();
@@ -197,14 +201,14 @@ fn a_killed_peer_is_freed_at_once() {
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
     let address: Address =
         bytemuck::cast([0; 3].map(|_| lines.next().unwrap().unwrap().parse::<u64>().unwrap()));
-    let link = us.attach(&address).unwrap();
+    let link = add(&mut us, address).unwrap();
     assert!(send(&mut us, link, 1));
     child.kill().unwrap();
     child.wait().unwrap();
-    assert_eq!(us.standing(link), Standing::Dead);
-    us.detach(link);
-    assert!(us.attach(&address).is_err(), "its segment still exists");
-    assert_eq!(us.attach(&end(1).address()).unwrap(), link);
+    assert_eq!(us.peer_state(link), PeerState::Dead);
+    us.remove_peer(link);
+    assert!(add(&mut us, address).is_err(), "its segment still exists");
+    assert_eq!(add(&mut us, end(1).address()).unwrap(), link);
 }
 
 #[test]

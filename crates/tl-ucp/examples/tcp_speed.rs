@@ -11,7 +11,8 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::time::Instant;
 
-use allhands_tl_ucp::{Config, HEADER, Header, Lane, Offer, Sent, Sink, Transport};
+use allhands_tl_ucp::{Config, Transport};
+use allhands_transport::{HEADER, Header, Lane, Link, Rts, Sent, Sink, Transport as _};
 
 const SIZES: [usize; 7] = [8, 1 << 10, 8 << 10, 64 << 10, 256 << 10, 1 << 20, 16 << 20];
 const TURNS: usize = 7;
@@ -58,9 +59,9 @@ impl Sink for RecvBuffer<'_> {
         }
     }
 
-    fn offer(&mut self, _: u64, _: &Header, _: Offer) {}
+    fn rendezvous(&mut self, _: u64, _: &Header, _: Rts) {}
 
-    fn failed(&mut self, _: u64, cause: &str) {
+    fn failed(&mut self, _: u32, cause: &str) {
         assert!(self.rest.is_empty(), "{cause}");
     }
 }
@@ -74,13 +75,13 @@ impl Swap for Ucp {
         let mut pieces = outgoing.chunks(self.transport.max_payload()).peekable();
         while pieces.peek().is_some() || !landing.rest.is_empty() {
             if let Some(piece) = pieces.peek() {
-                match self.transport.send(0, Lane::Data, &[0; HEADER], piece) {
+                match self.transport.try_send(Link(0), Lane::Data, &[0; HEADER], piece) {
                     Sent::Done => _ = pieces.next(),
                     Sent::Busy => {}
                     Sent::Failed => panic!("the other process is gone"),
                 }
             }
-            self.transport.progress(&mut landing);
+            self.transport.poll(&mut landing);
         }
     }
 }

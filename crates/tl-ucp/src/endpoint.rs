@@ -25,7 +25,7 @@ impl Endpoint {
     /// Starts connecting. If the endpoint fails later, the peer `peer_key` is reported as failed.
     ///
     /// `address` comes from an [`Address`](crate::address::Address).
-    pub(crate) fn new(worker: &Rc<Worker>, address: &[u8], peer_key: Option<u64>) -> Result<Self, String> {
+    pub(crate) fn new(worker: &Rc<Worker>, address: &[u8], peer_key: Option<u32>) -> Result<Self, String> {
         let (ucx, send_queue) = (worker.ucx, SendQueue::new(worker, peer_key));
         let fields = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
             | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE

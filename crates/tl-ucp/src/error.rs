@@ -43,11 +43,11 @@ pub enum Error {
     #[error("peer {key} is out of range: the context has {ranks} ranks")]
     KeyOutOfRange {
         /// The key.
-        key: u64,
+        key: u32,
         /// The size of the context.
         ranks: usize,
     },
     /// The key already stands for another context.
     #[error("peer {0} already has a different address; use a new key for a new context")]
-    KeyTaken(u64),
+    KeyTaken(u32),
 }

@@ -24,7 +24,7 @@ impl Keepalive {
     }
 
     /// Opens the idle connection to the worker at `address`. The peer `key` fails when it does.
-    pub(crate) fn connect(&mut self, like: &Worker, key: u64, address: &[u8]) -> Result<Endpoint, Error> {
+    pub(crate) fn connect(&mut self, like: &Worker, key: u32, address: &[u8]) -> Result<Endpoint, Error> {
         let worker = match &mut self.worker {
             Some(worker) => worker,
             none => none.insert(Worker::new(Context::new(like.ucx, &self.keys)?, like.shared.clone())?),

@@ -7,7 +7,7 @@
 //! | Worker | Created | Job |
 //! |---|---|---|
 //! | data | at once | Sends and receives messages, and receives rendezvous transfers. |
-//! | service | if configured | Carries [`Lane::Service`], on its own devices, with throttled progress. |
+//! | service | if configured | Carries the service lane, on its own devices, with throttled progress. |
 //! | rendezvous | at the first rendezvous send | Sends each transfer on an endpoint that can be force-closed alone. |
 //! | keepalive | at the first TCP peer on another host | Holds idle connections that detect a partition. |
 //!
@@ -37,15 +37,7 @@ use std::time::Duration;
 pub use allhands_ucx_sys::{UserSetting, user_setting};
 pub use discovery::{Device, DeviceKind, Discovery, Domain, discover};
 pub use error::Error;
-pub use liveness::Fate;
-pub use rendezvous::{Offer, Transfer};
 pub use transport::Transport;
-
-/// The size of a [`Header`].
-pub const HEADER: usize = 28;
-
-/// What the caller attaches to each message and RTS. The transport does not interpret it.
-pub type Header = [u8; HEADER];
 
 /// How to set up a [`Transport`].
 #[derive(Clone, Debug, Default)]
@@ -58,7 +50,7 @@ pub struct Config {
     pub transports: Option<String>,
     /// `UCX_NET_DEVICES` for this transport alone. It takes precedence over the user's UCX settings.
     pub devices: Option<String>,
-    /// A second worker for [`Lane::Service`].
+    /// A second worker for the service lane.
     pub service: Option<ServiceConfig>,
     /// A host that is cut off fails within about this time; a stopped or slow process never does.
     /// Zero means 30 s, and the kernel's granularity makes 3 s the shortest.
@@ -75,41 +67,8 @@ pub struct ServiceConfig {
     pub transports: Option<String>,
     /// Its devices, if they differ from the data worker's.
     pub devices: Option<String>,
-    /// It is progressed once in this many calls of [`Transport::progress`]. Zero counts as one.
+    /// It is progressed once in this many polls. Zero counts as one.
     pub throttle: u32,
-}
-
-/// Which worker carries a message. Messages of one lane arrive in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
-    /// The data worker.
-    Data,
-    /// The service worker, or the data worker when there is none.
-    Service,
-}
-
-/// The outcome of [`Transport::send`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub enum Sent {
-    /// The message was accepted, and its payload is no longer needed.
-    Done,
-    /// Nothing was sent. Try again after progress.
-    Busy,
-    /// The peer cannot be reached. A [`Sink::failed`] for it came or will come.
-    Failed,
-}
-
-/// Where [`Transport::progress`] delivers what happened.
-pub trait Sink {
-    /// A message arrived. `payload` lies in UCX's receive buffer and has **no particular alignment**.
-    fn message(&mut self, source: u64, header: &Header, payload: &[u8]);
-
-    /// The RTS of a rendezvous arrived. The transfer waits for [`Transport::fetch`] or [`Transport::decline`].
-    fn offer(&mut self, source: u64, header: &Header, offer: Offer);
-
-    /// A peer has failed or left. This comes once, after all that was received from it.
-    fn failed(&mut self, key: u64, cause: &str);
 }
 
 /// What a [`Transport`] has done so far.
@@ -127,11 +86,11 @@ pub struct Stats {
     pub service_messages: u64,
     /// Rendezvous sends started.
     pub rendezvous: u64,
-    /// Calls of [`Transport::progress`].
+    /// Polls.
     pub progress_calls: u64,
     /// Those of them that included the service worker.
     pub service_progress_calls: u64,
-    /// Data and service endpoints whose close has started since [`Transport::begin_close`].
+    /// Data and service endpoints whose close has started since the transport began to close.
     pub closes_started: usize,
     /// How many of them started before any worker was progressed again. In a batched close, all do.
     pub closes_started_before_first_wait: usize,

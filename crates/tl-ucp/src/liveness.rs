@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use allhands_transport::PeerState;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
@@ -17,18 +18,9 @@ use crate::sockets::{ListenAddress, ip, socket_address};
 /// How long the probe keeps trying. A process that is being killed closes its sockets one by one.
 const TIME_LIMIT: Duration = Duration::from_secs(1);
 
-/// The result of a liveness probe of a failed peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
-    /// Its process or its transport has ended.
-    Ended,
-    /// It may be alive but unreachable.
-    Unknown,
-}
-
 pub(crate) enum LivenessProbe {
     Running { listener: SocketAddr, attempt: Option<OwnedFd>, since: Instant },
-    Done(Fate),
+    Done(PeerState),
 }
 
 impl LivenessProbe {
@@ -41,15 +33,15 @@ impl LivenessProbe {
             Some(listener) => {
                 Self::Running { listener: socket_address(listener), attempt: None, since: Instant::now() }
             }
-            None => Self::Done(Fate::Unknown),
+            None => Self::Done(PeerState::Unreachable),
         }
     }
 
-    /// The result, once there is one. It never changes.
-    pub(crate) fn advance(&mut self) -> Option<Fate> {
+    /// [`PeerState::Up`] until there is a result, which never changes.
+    pub(crate) fn advance(&mut self) -> PeerState {
         let (listener, attempt, since) = match self {
             Self::Running { listener, attempt, since } => (*listener, attempt, *since),
-            Self::Done(result) => return Some(*result),
+            Self::Done(result) => return *result,
         };
         let family = if listener.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -57,12 +49,12 @@ impl LivenessProbe {
             attempt.take().map_or_else(|| net::socket_with(family, SocketType::STREAM, flags, None), Ok);
         // Connecting again reports the state of the first attempt.
         match socket.and_then(|socket| net::connect(attempt.insert(socket), &listener)) {
-            Err(Errno::CONNREFUSED) => *self = Self::Done(Fate::Ended),
-            _ if since.elapsed() > TIME_LIMIT => *self = Self::Done(Fate::Unknown),
-            Err(Errno::INPROGRESS | Errno::ALREADY) => return None,
+            Err(Errno::CONNREFUSED) => *self = Self::Done(PeerState::Dead),
+            _ if since.elapsed() > TIME_LIMIT => *self = Self::Done(PeerState::Unreachable),
+            Err(Errno::INPROGRESS | Errno::ALREADY) => return PeerState::Up,
             _ => {
                 *attempt = None;
-                return None;
+                return PeerState::Up;
             }
         }
         self.advance()

@@ -1,15 +1,16 @@
 //! The peers of a transport and their endpoints.
 
+use allhands_transport::Lane;
 use hashbrown::HashMap;
 
+use crate::Error;
 use crate::address::Address;
 use crate::endpoint::Endpoint;
 use crate::liveness::LivenessProbe;
 use crate::sockets::Registration;
-use crate::{Error, Lane};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum PeerState {
+pub(crate) enum ConnectionState {
     Up,
     /// It has failed, and what it sent before is being delivered.
     Draining,
@@ -19,7 +20,7 @@ pub(crate) enum PeerState {
 
 pub(crate) struct Peer {
     pub(crate) address: Address,
-    pub(crate) state: PeerState,
+    pub(crate) state: ConnectionState,
     /// By [`Lane`].
     pub(crate) endpoints: [Option<Endpoint>; 2],
     pub(crate) keepalive: Option<Endpoint>,
@@ -50,7 +51,7 @@ impl Peer {
 /// The endpoint store: an array for the ranks of an out-of-band channel, and otherwise a hash table.
 pub(crate) enum Peers {
     ByRank(Vec<Option<Peer>>),
-    ByKey(HashMap<u64, Peer>),
+    ByKey(HashMap<u32, Peer>),
 }
 
 impl Peers {
@@ -62,13 +63,13 @@ impl Peers {
     }
 
     /// Adding a peer again with the same address changes nothing.
-    pub(crate) fn add(&mut self, key: u64, address: Address) -> Result<(), Error> {
+    pub(crate) fn add(&mut self, key: u32, address: Address) -> Result<(), Error> {
         if let Some(known) = self.get(key) {
             return if known.address == address { Ok(()) } else { Err(Error::KeyTaken(key)) };
         }
         let peer = Peer {
             address,
-            state: PeerState::Up,
+            state: ConnectionState::Up,
             endpoints: [None, None],
             keepalive: None,
             liveness_probe: None,
@@ -85,7 +86,7 @@ impl Peers {
         Ok(())
     }
 
-    pub(crate) fn remove(&mut self, key: u64) -> Option<Peer> {
+    pub(crate) fn remove(&mut self, key: u32) -> Option<Peer> {
         match self {
             Self::ByRank(peers) => peers.get_mut(key as usize)?.take(),
             Self::ByKey(peers) => peers.remove(&key),
@@ -101,14 +102,14 @@ impl Peers {
     }
 
     #[inline]
-    pub(crate) fn get(&self, key: u64) -> Option<&Peer> {
+    pub(crate) fn get(&self, key: u32) -> Option<&Peer> {
         match self {
             Self::ByRank(peers) => peers.get(key as usize)?.as_ref(),
             Self::ByKey(peers) => peers.get(&key),
         }
     }
 
-    pub(crate) fn get_mut(&mut self, key: u64) -> Option<&mut Peer> {
+    pub(crate) fn get_mut(&mut self, key: u32) -> Option<&mut Peer> {
         match self {
             Self::ByRank(peers) => peers.get_mut(key as usize)?.as_mut(),
             Self::ByKey(peers) => peers.get_mut(&key),

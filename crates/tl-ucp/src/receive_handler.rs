@@ -8,10 +8,10 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::{mem, slice};
 
+use allhands_transport::{HEADER, Header, Rts, Sink};
 use allhands_ucx_sys::{UCP_AM_RECV_ATTR_FLAG_RNDV, UCS_OK, ucp_am_recv_param_t, ucs_status_t};
 
 use crate::shared::Shared;
-use crate::{HEADER, Header, Offer, Sink};
 
 /// The active-message id of messages.
 pub(crate) const MESSAGE: u32 = 0;
@@ -59,7 +59,7 @@ impl AmHeader {
 /// Something that arrived while no sink could take it. UCX may run callbacks inside any call.
 enum Deferred {
     Message(AmHeader, Vec<u8>),
-    Rts(AmHeader, Offer),
+    Rts(AmHeader, Rts),
 }
 
 #[derive(Default)]
@@ -106,7 +106,7 @@ impl ReceiveHandler {
                 Deferred::Message(am_header, payload) => {
                     sink.message(am_header.source(), &am_header.header, &payload)
                 }
-                Deferred::Rts(am_header, offer) => sink.offer(am_header.source(), &am_header.header, offer),
+                Deferred::Rts(am_header, rts) => sink.rendezvous(am_header.source(), &am_header.header, rts),
             }
         }
         self.pending.replace(false)
@@ -117,10 +117,10 @@ impl ReceiveHandler {
         self.pending.get()
     }
 
-    pub(crate) fn rts(&self, am_header: AmHeader, offer: Offer) {
+    pub(crate) fn rts(&self, am_header: AmHeader, rts: Rts) {
         match self.sink.take() {
-            Some(sink) => self.call(sink, |sink| sink.offer(am_header.source(), &am_header.header, offer)),
-            None => self.defer(Deferred::Rts(am_header, offer)),
+            Some(sink) => self.call(sink, |sink| sink.rendezvous(am_header.source(), &am_header.header, rts)),
+            None => self.defer(Deferred::Rts(am_header, rts)),
         }
     }
 
@@ -154,7 +154,7 @@ impl ReceiveHandler {
     }
 }
 
-/// The [`Handler`] of [`MESSAGE`] on the worker of one [`Lane`](crate::Lane).
+/// The [`Handler`] of [`MESSAGE`] on the worker of one [`Lane`](allhands_transport::Lane).
 pub(crate) unsafe extern "C" fn on_message<const LANE: usize>(
     shared: *mut c_void,
     header: *const c_void,

@@ -14,9 +14,9 @@ use std::ffi::c_void;
 use std::ptr;
 use std::rc::{Rc, Weak};
 
+use allhands_transport::Sent;
 use allhands_ucx_sys::*;
 
-use crate::Sent;
 use crate::receive_handler::{AmHeader, MESSAGE};
 use crate::shared::Shared;
 use crate::worker::{Request, Worker, started, status_text};
@@ -82,7 +82,7 @@ pub(crate) struct SendQueue {
     worker: Weak<Worker>,
     shared: Rc<Shared>,
     /// The peer that fails when this endpoint does.
-    peer_key: Option<u64>,
+    peer_key: Option<u32>,
     /// Valid once the queue is open, for as long as `status` is `UCS_OK`.
     endpoint: Cell<ucp_ep_h>,
     status: Cell<ucs_status_t>,
@@ -103,7 +103,7 @@ pub(crate) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(crate) fn new(worker: &Rc<Worker>, peer_key: Option<u64>) -> Rc<Self> {
+    pub(crate) fn new(worker: &Rc<Worker>, peer_key: Option<u32>) -> Rc<Self> {
         Rc::new(Self {
             ucx: worker.ucx,
             worker: Rc::downgrade(worker),

@@ -12,7 +12,7 @@ use crate::send_queue::Backlog;
 pub(crate) struct Shared {
     pub(crate) handler: ReceiveHandler,
     /// The keys of the peers whose endpoints have failed since the last progress.
-    pub(crate) failed_keys: RefCell<Vec<u64>>,
+    pub(crate) failed_keys: RefCell<Vec<u32>>,
     pub(crate) backlog: Backlog,
     pub(crate) pending_rts: PendingRts,
     pub(crate) connections: Connections,

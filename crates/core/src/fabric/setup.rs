@@ -3,7 +3,7 @@
 use std::io;
 
 use allhands_tl_shm as shm;
-pub(crate) use allhands_tl_shm::{Address as LocalAddress, Presence as LivenessLock, host_key};
+pub(crate) use allhands_tl_shm::{Address as LocalAddress, LivenessLock, host_key};
 
 use super::{Fabric, Local, Network, Route, SharedBuffer, SharedRegion, ucp};
 use crate::settings::Values;
@@ -154,7 +154,7 @@ impl Fabric {
         match (route, &self.network) {
             (Route::Myself | Route::Unknown, _) => Path::Myself,
             (Route::Local(_), _) => Path::Shm { single_copy: self.can_read(route) },
-            (Route::Network(link), Some(Network::Ucp(ucp))) => Path::Ucp { lanes: ucp.lanes(link.0.into()) },
+            (Route::Network(link), Some(Network::Ucp(ucp))) => Path::Ucp { lanes: ucp.lanes(link) },
             (Route::Network(_), _) => Path::Ucp { lanes: None },
         }
     }

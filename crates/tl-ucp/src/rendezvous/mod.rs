@@ -10,12 +10,13 @@ mod receive;
 use std::ptr;
 use std::rc::Rc;
 
+use allhands_transport::{Rts, Transfer};
 use allhands_ucx_sys::*;
 use hashbrown::HashMap;
 
 use self::generic::GenericBuffer;
 pub(crate) use self::receive::PendingRts;
-use self::receive::{Receive, Rts, on_rts};
+use self::receive::{Receive, StoredRts, on_rts};
 use crate::Error;
 use crate::endpoint::Endpoint;
 use crate::receive_handler::{AmHeader, on_message};
@@ -28,31 +29,8 @@ const EMPTY: u32 = 3;
 /// Sends to one peer beyond this many share endpoints, and so fail together when one is cancelled.
 const ENDPOINTS_PER_PEER: usize = 8;
 
-/// A received RTS: a large message whose data is still at its sender.
-#[derive(Debug)]
-pub struct Offer {
-    pub(crate) id: u64,
-    pub(crate) len: usize,
-}
-
-impl Offer {
-    /// Its size in bytes.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether it has no bytes.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-}
-
-/// The handle of a rendezvous send or receive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Transfer(pub(crate) u64);
-
 enum State {
-    Sending { request: Request, key: u64, endpoint: Option<Rc<Endpoint>>, _am_header: Box<AmHeader> },
+    Sending { request: Request, key: u32, endpoint: Option<Rc<Endpoint>>, _am_header: Box<AmHeader> },
     Receiving(Receive),
     Ended(Result<(), String>),
 }
@@ -72,11 +50,11 @@ pub(crate) struct Rendezvous {
     receiver: Rc<Worker>,
     pub(crate) sender: Option<Rc<Worker>>,
     /// The endpoints to each peer. One that no transfer shares is idle.
-    pools: HashMap<u64, Vec<Rc<Endpoint>>>,
-    transfers: HashMap<Transfer, State>,
+    pools: HashMap<u32, Vec<Rc<Endpoint>>>,
+    transfers: HashMap<usize, State>,
     /// Cancelled receives that UCX still runs. Their data is discarded.
     detached: Vec<Receive>,
-    last_transfer: u64,
+    last_transfer: usize,
     sends: usize,
     generic_type: ucp_datatype_t,
 }
@@ -108,7 +86,7 @@ impl Rendezvous {
     }
 
     /// How many sends to a peer are open and still have their endpoint.
-    pub(crate) fn sends_to(&self, key: u64) -> usize {
+    pub(crate) fn sends_to(&self, key: u32) -> usize {
         self.pools.get(&key).into_iter().flatten().map(|endpoint| Rc::strong_count(endpoint) - 1).sum()
     }
 
@@ -118,7 +96,7 @@ impl Rendezvous {
 
     fn track(&mut self, state: State) -> Transfer {
         self.last_transfer += 1;
-        self.transfers.insert(Transfer(self.last_transfer), state);
+        self.transfers.insert(self.last_transfer, state);
         Transfer(self.last_transfer)
     }
 
@@ -134,7 +112,7 @@ impl Rendezvous {
         Ok(sender)
     }
 
-    fn endpoint(&mut self, key: u64, address: &[u8]) -> Result<Rc<Endpoint>, String> {
+    fn endpoint(&mut self, key: u32, address: &[u8]) -> Result<Rc<Endpoint>, String> {
         let sender = match &self.sender {
             Some(sender) => sender,
             None => self.sender.insert(self.make_sender().map_err(|error| error.to_string())?),
@@ -153,10 +131,10 @@ impl Rendezvous {
 
     /// # Safety
     ///
-    /// As for [`Transport::offer`](crate::Transport::offer).
+    /// As for [`allhands_transport::Transport::send_rendezvous`].
     pub(crate) unsafe fn send(
         &mut self,
-        key: u64,
+        key: u32,
         address: &[u8],
         am_header: AmHeader,
         data: *const [u8],
@@ -188,9 +166,9 @@ impl Rendezvous {
 
     /// # Safety
     ///
-    /// As for [`Transport::fetch`](crate::Transport::fetch).
-    pub(crate) unsafe fn receive(&mut self, rts: Offer, into: *mut u8) -> Transfer {
-        if rts.is_empty() {
+    /// As for [`allhands_transport::Transport::receive_rendezvous`].
+    pub(crate) unsafe fn receive(&mut self, rts: Rts, into: *mut u8) -> Transfer {
+        if rts.len == 0 {
             self.decline(rts);
             return self.track(State::Ended(Ok(())));
         }
@@ -206,13 +184,13 @@ impl Rendezvous {
     }
 
     /// The length is compared so that another transport's RTS cannot overrun a buffer.
-    fn take_rts(&self, rts: Offer) -> Option<Rts> {
+    fn take_rts(&self, rts: Rts) -> Option<StoredRts> {
         let mut by_id = self.pending_rts().by_id.borrow_mut();
-        by_id.get(&rts.id).filter(|it| it.len == rts.len)?;
-        by_id.remove(&rts.id)
+        by_id.get(&rts.descriptor[0]).filter(|it| it.len == rts.len)?;
+        by_id.remove(&rts.descriptor[0])
     }
 
-    pub(crate) fn decline(&mut self, rts: Offer) {
+    pub(crate) fn decline(&mut self, rts: Rts) {
         if let Some(pending) = self.take_rts(rts) {
             // SAFETY: every RTS arrives on this worker.
             unsafe { pending.decline(&self.receiver) };
@@ -227,18 +205,18 @@ impl Rendezvous {
     }
 
     pub(crate) fn test(&mut self, transfer: Transfer) -> Option<Result<(), String>> {
-        let Some(state) = self.transfers.get(&transfer) else {
+        let Some(state) = self.transfers.get(&transfer.0) else {
             return Some(Err("the transfer has already ended".into()));
         };
         let outcome = state.outcome()?;
-        if let Some(State::Sending { .. }) = self.transfers.remove(&transfer) {
+        if let Some(State::Sending { .. }) = self.transfers.remove(&transfer.0) {
             self.sends -= 1;
         }
         Some(outcome)
     }
 
     pub(crate) fn cancel(&mut self, transfer: Transfer) {
-        match self.transfers.get(&transfer).filter(|state| state.outcome().is_none()) {
+        match self.transfers.get(&transfer.0).filter(|state| state.outcome().is_none()) {
             Some(State::Sending { key, endpoint: Some(endpoint), .. }) => {
                 let raw = endpoint.raw;
                 self.pools.entry(*key).or_default().retain(|endpoint| endpoint.raw != raw);
@@ -248,7 +226,7 @@ impl Rendezvous {
                 generic.detach();
                 self.detached.retain(|receive| receive.request.outcome().is_none());
                 let cancelled = State::Ended(Err("the transfer was cancelled".into()));
-                if let Some(State::Receiving(receive)) = self.transfers.insert(transfer, cancelled) {
+                if let Some(State::Receiving(receive)) = self.transfers.insert(transfer.0, cancelled) {
                     self.detached.push(receive);
                 }
             }
@@ -258,7 +236,7 @@ impl Rendezvous {
     }
 
     /// Takes the chosen endpoints from the sends that use them. One that has also left its pool is force-closed.
-    fn release_endpoints(&mut self, chosen: impl Fn(u64, &Endpoint) -> bool) {
+    fn release_endpoints(&mut self, chosen: impl Fn(u32, &Endpoint) -> bool) {
         for state in self.transfers.values_mut() {
             if let State::Sending { key, endpoint, .. } = state {
                 endpoint.take_if(|endpoint| chosen(*key, endpoint));
@@ -267,7 +245,7 @@ impl Rendezvous {
     }
 
     /// Ends all transfers with the peer that has this key and id, or with every peer.
-    pub(crate) fn abandon(&mut self, peer: Option<(u64, u64)>) {
+    pub(crate) fn abandon(&mut self, peer: Option<(u32, u64)>) {
         let to = |key| peer.is_none_or(|peer| peer.0 == key);
         let from = |id| peer.is_none_or(|peer| peer.1 == id);
         match peer {

@@ -5,18 +5,19 @@ use std::ffi::c_void;
 use std::ptr;
 use std::rc::Rc;
 
+use allhands_transport::Rts;
 use allhands_ucx_sys::*;
 use hashbrown::HashMap;
 
 use super::generic::GenericBuffer;
-use super::{EMPTY, Offer, parameters};
+use super::{EMPTY, parameters};
 use crate::endpoint::force_close;
 use crate::receive_handler::AmHeader;
 use crate::shared::Shared;
 use crate::worker::{Request, Worker, started};
 
 /// An RTS that has been neither accepted nor declined.
-pub(super) struct Rts {
+pub(super) struct StoredRts {
     descriptor: *mut c_void,
     /// UCX's own endpoint back to the sender. UCX frees it, without telling us, when the sender disconnects.
     endpoint: ucp_ep_h,
@@ -25,15 +26,16 @@ pub(super) struct Rts {
     is_generic: bool,
 }
 
-/// The RTSs that wait for the caller, by the id in their [`Offer`]. UCX's callbacks add to them.
+/// The RTSs that wait for the caller, by the id that is the first word of [`Rts::descriptor`]. UCX's callbacks add to
+/// them.
 #[derive(Default)]
 pub(crate) struct PendingRts {
     last_id: Cell<u64>,
     pub(super) refusing: Cell<bool>,
-    pub(super) by_id: RefCell<HashMap<u64, Rts>>,
+    pub(super) by_id: RefCell<HashMap<u64, StoredRts>>,
 }
 
-impl Rts {
+impl StoredRts {
     /// # Safety
     ///
     /// The RTS arrived on `worker`.
@@ -105,7 +107,8 @@ impl Drop for Receive {
     }
 }
 
-/// The [`Handler`](crate::receive_handler::Handler) of an RTS. `GENERIC` says whether the sender uses the generic datatype.
+/// The [`Handler`](crate::receive_handler::Handler) of an RTS. `GENERIC` says whether the sender uses the generic
+/// datatype.
 pub(super) unsafe extern "C" fn on_rts<const GENERIC: bool>(
     shared: *mut c_void,
     header: *const c_void,
@@ -126,10 +129,15 @@ pub(super) unsafe extern "C" fn on_rts<const GENERIC: bool>(
     };
     let id = pending_rts.last_id.get() + 1;
     pending_rts.last_id.set(id);
-    let rts =
-        Rts { descriptor, endpoint: param.reply_ep, len, source: am_header.source(), is_generic: GENERIC };
+    let rts = StoredRts {
+        descriptor,
+        endpoint: param.reply_ep,
+        len,
+        source: am_header.source(),
+        is_generic: GENERIC,
+    };
     pending_rts.by_id.borrow_mut().insert(id, rts);
     shared.connections.note_incoming(am_header.source(), param.reply_ep.addr());
-    shared.handler.rts(am_header, Offer { id, len });
+    shared.handler.rts(am_header, Rts { len, descriptor: [id, 0, 0, 0] });
     UCS_INPROGRESS
 }

@@ -5,8 +5,7 @@
 
 use std::rc::Rc;
 
-use super::{Inner, Transport};
-use crate::log;
+use super::Inner;
 use crate::send_queue::SendQueue;
 
 pub(super) enum Phase {
@@ -17,41 +16,27 @@ pub(super) enum Phase {
     Closed,
 }
 
-impl Transport {
-    /// Starts closing every endpoint, and declines every RTS. A graceful close waits until each living peer has
-    /// received what was sent to it, and for transfers under way; calling again with `false` forces what is left.
-    pub fn begin_close(&mut self, graceful: bool) {
-        let _capture = log::capture();
-        let inner = &mut *self.inner;
-        match (&inner.phase, graceful) {
+impl Inner {
+    /// Starts a close, or forces what is left of a graceful one.
+    pub(super) fn start_close(&mut self, graceful: bool) {
+        match (&self.phase, graceful) {
             (Phase::Open, true) => {
-                let endpoints = inner.peers.iter_mut().flat_map(|peer| peer.endpoints.iter().flatten());
+                let endpoints = self.peers.iter_mut().flat_map(|peer| peer.endpoints.iter().flatten());
                 let queues: Vec<_> = endpoints.map(|endpoint| Rc::clone(endpoint)).collect();
                 queues.iter().for_each(|queue| queue.begin_close());
-                inner.phase = Phase::Flushing(queues);
-                inner.rendezvous.stop_receiving();
+                self.phase = Phase::Flushing(queues);
+                self.rendezvous.stop_receiving();
             }
             (Phase::Open | Phase::Flushing(_), false) => {
-                inner.data.shared.closes.forcing.set(true);
-                inner.force_close_all();
+                self.data.shared.closes.forcing.set(true);
+                self.force_close_all();
             }
             (Phase::Flushing(_), true) | (Phase::Closed, _) => return,
         }
-        inner.schedule.all = true;
-        inner.register_workers();
+        self.schedule.all = true;
+        self.register_workers();
     }
 
-    /// Whether the close has finished. [`Transport::progress`] advances it.
-    ///
-    /// Drop the transport then, or go on progressing it: a peer's own graceful close waits for one or the other.
-    pub fn is_closed(&mut self) -> bool {
-        let _capture = log::capture();
-        self.inner.advance_close();
-        matches!(self.inner.phase, Phase::Closed) && self.inner.rendezvous.is_idle()
-    }
-}
-
-impl Inner {
     /// Returns whether that closed the endpoints.
     #[inline]
     pub(super) fn advance_close(&mut self) -> bool {

@@ -1,148 +1,198 @@
-//! The engine's interface.
+//! The methods that every transport has. A peer's [`Link`] holds the number under which it was added, called its key.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
 use allhands_transport::{Header, Hints, Lane, Link, PeerState, Progress, Rts, Sent, Sink, Transfer};
 
 use super::Transport;
-use crate::{Fate, Offer};
+use super::close::Phase;
+use crate::address::Address;
+use crate::endpoint::Endpoint;
+use crate::liveness::LivenessProbe;
+use crate::peers::ConnectionState;
+use crate::receive_handler::AmHeader;
+use crate::{Error, log};
 
+/// The rendezvous threshold, on the lanes that use rendezvous at all.
+const RENDEZVOUS_FROM: usize = 32 << 10;
 /// The most rendezvous sends that are open to one peer. The engine polls each of them in every pass.
 const OPEN_SENDS: usize = 64;
 
-struct Forward<'a, S>(&'a mut S);
-
-impl<S: Sink> crate::Sink for Forward<'_, S> {
-    #[inline]
-    fn message(&mut self, source: u64, header: &Header, payload: &[u8]) {
-        self.0.message(source, header, payload);
-    }
-
-    fn offer(&mut self, source: u64, header: &Header, offer: Offer) {
-        self.0.rendezvous(source, header, Rts { len: offer.len, descriptor: [offer.id, 0, 0, 0] });
-    }
-
-    fn failed(&mut self, key: u64, cause: &str) {
-        self.0.failed(key as u32, cause);
-    }
-}
-
-fn offer(rts: Rts) -> Offer {
-    Offer { id: rts.descriptor[0], len: rts.len }
-}
-
 impl allhands_transport::Transport for Transport {
     fn add_peer(&mut self, peer: u32, address: &[u8]) -> Result<Link, String> {
-        Self::add_peer(self, peer.into(), address).map(|()| Link(peer)).map_err(|error| error.to_string())
+        let inner = &mut *self.inner;
+        let added = Address::decode(address).ok_or(Error::BadAddress).and_then(|address| {
+            inner.ours.check(&address)?;
+            inner.peers.add(peer, address)
+        });
+        added.map(|()| Link(peer)).map_err(|error| error.to_string())
     }
 
-    fn remove_peer(&mut self, link: Link) {
-        Self::remove_peer(self, link.0.into());
+    /// Frees all that is held for a peer that has failed or closed: its address, its endpoints, its liveness probe
+    /// and its registered listen addresses. An unknown key is ignored, and the key may be used again.
+    ///
+    /// The endpoints are force-closed, so messages that are still queued for the peer are dropped, and transfers
+    /// with it end with an error. No [`Sink::failed`] for it follows.
+    fn remove_peer(&mut self, Link(key): Link) {
+        let _capture = log::capture();
+        let inner = &mut *self.inner;
+        let Some(id) = inner.peers.remove(key).map(|peer| peer.address.id) else { return };
+        inner.rendezvous.abandon(Some((key, id)));
+        inner.failures.retain(|failure| failure.key != key);
+        inner.data.shared.failed_keys.borrow_mut().retain(|&failed| failed != key);
+        inner.data.shared.connections.prune(inner.peers.len());
+        // UCX releases a closed endpoint in a later progress of its worker.
+        inner.schedule.all = true;
+        inner.register_workers();
     }
 
-    fn connect(&mut self, link: Link) {
-        Self::connect(self, link.0.into(), crate::Lane::Data);
+    fn connect(&mut self, Link(key): Link) {
+        let _capture = log::capture();
+        self.inner.endpoint(key, Lane::Data);
     }
 
-    fn peer_state(&mut self, link: Link) -> PeerState {
-        if self
-            .inner
-            .peers
-            .get(link.0.into())
-            .is_some_and(|peer| peer.state != crate::peers::PeerState::Failed)
-        {
+    /// For a failed peer this runs the liveness probe, whose result takes at most a second and then does not change.
+    fn peer_state(&mut self, Link(key): Link) -> PeerState {
+        let inner = &mut *self.inner;
+        let Some(peer) = inner.peers.get_mut(key) else { return PeerState::Unreachable };
+        if peer.state != ConnectionState::Failed {
             return PeerState::Up;
         }
-        match self.fate(link.0.into()) {
-            None => PeerState::Up,
-            Some(Fate::Ended) => PeerState::Dead,
-            Some(Fate::Unknown) => PeerState::Unreachable,
-        }
+        peer.liveness_probe.get_or_insert_with(|| LivenessProbe::start(&inner.ours, &peer.address)).advance()
     }
 
+    /// It is a multiple of 64.
     #[inline]
     fn max_payload(&self) -> usize {
-        Self::max_payload(self)
+        self.inner.settings.max_payload()
     }
 
     #[inline]
-    fn try_send(&mut self, link: Link, lane: Lane, header: &Header, payload: &[u8]) -> Sent {
-        let lane = if lane == Lane::Data { crate::Lane::Data } else { crate::Lane::Service };
-        match self.send(link.0.into(), lane, header, payload) {
-            crate::Sent::Done => Sent::Done,
-            crate::Sent::Busy => Sent::Busy,
-            crate::Sent::Failed => Sent::Failed,
+    fn try_send(&mut self, Link(key): Link, lane: Lane, header: &Header, payload: &[u8]) -> Sent {
+        let _capture = log::capture();
+        let inner = &mut *self.inner;
+        let (lane, am_header) = (inner.resolve(lane), AmHeader::new(inner.ours.id, header));
+        let sent =
+            inner.endpoint(key, lane).map_or(Sent::Failed, |endpoint| endpoint.send(&am_header, payload));
+        match (sent, lane) {
+            (Sent::Done, Lane::Data) => inner.stats.messages += 1,
+            (Sent::Done, Lane::Service) => inner.stats.service_messages += 1,
+            _ => {}
         }
+        sent
     }
 
+    /// If the sink panics, the panic resumes from here once UCX has returned, and nothing else is lost.
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        self.progress(&mut Forward(sink))
+        let _capture = log::capture();
+        self.inner.progress(sink)
     }
 
-    fn wants_rendezvous(&mut self, link: Link, bytes: *const [u8], _hints: Hints) -> bool {
-        self.rendezvous_from(link.0.into()).is_some_and(|from| bytes.len() >= from)
-            && self.inner.rendezvous.sends_to(link.0.into()) < OPEN_SENDS
+    /// By default only RDMA lanes use rendezvous, and the lanes are known once the peer is connected.
+    fn wants_rendezvous(&mut self, Link(key): Link, bytes: *const [u8], _hints: Hints) -> bool {
+        let inner = &*self.inner;
+        let rdma = || Some(!inner.peers.get(key)?.endpoint(Lane::Data)?.over_tcp);
+        bytes.len() >= RENDEZVOUS_FROM
+            && inner.use_rendezvous.or_else(rdma) == Some(true)
+            && inner.rendezvous.sends_to(key) < OPEN_SENDS
     }
 
     unsafe fn send_rendezvous(
         &mut self,
-        link: Link,
+        Link(key): Link,
         header: &Header,
         bytes: *const [u8],
         _hints: Hints,
     ) -> Option<Transfer> {
-        // SAFETY: the caller keeps the bytes until the transfer has ended or `self` is dropped.
-        Some(Transfer(unsafe { self.offer(link.0.into(), header, bytes.cast(), bytes.len()) }.0 as usize))
+        let _capture = log::capture();
+        let inner = &mut *self.inner;
+        // It is the endpoint for messages that tells whether the peer is alive.
+        let connected = inner.endpoint(key, Lane::Data).is_some();
+        let Some(peer) = inner.peers.get(key).filter(|_| connected) else {
+            return Some(inner.rendezvous.refuse("the peer cannot be reached".into()));
+        };
+        let am_header = AmHeader::new(inner.ours.id, header);
+        // SAFETY: the caller keeps the buffer valid until the transfer has ended or `self` is dropped.
+        let transfer = unsafe { inner.rendezvous.send(key, &peer.address.data, am_header, bytes) };
+        inner.stats.rendezvous += 1;
+        inner.register_workers();
+        Some(transfer)
     }
 
     unsafe fn receive_rendezvous(&mut self, _link: Link, rts: Rts, into: *mut u8) -> Transfer {
-        // SAFETY: the caller keeps the buffer until the transfer has ended or `self` is dropped.
-        Transfer(unsafe { self.fetch(offer(rts), into) }.0 as usize)
+        let _capture = log::capture();
+        // SAFETY: the caller keeps the buffer valid until the transfer has ended or `self` is dropped.
+        unsafe { self.inner.rendezvous.receive(rts, into) }
     }
 
+    /// The sender's transfer completes without moving the data.
     fn decline(&mut self, rts: Rts) {
-        Self::decline(self, offer(rts));
+        let _capture = log::capture();
+        self.inner.rendezvous.decline(rts);
     }
 
     fn test(&mut self, transfer: Transfer) -> Progress {
-        match Self::test(self, crate::Transfer(transfer.0 as u64)) {
+        match self.inner.rendezvous.test(transfer) {
             None => Progress::Waiting,
             Some(Ok(())) => Progress::Done,
             Some(Err(cause)) => Progress::Failed(cause),
         }
     }
 
+    /// If more than eight sends to the peer are under way, those that share this one's endpoint fail with it.
     fn cancel(&mut self, transfer: Transfer) -> bool {
-        let transfer = crate::Transfer(transfer.0 as u64);
-        let has_ended = Self::test(self, transfer).is_some();
-        if !has_ended {
-            Self::cancel(self, transfer);
+        let _capture = log::capture();
+        if self.inner.rendezvous.test(transfer).is_some() {
+            return true;
         }
-        has_ended
+        self.inner.rendezvous.cancel(transfer);
+        self.inner.register_workers();
+        false
     }
 
-    fn reject(&mut self, link: Link, header: &Header) {
-        self.rebuff(link.0.into(), header);
+    fn reject(&mut self, Link(key): Link, header: &Header) {
+        let _capture = log::capture();
+        let inner = &mut *self.inner;
+        let Some(peer) = inner.peers.get_mut(key).filter(|_| matches!(inner.phase, Phase::Open)) else {
+            return;
+        };
+        if peer.rejection.as_ref().is_none_or(|endpoint| endpoint.failure().is_some()) {
+            peer.rejection =
+                Endpoint::new(&inner.data, &peer.address.data, None).map(Endpoint::for_messages).ok();
+            peer.register(&inner.ours);
+        }
+        peer.rejection
+            .iter()
+            .for_each(|endpoint| _ = endpoint.send(&AmHeader::new(inner.ours.id, header), &[]));
     }
 
     fn tick(&mut self) {
-        Self::tick(self);
+        if self.inner.count_tick() {
+            self.adjust_sockets();
+        }
     }
 
+    /// Whatever this returns, the next poll includes every worker.
     fn arm(&mut self, _waiting: bool, descriptors: &mut impl Extend<RawFd>) -> bool {
-        let armed = Self::arm(self);
+        let _capture = log::capture();
+        let armed = self.inner.arm_workers();
         if armed {
-            descriptors.extend(self.descriptors());
+            descriptors.extend([self.inner.data.descriptor().as_raw_fd(), self.inner.others.as_raw_fd()]);
         }
         armed
     }
 
+    /// It declines every RTS. A graceful close also waits for the transfers that are under way.
     fn begin_close(&mut self, graceful: bool) {
-        Self::begin_close(self, graceful);
+        let _capture = log::capture();
+        self.inner.start_close(graceful);
     }
 
+    /// Drop the transport then, or go on polling it: a peer's own graceful close waits for one or the other.
     fn is_closed(&mut self) -> bool {
-        Self::is_closed(self)
+        let _capture = log::capture();
+        self.inner.advance_close();
+        matches!(self.inner.phase, Phase::Closed) && self.inner.rendezvous.is_idle()
     }
 }

@@ -1,4 +1,5 @@
-//! The transport: creation, peers and sending. Progress, the periodic tick and closing have their own files.
+//! The transport: its state, its creation and its endpoints. The interface, progress, the tick and closing
+//! have their own files.
 
 mod close;
 mod interface;
@@ -8,27 +9,25 @@ mod tick;
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
+use std::process;
 use std::rc::Rc;
-use std::{process, ptr};
+
+use allhands_transport::{Lane, Link};
 
 use self::close::Phase;
 use self::progress::{Failure, Schedule};
 use crate::address::{Address, network_stack};
 use crate::endpoint::Endpoint;
 use crate::keepalive::Keepalive;
-use crate::liveness::{Fate, LivenessProbe};
-use crate::peers::{PeerState, Peers};
-use crate::receive_handler::{AmHeader, Handler, MESSAGE, on_message};
+use crate::peers::{ConnectionState, Peers};
+use crate::receive_handler::{Handler, MESSAGE, on_message};
 use crate::rendezvous::Rendezvous;
 use crate::selection::Selection;
 use crate::settings::Settings;
 use crate::shared::Shared;
 use crate::sockets::Registration;
 use crate::worker::Worker;
-use crate::{Config, Error, Header, Lane, Offer, Sent, Stats, Transfer, log, sockets};
-
-/// The rendezvous threshold, on the lanes that use rendezvous at all.
-const RENDEZVOUS_FROM: usize = 32 << 10;
+use crate::{Config, Error, Stats, log, sockets};
 
 /// An assertion of UCX 1.13 fails if a connection ends while its reply to a wireup handshake is queued. Eager
 /// messages need no such handshake, but the first rendezvous on an endpoint does, and over TCP the reply waits for
@@ -150,122 +149,10 @@ impl Transport {
         Ok(Self { inner: ManuallyDrop::new(inner), process: process::id() })
     }
 
-    /// What peers pass to [`Transport::add_peer`]: the workers' addresses and the settings that must match.
+    /// What peers pass to [`add_peer`](allhands_transport::Transport::add_peer): the workers' addresses and the
+    /// settings that must match.
     pub fn address(&self) -> &[u8] {
         &self.inner.encoded
-    }
-
-    /// Checks a peer's address and stores it under `key`. It connects nothing.
-    pub fn add_peer(&mut self, key: u64, address: &[u8]) -> Result<(), Error> {
-        let address = Address::decode(address).ok_or(Error::BadAddress)?;
-        self.inner.ours.check(&address)?;
-        self.inner.peers.add(key, address)
-    }
-
-    /// Frees all that is held for a peer that has failed or closed: its address, its endpoints, its liveness probe
-    /// and its registered listen addresses. An unknown key is ignored, and the key may be used again.
-    ///
-    /// The endpoints are force-closed, so messages that are still queued for the peer are dropped, and transfers
-    /// with it end with an error. No [`Sink::failed`](crate::Sink::failed) for it follows.
-    pub fn remove_peer(&mut self, key: u64) {
-        let _capture = log::capture();
-        let inner = &mut *self.inner;
-        let Some(id) = inner.peers.remove(key).map(|peer| peer.address.id) else { return };
-        inner.rendezvous.abandon(Some((key, id)));
-        inner.failures.retain(|failure| failure.key != key);
-        inner.data.shared.failed_keys.borrow_mut().retain(|&failed| failed != key);
-        inner.data.shared.connections.prune(inner.peers.len());
-        // UCX releases a closed endpoint in a later progress of its worker.
-        inner.schedule.all = true;
-        inner.register_workers();
-    }
-
-    /// Connects ahead of the first message. From now on the sink learns if the peer fails.
-    pub fn connect(&mut self, key: u64, lane: Lane) {
-        let _capture = log::capture();
-        let lane = self.inner.resolve(lane);
-        self.inner.endpoint(key, lane);
-    }
-
-    /// The largest payload for [`Transport::send`]: a multiple of 64, at least 8 KiB, and equal on all peers.
-    pub fn max_payload(&self) -> usize {
-        self.inner.settings.max_payload()
-    }
-
-    /// Sends a message, connecting at first use. `payload` is never referenced after this returns.
-    #[inline]
-    pub fn send(&mut self, key: u64, lane: Lane, header: &Header, payload: &[u8]) -> Sent {
-        let _capture = log::capture();
-        let inner = &mut *self.inner;
-        let (lane, am_header) = (inner.resolve(lane), AmHeader::new(inner.ours.id, header));
-        let sent =
-            inner.endpoint(key, lane).map_or(Sent::Failed, |endpoint| endpoint.send(&am_header, payload));
-        match (sent, lane) {
-            (Sent::Done, Lane::Data) => inner.stats.messages += 1,
-            (Sent::Done, Lane::Service) => inner.stats.service_messages += 1,
-            _ => {}
-        }
-        sent
-    }
-
-    /// The size from which a transfer to this peer should use rendezvous, if any should. By default only RDMA lanes
-    /// do, and the lanes are known once the peer is connected.
-    pub fn rendezvous_from(&self, key: u64) -> Option<usize> {
-        let rdma = || Some(!self.inner.peers.get(key)?.endpoint(Lane::Data)?.over_tcp);
-        self.inner.use_rendezvous.or_else(rdma)?.then_some(RENDEZVOUS_FROM)
-    }
-
-    /// Starts a rendezvous send of `len` bytes, without copying them. It is ordered neither with messages nor with
-    /// other rendezvous sends. It succeeds when the peer has received or declined the data.
-    ///
-    /// # Safety
-    ///
-    /// The bytes stay readable and unchanged until [`Transport::test`] returns `Some` or `self` is dropped.
-    pub unsafe fn offer(&mut self, key: u64, header: &Header, data: *const u8, len: usize) -> Transfer {
-        let _capture = log::capture();
-        let inner = &mut *self.inner;
-        // It is the endpoint for messages that tells whether the peer is alive.
-        let connected = inner.endpoint(key, Lane::Data).is_some();
-        let Some(peer) = inner.peers.get(key).filter(|_| connected) else {
-            return inner.rendezvous.refuse("the peer cannot be reached".into());
-        };
-        let (am_header, data) = (AmHeader::new(inner.ours.id, header), ptr::slice_from_raw_parts(data, len));
-        // SAFETY: the caller keeps the buffer valid until the transfer has ended or `self` is dropped.
-        let transfer = unsafe { inner.rendezvous.send(key, &peer.address.data, am_header, data) };
-        inner.stats.rendezvous += 1;
-        inner.register_workers();
-        transfer
-    }
-
-    /// Accepts an RTS, and starts receiving its data.
-    ///
-    /// # Safety
-    ///
-    /// `offer.len()` bytes at `into` stay writable and otherwise untouched until [`Transport::test`] returns
-    /// `Some` or `self` is dropped.
-    pub unsafe fn fetch(&mut self, offer: Offer, into: *mut u8) -> Transfer {
-        let _capture = log::capture();
-        // SAFETY: the caller keeps the buffer valid until the transfer has ended or `self` is dropped.
-        unsafe { self.inner.rendezvous.receive(offer, into) }
-    }
-
-    /// Declines an RTS. The sender's transfer completes without moving the data.
-    pub fn decline(&mut self, offer: Offer) {
-        let _capture = log::capture();
-        self.inner.rendezvous.decline(offer);
-    }
-
-    /// How a transfer ended, if it has. UCX then no longer uses the buffer, and the handle is invalid.
-    pub fn test(&mut self, transfer: Transfer) -> Option<Result<(), String>> {
-        self.inner.rendezvous.test(transfer)
-    }
-
-    /// Makes a transfer end soon, even if the peer is stopped or dead. Messages to that peer are not affected,
-    /// and neither are other transfers, unless more than eight sends to it are under way.
-    pub fn cancel(&mut self, transfer: Transfer) {
-        let _capture = log::capture();
-        self.inner.rendezvous.cancel(transfer);
-        self.inner.register_workers();
     }
 
     /// Whether any accepted message is still waiting for UCX to take it.
@@ -274,34 +161,8 @@ impl Transport {
     }
 
     /// The transports and devices to a connected peer, such as `tcp/lo`.
-    pub fn lanes(&self, key: u64) -> Option<String> {
+    pub fn lanes(&self, Link(key): Link) -> Option<String> {
         Some(self.inner.peers.get(key)?.endpoints.iter().flatten().next()?.lanes.clone())
-    }
-
-    /// Runs the liveness probe of a failed peer. Call it again until there is a result, which takes at most a
-    /// second and then does not change.
-    pub fn fate(&mut self, key: u64) -> Option<Fate> {
-        let inner = &mut *self.inner;
-        let Some(peer) = inner.peers.get_mut(key) else { return Some(Fate::Unknown) };
-        peer.liveness_probe.get_or_insert_with(|| LivenessProbe::start(&inner.ours, &peer.address)).advance()
-    }
-
-    /// Tries to send a rejection, which is a message without payload, to a peer that we have declared failed and
-    /// that still sends. It may not know of its failure, and would wait for us for ever.
-    pub fn rebuff(&mut self, key: u64, header: &Header) {
-        let _capture = log::capture();
-        let inner = &mut *self.inner;
-        let Some(peer) = inner.peers.get_mut(key).filter(|_| matches!(inner.phase, Phase::Open)) else {
-            return;
-        };
-        if peer.rejection.as_ref().is_none_or(|endpoint| endpoint.failure().is_some()) {
-            peer.rejection =
-                Endpoint::new(&inner.data, &peer.address.data, None).map(Endpoint::for_messages).ok();
-            peer.register(&inner.ours);
-        }
-        peer.rejection
-            .iter()
-            .for_each(|endpoint| _ = endpoint.send(&AmHeader::new(inner.ours.id, header), &[]));
     }
 
     /// What has been done so far.
@@ -343,12 +204,12 @@ impl Inner {
 
     /// The endpoint to a peer, made now if need be. Without one, the sink has been or will be told why.
     #[inline]
-    fn endpoint(&mut self, key: u64, lane: Lane) -> Option<&Endpoint> {
+    fn endpoint(&mut self, key: u32, lane: Lane) -> Option<&Endpoint> {
         let usable = matches!(self.phase, Phase::Open)
             && self
                 .peers
                 .get(key)
-                .is_some_and(|peer| peer.state == PeerState::Up && peer.endpoint(lane).is_some());
+                .is_some_and(|peer| peer.state == ConnectionState::Up && peer.endpoint(lane).is_some());
         if !usable && let Err(cause) = self.open(key, lane) {
             self.fail(key, cause);
             return None;
@@ -357,9 +218,9 @@ impl Inner {
     }
 
     #[cold]
-    fn open(&mut self, key: u64, lane: Lane) -> Result<(), String> {
+    fn open(&mut self, key: u32, lane: Lane) -> Result<(), String> {
         let peer = self.peers.get_mut(key).ok_or("its address is not known")?;
-        if peer.state != PeerState::Up || !matches!(self.phase, Phase::Open) {
+        if peer.state != ConnectionState::Up || !matches!(self.phase, Phase::Open) {
             return Err("the connection to it is closed".into());
         }
         let (worker, address, made) = match (lane, &self.service) {

@@ -1,14 +1,15 @@
 //! Progress, sleeping, and the reporting of failed peers.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
+use allhands_transport::{Lane, Sink};
 use rustix::event::epoll;
 
-use super::{Inner, Transport};
-use crate::peers::PeerState;
+use super::Inner;
+use crate::Error;
+use crate::peers::ConnectionState;
 use crate::worker::Worker;
-use crate::{Error, Lane, Sink, log};
 
 /// Every worker is progressed at least once in this many calls, but for the service worker, which has its own
 /// throttle.
@@ -38,7 +39,7 @@ impl Schedule {
 
 /// A failure that has not been reported to the sink yet.
 pub(super) struct Failure {
-    pub(super) key: u64,
+    pub(super) key: u32,
     cause: String,
     /// The number of the progress call by which it is reported, even if the workers are not idle.
     due: u64,
@@ -49,37 +50,18 @@ pub(super) fn epoll_set() -> Result<OwnedFd, Error> {
         .map_err(|error| Error::Ucx { action: "get a descriptor", cause: error.to_string() })
 }
 
-impl Transport {
-    /// Advances everything and tells `sink` what happened. Returns whether anything did.
-    ///
-    /// If the sink panics, the panic resumes from here once UCX has returned, and nothing else is lost.
-    #[inline]
-    pub fn progress(&mut self, sink: &mut impl Sink) -> bool {
-        let _capture = log::capture();
-        self.inner.progress(sink)
-    }
-
-    /// What to `poll` for input after [`Transport::arm`]. They stay the same for the transport's life.
-    pub fn descriptors(&self) -> [RawFd; 2] {
-        [self.inner.data.descriptor().as_raw_fd(), self.inner.others.as_raw_fd()]
-    }
-
-    /// Prepares to sleep, after a progress in which nothing happened. On `false`, progress again instead.
-    /// Either way the next progress includes every worker.
-    pub fn arm(&mut self) -> bool {
-        let _capture = log::capture();
-        let inner = &mut *self.inner;
-        inner.schedule.all = true;
-        !inner.schedule.others_busy
-            && inner.failures.is_empty()
-            && inner.data.shared.failed_keys.borrow().is_empty()
-            && !inner.data.shared.handler.has_deferred()
-            && inner.data.arm()
-            && inner.other_workers().into_iter().flatten().all(|worker| worker.arm())
-    }
-}
-
 impl Inner {
+    /// Returns whether the next event will make a descriptor readable.
+    pub(super) fn arm_workers(&mut self) -> bool {
+        self.schedule.all = true;
+        !self.schedule.others_busy
+            && self.failures.is_empty()
+            && self.data.shared.failed_keys.borrow().is_empty()
+            && !self.data.shared.handler.has_deferred()
+            && self.data.arm()
+            && self.other_workers().into_iter().flatten().all(|worker| worker.arm())
+    }
+
     pub(super) fn other_workers(&self) -> [Option<&Rc<Worker>>; 4] {
         let [data_keepalive, service_keepalive] =
             self.keepalives.each_ref().map(|keepalive| keepalive.worker.as_ref());
@@ -100,7 +82,7 @@ impl Inner {
         self.schedule.others_busy = registered.contains(&true);
     }
 
-    fn progress(&mut self, sink: &mut dyn Sink) -> bool {
+    pub(super) fn progress(&mut self, sink: &mut dyn Sink) -> bool {
         self.stats.progress_calls += 1;
         self.schedule.countdown -= 1;
         let all = std::mem::take(&mut self.schedule.all);
@@ -136,9 +118,9 @@ impl Inner {
 
     /// Marks a peer as failed, unless it already is.
     #[cold]
-    pub(super) fn fail(&mut self, key: u64, cause: String) {
+    pub(super) fn fail(&mut self, key: u32, cause: String) {
         match self.peers.get_mut(key) {
-            Some(peer) if peer.state == PeerState::Up => peer.state = PeerState::Draining,
+            Some(peer) if peer.state == ConnectionState::Up => peer.state = ConnectionState::Draining,
             None if self.failures.iter().all(|failure| failure.key != key) => {}
             _ => return,
         }
@@ -161,7 +143,7 @@ impl Inner {
         {
             drained = drained.saturating_sub(1);
             if let Some(peer) = self.peers.get_mut(key) {
-                peer.state = PeerState::Failed;
+                peer.state = ConnectionState::Failed;
                 peer.disconnect();
                 self.rendezvous.abandon(Some((key, peer.address.id)));
                 self.register_workers();
@@ -171,7 +153,7 @@ impl Inner {
     }
 
     /// The error text for a peer whose endpoint has failed.
-    fn diagnose(&self, key: u64) -> String {
+    fn diagnose(&self, key: u32) -> String {
         let Some(peer) = self.peers.get(key) else { return String::new() };
         let keepalive_failure = || peer.keepalive.as_ref()?.failure();
         let endpoints =

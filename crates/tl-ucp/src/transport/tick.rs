@@ -1,27 +1,26 @@
 //! The periodic work of a transport: setting the options of new sockets.
 
-use super::Transport;
+use super::{Inner, Transport};
 use crate::sockets;
 
 /// A connection may take a while to be established, so sockets are adjusted again after this many ticks.
 const SECOND_LOOK: u32 = 20;
 
-impl Transport {
-    /// Call this every 25 ms. It runs [`Transport::adjust_sockets`] at the first tick, after new connections in
-    /// either direction, and once more half a second after the last of them. Any other tick takes constant time.
-    pub fn tick(&mut self) {
-        let inner = &mut *self.inner;
-        let connections = &inner.data.shared.connections;
-        connections.prune(inner.peers.len());
-        let quiet_ticks = if connections.take_new() { 0 } else { inner.quiet_ticks };
-        inner.quiet_ticks = quiet_ticks.saturating_add(1);
-        if matches!(quiet_ticks, 0 | SECOND_LOOK) {
-            self.adjust_sockets();
-        }
+impl Inner {
+    /// Returns whether sockets are to be adjusted: at the first tick, after new connections in either direction, and
+    /// once more half a second after the last of them.
+    pub(super) fn count_tick(&mut self) -> bool {
+        let connections = &self.data.shared.connections;
+        connections.prune(self.peers.len());
+        let quiet_ticks = if connections.take_new() { 0 } else { self.quiet_ticks };
+        self.quiet_ticks = quiet_ticks.saturating_add(1);
+        matches!(quiet_ticks, 0 | SECOND_LOOK)
     }
+}
 
+impl Transport {
     /// Sets the socket options that UCX has no settings for. It lists all of the process's descriptors, so leave it
-    /// to [`Transport::tick`].
+    /// to [`tick`](allhands_transport::Transport::tick).
     pub fn adjust_sockets(&self) {
         let inner = &*self.inner;
         let workers = inner.other_workers().into_iter().flatten().chain([&inner.data]);

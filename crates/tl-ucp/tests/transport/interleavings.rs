@@ -4,7 +4,7 @@
 use std::thread;
 use std::time::Duration;
 
-use allhands_tl_ucp::{Lane, Sent};
+use allhands_transport::{Lane, Progress, Sent};
 
 use crate::support::*;
 
@@ -21,7 +21,7 @@ fn take_turns(ranks: &mut [Rank; 2], turns: usize, calls_per_turn: usize) {
         // UCX accepts connections on a thread of its own.
         thread::sleep(Duration::from_micros(300));
         let rank = &mut ranks[turn % 2];
-        (0..calls_per_turn).for_each(|_| _ = rank.transport.progress(&mut rank.seen));
+        (0..calls_per_turn).for_each(|_| _ = rank.transport.poll(&mut rank.seen));
     }
 }
 
@@ -60,7 +60,7 @@ fn a_rank_leaves_at_any_stage_of_connecting() {
             ranks.rotate_left(leaver);
             let [gone, mut survivor] = ranks;
             drop(gone);
-            survivor.failure_of(leaver as u64);
+            survivor.failure_of(leaver as u32);
             assert!(!survivor.transport.has_backlog());
         }
     });
@@ -78,18 +78,20 @@ fn a_rendezvous_is_cancelled_or_abandoned_at_any_stage() {
         {
             let mut ranks = pair();
             // SAFETY: the data outlives the ranks.
-            let offer = unsafe { ranks[0].transport.offer(1, &header(0), data.as_ptr(), data.len()) };
+            let send =
+                unsafe { ranks[0].transport.send_rendezvous(Link(1), &header(0), &data[..], HINTS) }.unwrap();
             take_turns(&mut ranks, turns, calls_per_turn);
             let arrived = ranks[1].seen.rts.pop_front();
             // SAFETY: the buffer outlives the ranks.
-            let fetch =
-                arrived.map(|(_, offer)| unsafe { ranks[1].transport.fetch(offer, buffer.as_mut_ptr()) });
+            let receive = arrived.map(|(_, rts)| unsafe {
+                ranks[1].transport.receive_rendezvous(Link(0), rts, buffer.as_mut_ptr())
+            });
             if ending == 0 {
-                ranks[0].transport.cancel(offer);
-                ranks[0].finish(offer).unwrap_err();
-                if let Some(fetch) = fetch {
+                assert!(!ranks[0].transport.cancel(send));
+                ranks[0].finish(send).unwrap_err();
+                if let Some(receive) = receive {
                     settle(&mut ranks, |[_, receiver]| {
-                        receiver.transport.test(fetch).is_some_and(|it| it.is_err())
+                        matches!(receiver.transport.test(receive), Progress::Failed(_))
                     });
                 }
                 assert_eq!(ranks[0].send(1, Lane::Data, 0, 8), Sent::Done);
@@ -100,12 +102,12 @@ fn a_rendezvous_is_cancelled_or_abandoned_at_any_stage() {
                 let [mut sender, receiver] = ranks;
                 drop(receiver);
                 sender.failure_of(1);
-                let _ = sender.finish(offer);
+                let _ = sender.finish(send);
             } else {
                 let [sender, mut receiver] = ranks;
                 drop(sender);
                 receiver.idle_for(Duration::from_millis(2));
-                fetch.into_iter().for_each(|fetch| _ = receiver.finish(fetch).unwrap_err());
+                receive.into_iter().for_each(|receive| _ = receiver.finish(receive).unwrap_err());
             }
         }
     });

@@ -3,7 +3,8 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use allhands_tl_ucp::{Config, Lane, Sent, Transport};
+use allhands_tl_ucp::{Config, Transport};
+use allhands_transport::{Lane, Sent};
 
 use crate::support::*;
 
@@ -38,29 +39,29 @@ fn with_own_sysfs() -> [&'static str; 5] {
 /// Starts rank 1 on another "host", and gives this one its end of the wire.
 fn other_host() -> Other {
     let mut other = spawn_with(1, &[&["unshare", "--net"][..], &with_own_sysfs()].concat(), &[]);
-    other.link.get();
+    other.channel.get();
     sh(&format!("ip link add wire0 type veth peer name wire1 netns {}", other.pid()));
-    other.link.signal();
-    plug_in(0, &mut other.link);
+    other.channel.signal();
+    plug_in(0, &mut other.channel);
     other
 }
 
-fn as_other_host(body: impl FnOnce(&mut Link)) {
-    role(1, |link| {
-        link.signal();
-        link.get();
-        plug_in(1, link);
-        body(link);
+fn as_other_host(body: impl FnOnce(&mut Channel)) {
+    role(1, |channel| {
+        channel.signal();
+        channel.get();
+        plug_in(1, channel);
+        body(channel);
     });
 }
 
-fn plug_in(rank: u64, link: &mut Link) {
+fn plug_in(rank: u32, channel: &mut Channel) {
     sh(&format!(
         "ip link set lo up; ip address add 10.9.0.{}/24 dev wire{rank}; ip link set wire{rank} up",
         rank + 1
     ));
-    link.signal();
-    link.get();
+    channel.signal();
+    channel.get();
     sh(&format!("until ip link show wire{rank} | grep -q 'state UP'; do sleep 0.02; done"));
 }
 
@@ -73,7 +74,7 @@ fn cut_the_wire(other: &Other) {
     ));
 }
 
-fn any_device(rank: u64) -> Config {
+fn any_device(rank: u32) -> Config {
     Config { devices: Some("all".into()), peer_timeout: TIMEOUT, ..config(rank) }
 }
 
@@ -95,21 +96,21 @@ fn loopback_alone_is_enough() {
 
 #[test]
 fn a_partition_fails_both_sides_in_time_but_a_stopped_peer_does_not() {
-    as_other_host(|link| {
-        let mut rank = Rank::joined(&any_device(1), 0, link);
+    as_other_host(|channel| {
+        let mut rank = Rank::joined(&any_device(1), 0, channel);
         rank.exchange_message(0);
         rank.idle_for(Duration::from_millis(100));
-        link.signal();
-        link.get();
+        channel.signal();
+        channel.get();
         assert!(rank.failure_of(0).contains("3 s"));
         rank.close(true);
     });
     isolated(|| {
         let mut other = other_host();
-        let mut rank = Rank::joined(&any_device(0), 1, &mut other.link);
+        let mut rank = Rank::joined(&any_device(0), 1, &mut other.channel);
         rank.exchange_message(1);
-        assert_eq!(rank.transport.lanes(1).as_deref(), Some("tcp/wire0"));
-        rank.until_signal(&mut other.link);
+        assert_eq!(rank.transport.lanes(Link(1)).as_deref(), Some("tcp/wire0"));
+        rank.until_signal(&mut other.channel);
         // Only the keepalive connection may get a time limit, or the stopped peer would be taken for dead.
         rank.transport.tick();
         let limits = tcp_sockets().into_iter().map(|it| rustix::net::sockopt::tcp_user_timeout(it).unwrap());
@@ -122,7 +123,7 @@ fn a_partition_fails_both_sides_in_time_but_a_stopped_peer_does_not() {
         cut_the_wire(&other);
         let start = Instant::now();
         other.resume();
-        other.link.signal();
+        other.channel.signal();
         let cause = rank.failure_of(1);
         assert!(cause.contains("tcp/wire0") && cause.contains("3 s"), "{cause}");
         rank.close(true);
@@ -134,10 +135,10 @@ fn a_partition_fails_both_sides_in_time_but_a_stopped_peer_does_not() {
 #[test]
 fn a_partition_is_noticed_on_the_service_lane_alone() {
     let serviced = |rank| Config { service: with_service(rank).service, ..any_device(rank) };
-    as_other_host(|link| Rank::joined(&serviced(1), 0, link).until_signal(link));
+    as_other_host(|channel| Rank::joined(&serviced(1), 0, channel).until_signal(channel));
     isolated(|| {
         let mut other = other_host();
-        let mut rank = Rank::joined(&serviced(0), 1, &mut other.link);
+        let mut rank = Rank::joined(&serviced(0), 1, &mut other.channel);
         assert_eq!(rank.send(1, Lane::Service, 0, 8), Sent::Done);
         rank.until(|rank| !rank.transport.has_backlog());
         cut_the_wire(&other);
@@ -150,10 +151,10 @@ fn a_partition_is_noticed_on_the_service_lane_alone() {
 
 #[test]
 fn connecting_to_a_silent_host_fails_in_time() {
-    as_other_host(|link| Rank::joined(&any_device(1), 0, link).until_signal(link));
+    as_other_host(|channel| Rank::joined(&any_device(1), 0, channel).until_signal(channel));
     isolated(|| {
         let mut other = other_host();
-        let mut rank = Rank::joined(&any_device(0), 1, &mut other.link);
+        let mut rank = Rank::joined(&any_device(0), 1, &mut other.channel);
         cut_the_wire(&other);
         let start = Instant::now();
         assert_eq!(rank.send(1, Lane::Data, 0, 8), Sent::Done);
@@ -166,14 +167,14 @@ fn connecting_to_a_silent_host_fails_in_time() {
 
 #[test]
 fn an_unroutable_bridge_is_avoided_and_is_named_if_chosen() {
-    fn talk(rank: u64, link: &mut Link) {
+    fn talk(rank: u32, channel: &mut Channel) {
         sh("ip link add docker0 type bridge; ip link add port type veth; ip link set port master docker0
             ip address add 172.17.0.1/16 dev docker0; for it in veth0 port docker0; do ip link set $it up; done
             until ip link show docker0 | grep -q 'state UP'; do sleep 0.02; done");
         let peer = 1 - rank;
-        let mut free = Rank::joined(&any_device(rank), peer, link);
+        let mut free = Rank::joined(&any_device(rank), peer, channel);
         free.exchange_message(peer);
-        assert_eq!(free.transport.lanes(peer), Some(format!("tcp/wire{rank}")));
+        assert_eq!(free.transport.lanes(Link(peer)), Some(format!("tcp/wire{rank}")));
         free.close(true);
         drop(free);
 
@@ -182,8 +183,8 @@ fn an_unroutable_bridge_is_avoided_and_is_named_if_chosen() {
         let cause = match Transport::new(&bridged) {
             Ok(transport) => {
                 let mut bridged = Rank { transport, seen: Seen::default() };
-                bridged.exchange_addresses(peer, link);
-                bridged.transport.connect(peer, Lane::Data);
+                bridged.exchange_addresses(peer, channel);
+                bridged.transport.connect(Link(peer));
                 bridged.failure_of(peer)
             }
             Err(error) => error.to_string(),
@@ -191,10 +192,10 @@ fn an_unroutable_bridge_is_avoided_and_is_named_if_chosen() {
         assert!(cause.contains("docker0"), "{cause}");
         assert!(cause.contains("UCX_NET_DEVICES") || cause.contains("tcp/wire"), "{cause}");
     }
-    as_other_host(|link| talk(1, link));
+    as_other_host(|channel| talk(1, channel));
     isolated(|| {
         let mut other = other_host();
-        talk(0, &mut other.link);
+        talk(0, &mut other.channel);
         other.join();
     });
 }

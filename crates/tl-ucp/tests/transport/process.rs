@@ -34,13 +34,13 @@ fn copies_of_ucx() -> usize {
 
 #[test]
 fn a_missing_ucx_is_an_error_that_says_how_to_install_it() {
-    role(1, |link| {
-        link.put(Transport::new(&config(0)).err().unwrap().to_string().as_bytes());
+    role(1, |channel| {
+        channel.put(Transport::new(&config(0)).err().unwrap().to_string().as_bytes());
         assert_eq!(copies_of_ucx(), 0);
     });
     for (setting, named) in [("none", "not installed"), ("/no/such/folder", "/no/such/folder")] {
         let mut other = spawn_with(1, &[], &[(SETTING, setting)]);
-        let error = String::from_utf8(other.link.get()).unwrap();
+        let error = String::from_utf8(other.channel.get()).unwrap();
         assert!(error.contains(named) && error.contains("apt-get install libucx0"), "{error}");
         other.join();
     }
@@ -48,26 +48,26 @@ fn a_missing_ucx_is_an_error_that_says_how_to_install_it() {
 
 #[test]
 fn the_setting_names_a_file_or_a_folder() {
-    role(1, |link| link.put(discover().unwrap().path.as_os_str().as_bytes()));
+    role(1, |channel| channel.put(discover().unwrap().path.as_os_str().as_bytes()));
     let file = discover().unwrap().path;
     for setting in [file.as_path(), file.parent().unwrap()] {
         let mut other = spawn_with(1, &[], &[(SETTING, setting.to_str().unwrap())]);
-        assert_eq!(other.link.get(), file.as_os_str().as_bytes());
+        assert_eq!(other.channel.get(), file.as_os_str().as_bytes());
         other.join();
     }
 }
 
 #[test]
 fn the_copy_already_in_the_process_wins() {
-    role(1, |link| {
-        let loaded = PathBuf::from(String::from_utf8(link.get()).unwrap());
+    role(1, |channel| {
+        let loaded = PathBuf::from(String::from_utf8(channel.get()).unwrap());
         assert!(load_locally(&loaded));
         looped();
         assert_eq!((discover().unwrap().path.parent(), copies_of_ucx()), (loaded.parent(), 1));
     });
     for library in ["libucp.so.0", "libucs.so.0"] {
         let mut other = spawn_with(1, &[], &[(SETTING, "/no/such/folder")]);
-        other.link.put(discover().unwrap().path.with_file_name(library).as_os_str().as_bytes());
+        other.channel.put(discover().unwrap().path.with_file_name(library).as_os_str().as_bytes());
         other.join();
     }
 }
@@ -141,8 +141,8 @@ fn descriptors_stay_flat_over_many_transports() {
 
 #[test]
 fn a_forked_child_that_drops_the_transport_harms_nothing() {
-    role(1, |link| {
-        let mut rank = Rank::joined(&config(1), 0, link);
+    role(1, |channel| {
+        let mut rank = Rank::joined(&config(1), 0, channel);
         rank.exchange_message(0);
         // SAFETY: the child only drops the transport and exits.
         unsafe {
@@ -157,7 +157,7 @@ fn a_forked_child_that_drops_the_transport_harms_nothing() {
         rank.close(true);
     });
     let mut other = spawn(1);
-    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
+    let mut rank = Rank::joined(&config(0), 1, &mut other.channel);
     rank.exchange_message(1);
     rank.exchange_message(1);
     rank.close(true);

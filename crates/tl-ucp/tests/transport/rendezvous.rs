@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use allhands_tl_ucp::{Config, Lane, Sent, Transfer};
+use allhands_tl_ucp::Config;
+use allhands_transport::{Lane, Progress, Sent, Transfer};
 
 use crate::support::*;
 
@@ -10,18 +11,18 @@ use crate::support::*;
 const HUGE: usize = 64 << 20;
 const UNTOUCHED: u8 = 0xff;
 
-fn start_send(rank: &mut Rank, key: u64, number: usize, data: &[u8]) -> Transfer {
+fn start_send(rank: &mut Rank, key: u32, number: usize, data: &[u8]) -> Transfer {
     // SAFETY: the tests keep `data` unchanged until the transfer has ended or the rank is gone.
-    unsafe { rank.transport.offer(key, &header(number), data.as_ptr(), data.len()) }
+    unsafe { rank.transport.send_rendezvous(Link(key), &header(number), data, HINTS) }.unwrap()
 }
 
-/// Receives the next rendezvous into the buffer for its number.
+/// Receives the next rendezvous into the buffer for its number. An RTS over UCX names its sender, whatever the link.
 fn start_receive(rank: &mut Rank, buffers: &mut [Vec<u8>]) -> Transfer {
     rank.until(|rank| !rank.seen.rts.is_empty());
-    let (number, offer) = rank.seen.rts.pop_front().unwrap();
-    assert_eq!(offer.len(), buffers[number].len());
+    let (number, rts) = rank.seen.rts.pop_front().unwrap();
+    assert_eq!(rts.len, buffers[number].len());
     // SAFETY: the tests keep the buffer until the transfer has ended or the rank is gone.
-    unsafe { rank.transport.fetch(offer, buffers[number].as_mut_ptr()) }
+    unsafe { rank.transport.receive_rendezvous(Link(0), rts, buffers[number].as_mut_ptr()) }
 }
 
 /// Starts a huge rendezvous receive, and returns when its first bytes are in.
@@ -33,13 +34,13 @@ fn receive_partly(rank: &mut Rank, buffers: &mut [Vec<u8>]) -> Transfer {
 
 #[test]
 fn many_transfers_cross_at_once() {
-    fn swap(rank: u64, link: &mut Link) {
+    fn swap(rank: u32, channel: &mut Channel) {
         let sizes = [0, 1, 4097, 32 << 10, 300_000, 5 << 20].repeat(2);
         let sent: Vec<_> = sizes.iter().enumerate().map(|(number, &len)| pattern(number, len)).collect();
         let mut received: Vec<_> = sizes.iter().map(|&len| vec![UNTOUCHED; len]).collect();
         let (peer, config) = (1 - rank, Config { rendezvous: Some(true), ..config(rank) });
-        let mut rank = Rank::joined(&config, peer, link);
-        assert_eq!(rank.transport.rendezvous_from(peer).is_none(), is_ucx_1_13());
+        let mut rank = Rank::joined(&config, peer, channel);
+        assert_eq!(!rank.uses_rendezvous(peer), is_ucx_1_13());
         assert_eq!(rank.transport.warnings().iter().any(|line| line.contains("ZERO_COPY")), is_ucx_1_13());
         let mut transfers: Vec<_> =
             (0..sent.len()).map(|number| start_send(&mut rank, peer, number, &sent[number])).collect();
@@ -49,31 +50,51 @@ fn many_transfers_cross_at_once() {
         assert_eq!((rank.transport.stats().rendezvous, rank.transport.stats().endpoints), (12, 1));
         rank.close(true);
     }
-    role(1, |link| swap(1, link));
+    role(1, |channel| swap(1, channel));
     let mut other = spawn(1);
-    swap(0, &mut other.link);
+    swap(0, &mut other.channel);
     other.join();
 }
 
 #[test]
+fn no_more_rendezvous_is_wanted_while_64_sends_to_a_peer_are_open() {
+    if !can_abort_rendezvous() {
+        return;
+    }
+    let data = pattern(0, 32 << 10);
+    let mut rank = Rank::new(&Config { rendezvous: Some(true), ..config(0) });
+    let address = rank.transport.address().to_vec();
+    rank.transport.add_peer(0, &address).unwrap();
+    let mut transfers = Vec::new();
+    while rank.uses_rendezvous(0) && transfers.len() < 100 {
+        transfers.push(start_send(&mut rank, 0, 0, &data));
+    }
+    assert_eq!((transfers.len(), rank.uses_rendezvous(1)), (64, true));
+    rank.until(|rank| rank.seen.rts.len() == 64);
+    rank.seen.rts.drain(..).for_each(|(_, rts)| rank.transport.decline(rts));
+    rank.finish(transfers[0]).unwrap();
+    assert!(rank.uses_rendezvous(0));
+}
+
+#[test]
 fn a_send_ends_when_it_is_declined_or_its_receiver_closes() {
-    role(1, |link| {
-        let mut rank = Rank::joined(&config(1), 0, link);
+    role(1, |channel| {
+        let mut rank = Rank::joined(&config(1), 0, channel);
         rank.until(|rank| !rank.seen.rts.is_empty());
         rank.transport.decline(rank.seen.rts.pop_front().unwrap().1);
         rank.until(|rank| !rank.seen.rts.is_empty());
         rank.close(true);
         let late = start_receive(&mut rank, &mut [vec![0; 100_000]]);
         assert!(rank.finish(late).unwrap_err().contains("abandoned"));
-        rank.until_signal(link);
+        rank.until_signal(channel);
     });
     let (mut other, data) = (spawn(1), pattern(0, 100_000));
-    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
+    let mut rank = Rank::joined(&config(0), 1, &mut other.channel);
     for _ in 0..2 {
         let transfer = start_send(&mut rank, 1, 0, &data);
         rank.finish(transfer).unwrap();
     }
-    other.link.signal();
+    other.channel.signal();
     other.join();
 }
 
@@ -85,16 +106,16 @@ fn a_sender_cancels_at_any_stage_while_the_receiver_is_stopped() {
     const UNSEEN: u8 = 0;
     const SEEN: u8 = 1;
     const FLOWING: u8 = 2;
-    role(1, |link| {
+    role(1, |channel| {
         let mut buffers = [vec![UNTOUCHED; HUGE], vec![UNTOUCHED; 100_000]];
-        let mut rank = Rank::joined(&config(1), 0, link);
-        let stage = link.get()[0];
+        let mut rank = Rank::joined(&config(1), 0, channel);
+        let stage = channel.get()[0];
         if stage == SEEN {
             rank.until(|rank| !rank.seen.rts.is_empty());
         }
         let flowing = (stage == FLOWING).then(|| receive_partly(&mut rank, &mut buffers));
-        link.signal();
-        link.get();
+        channel.signal();
+        channel.get();
         if stage != UNSEEN {
             let transfer = flowing.unwrap_or_else(|| start_receive(&mut rank, &mut buffers));
             rank.finish(transfer).unwrap_err();
@@ -103,28 +124,28 @@ fn a_sender_cancels_at_any_stage_while_the_receiver_is_stopped() {
         let transfer = start_receive(&mut rank, &mut buffers);
         rank.finish(transfer).unwrap();
         assert!(buffers[1] == pattern(1, 100_000));
-        rank.until_signal(link);
+        rank.until_signal(channel);
         assert_eq!(rank.seen.failures, []);
     });
     let (huge, small) = (pattern(0, HUGE), pattern(1, 100_000));
     for stage in [UNSEEN, SEEN, FLOWING] {
         let mut other = spawn(1);
-        let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-        other.link.put(&[stage]);
+        let mut rank = Rank::joined(&config(0), 1, &mut other.channel);
+        other.channel.put(&[stage]);
         let transfer = start_send(&mut rank, 1, 0, &huge);
-        rank.until_signal(&mut other.link);
+        rank.until_signal(&mut other.channel);
         other.stop();
         rank.idle_for(Duration::from_millis(50));
-        assert_eq!(rank.transport.test(transfer), None);
-        rank.transport.cancel(transfer);
+        assert_eq!(rank.transport.test(transfer), Progress::Waiting);
+        assert!(!rank.transport.cancel(transfer));
         rank.finish(transfer).unwrap_err();
         other.resume();
-        other.link.signal();
+        other.channel.signal();
         rank.exchange_message(1);
         let transfer = start_send(&mut rank, 1, 1, &small);
         rank.finish(transfer).unwrap();
         assert_eq!(rank.seen.failures, []);
-        other.link.signal();
+        other.channel.signal();
         other.join();
     }
 }
@@ -134,45 +155,45 @@ fn cancelling_one_send_spares_the_others() {
     if !can_abort_rendezvous() {
         return;
     }
-    role(1, |link| {
+    role(1, |channel| {
         let mut buffers = [vec![0; 100_000], vec![0; 100_000]];
-        let mut rank = Rank::joined(&config(1), 0, link);
+        let mut rank = Rank::joined(&config(1), 0, channel);
         rank.until(|rank| rank.seen.rts.len() == 2);
-        link.signal();
-        rank.until_signal(link);
-        rank.seen.rts.retain(|offer| offer.0 == 1);
+        channel.signal();
+        rank.until_signal(channel);
+        rank.seen.rts.retain(|rts| rts.0 == 1);
         let transfer = start_receive(&mut rank, &mut buffers);
         rank.finish(transfer).unwrap();
         assert!(buffers[1] == pattern(1, 100_000));
-        rank.until_signal(link);
+        rank.until_signal(channel);
     });
     let (mut other, data) = (spawn(1), pattern(1, 100_000));
-    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
+    let mut rank = Rank::joined(&config(0), 1, &mut other.channel);
     let [cancelled, spared] = [0, 1].map(|number| start_send(&mut rank, 1, number, &data));
-    rank.until_signal(&mut other.link);
-    rank.transport.cancel(cancelled);
+    rank.until_signal(&mut other.channel);
+    assert!(!rank.transport.cancel(cancelled));
     rank.finish(cancelled).unwrap_err();
-    other.link.signal();
+    other.channel.signal();
     rank.finish(spared).unwrap();
-    other.link.signal();
+    other.channel.signal();
     other.join();
 }
 
 #[test]
 fn nothing_is_written_after_a_receive_was_cancelled() {
-    role(1, |link| {
+    role(1, |channel| {
         let data = pattern(0, HUGE);
-        let mut rank = Rank::joined(&config(1), 0, link);
+        let mut rank = Rank::joined(&config(1), 0, channel);
         let transfer = start_send(&mut rank, 0, 0, &data);
         rank.finish(transfer).unwrap();
         rank.exchange_message(0);
         rank.close(true);
     });
     let (mut other, mut buffers) = (spawn(1), [vec![UNTOUCHED; HUGE]]);
-    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
+    let mut rank = Rank::joined(&config(0), 1, &mut other.channel);
     let transfer = receive_partly(&mut rank, &mut buffers);
     other.stop();
-    rank.transport.cancel(transfer);
+    assert!(!rank.transport.cancel(transfer));
     rank.finish(transfer).unwrap_err();
     buffers[0].fill(UNTOUCHED);
     other.resume();
@@ -187,24 +208,24 @@ fn transfers_in_both_directions_end_when_the_peer_is_killed() {
     if !can_abort_rendezvous() {
         return;
     }
-    role(1, |link| {
+    role(1, |channel| {
         let (data, mut buffers) = (pattern(0, HUGE), [vec![UNTOUCHED; HUGE]]);
-        let mut rank = Rank::joined(&config(1), 0, link);
+        let mut rank = Rank::joined(&config(1), 0, channel);
         start_send(&mut rank, 0, 0, &data);
         start_send(&mut rank, 0, 0, &data);
-        rank.until_signal(link);
+        rank.until_signal(channel);
         receive_partly(&mut rank, &mut buffers);
-        link.signal();
-        link.get();
+        channel.signal();
+        channel.get();
     });
     let (data, mut buffers) = (pattern(0, HUGE), [vec![UNTOUCHED; HUGE]]);
     let mut other = spawn(1);
-    let mut rank = Rank::joined(&config(0), 1, &mut other.link);
+    let mut rank = Rank::joined(&config(0), 1, &mut other.channel);
     let sending = start_send(&mut rank, 1, 0, &data);
     rank.until(|rank| rank.seen.rts.len() == 2);
-    other.link.signal();
+    other.channel.signal();
     let receiving = start_receive(&mut rank, &mut buffers);
-    rank.until_signal(&mut other.link);
+    rank.until_signal(&mut other.channel);
     other.kill();
     rank.finish(sending).unwrap_err();
     // The sender may have got everything out before the receive was posted.
@@ -225,19 +246,19 @@ fn a_rank_can_be_dropped_in_the_middle_of_transfers() {
     if !can_abort_rendezvous() {
         return;
     }
-    fn abandon(rank: u64, link: &mut Link) {
+    fn abandon(rank: u32, channel: &mut Channel) {
         let (data, mut buffers) = (pattern(0, HUGE), [vec![UNTOUCHED; HUGE]]);
         let peer = 1 - rank;
-        let mut rank = Rank::joined(&config(rank), peer, link);
+        let mut rank = Rank::joined(&config(rank), peer, channel);
         (0..2).for_each(|_| _ = start_send(&mut rank, peer, 0, &data));
         rank.until(|rank| rank.seen.rts.len() == 2);
         receive_partly(&mut rank, &mut buffers);
-        link.signal();
-        rank.until_signal(link);
+        channel.signal();
+        rank.until_signal(channel);
         start_send(&mut rank, peer, 0, &data);
     }
-    role(1, |link| abandon(1, link));
+    role(1, |channel| abandon(1, channel));
     let mut other = spawn_with(1, &[], &[("UCX_LOG_LEVEL", "warn")]);
-    abandon(0, &mut other.link);
+    abandon(0, &mut other.channel);
     other.join();
 }

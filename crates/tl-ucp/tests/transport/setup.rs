@@ -1,4 +1,5 @@
-use allhands_tl_ucp::{Config, DeviceKind, Error, Lane, Sent, ServiceConfig, Transport, discover};
+use allhands_tl_ucp::{Config, DeviceKind, Error, ServiceConfig, Transport, discover};
+use allhands_transport::{Lane, Sent};
 
 use crate::support::*;
 
@@ -56,20 +57,23 @@ fn bad_addresses_and_keys_are_refused() {
     let mut transport = Transport::new(&config(0)).unwrap();
     let [one, two, serviced] = [config(1), config(2), with_service(3)].map(|it| Transport::new(&it).unwrap());
     for garbage in [&[][..], &[0xab; 200], &one.address()[1..]] {
-        assert!(matches!(transport.add_peer(1, garbage), Err(Error::BadAddress)));
+        assert_eq!(transport.add_peer(1, garbage), Err(Error::BadAddress.to_string()));
     }
-    assert!(matches!(transport.add_peer(4, one.address()), Err(Error::KeyOutOfRange { key: 4, ranks: 4 })));
-    assert!(matches!(transport.add_peer(3, serviced.address()), Err(Error::Incompatible { .. })));
+    assert_eq!(
+        transport.add_peer(4, one.address()),
+        Err(Error::KeyOutOfRange { key: 4, ranks: 4 }.to_string())
+    );
+    assert!(transport.add_peer(3, serviced.address()).unwrap_err().contains("the same on every rank"));
     transport.add_peer(1, one.address()).unwrap();
     transport.add_peer(1, one.address()).unwrap();
-    assert!(matches!(transport.add_peer(1, two.address()), Err(Error::KeyTaken(1))));
+    assert_eq!(transport.add_peer(1, two.address()), Err(Error::KeyTaken(1).to_string()));
 }
 
 #[test]
 fn the_users_segment_size_wins_and_must_match() {
-    role(1, |link| {
+    role(1, |channel| {
         let mut rank = Rank::new(&config(1));
-        link.put(rank.transport.address());
+        channel.put(rank.transport.address());
         let own = rank.transport.address().to_vec();
         rank.transport.add_peer(1, &own).unwrap();
         assert_eq!(rank.transport.max_payload(), 8192);
@@ -77,7 +81,7 @@ fn the_users_segment_size_wins_and_must_match() {
         rank.until(|rank| rank.seen.messages == [(id(1), 3, 8192)]);
     });
     let mut other = spawn_with(1, &[], &[("UCX_TCP_TX_SEG_SIZE", "8k")]);
-    let error = Transport::new(&config(0)).unwrap().add_peer(1, &other.link.get()).unwrap_err().to_string();
+    let error = Transport::new(&config(0)).unwrap().add_peer(1, &other.channel.get()).unwrap_err();
     assert!(error.contains("UCX_TCP_TX_SEG_SIZE") && error.contains("8192 at the peer"), "{error}");
     other.join();
 }

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::thread;
 
-use allhands_tl_ucp::{Lane, Sent};
+use allhands_transport::{Lane, Sent};
 use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 use rustix::net::{getpeername, getsockname};
 
@@ -19,17 +19,17 @@ fn is_inherited(descriptor: impl AsFd) -> bool {
 /// at any time, and the number then goes to some other file.
 #[test]
 fn descriptors_that_another_thread_owns_and_reuses_are_not_changed() {
-    role(1, |link| {
-        let mut rank = Rank::joined(&config(1), 0, link);
+    role(1, |channel| {
+        let mut rank = Rank::joined(&config(1), 0, channel);
         let listener = getsockname(tcp_sockets()[0]).unwrap();
-        link.put(std::net::SocketAddr::try_from(listener).unwrap().to_string().as_bytes());
+        channel.put(std::net::SocketAddr::try_from(listener).unwrap().to_string().as_bytes());
         rank.exchange_message(0);
-        rank.until_signal(link);
+        rank.until_signal(channel);
     });
     alone(&[], || {
         let mut other = spawn(1);
-        let mut rank = Rank::joined(&config(0), 1, &mut other.link);
-        let listener = String::from_utf8(other.link.get()).unwrap();
+        let mut rank = Rank::joined(&config(0), 1, &mut other.channel);
+        let listener = String::from_utf8(other.channel.get()).unwrap();
         rank.exchange_message(1);
         thread::scope(|scope| {
             let application = scope.spawn(|| {
@@ -51,7 +51,7 @@ fn descriptors_that_another_thread_owns_and_reuses_are_not_changed() {
         rank.transport.adjust_sockets();
         assert!(tcp_sockets().into_iter().any(|socket| getpeername(socket).is_ok()));
         assert!(!tcp_sockets().into_iter().any(is_inherited));
-        other.link.signal();
+        other.channel.signal();
         other.join();
     });
 }
@@ -69,30 +69,30 @@ fn ticks_adjust_sockets_after_new_connections_and_at_no_other_time() {
     fn assert_adjusts_twice(rank: &mut Rank) {
         assert_eq!([1, 19, 1, 100].map(|ticks| adjusts_within(rank, ticks)), [true, false, true, false]);
     }
-    role(1, |link| {
-        let mut rank = Rank::joined(&with_service(1), 0, link);
+    role(1, |channel| {
+        let mut rank = Rank::joined(&with_service(1), 0, channel);
         for _ in 0..2 {
-            rank.until_signal(link);
+            rank.until_signal(channel);
             assert_eq!(rank.send(0, Lane::Data, 0, 8), Sent::Done);
         }
-        rank.until_signal(link);
+        rank.until_signal(channel);
     });
     alone(&[], || {
         let mut other = spawn(1);
-        let mut rank = Rank::joined(&with_service(0), 1, &mut other.link);
+        let mut rank = Rank::joined(&with_service(0), 1, &mut other.channel);
         assert_adjusts_twice(&mut rank);
 
-        other.link.signal();
+        other.channel.signal();
         rank.until(|rank| rank.seen.messages.len() == 1);
         assert_adjusts_twice(&mut rank);
-        other.link.signal();
+        other.channel.signal();
         rank.until(|rank| rank.seen.messages.len() == 2);
         assert!(!adjusts_within(&mut rank, 100));
 
         assert_eq!(rank.send(1, Lane::Service, 0, 8), Sent::Done);
         rank.until(|rank| !rank.transport.has_backlog());
         assert_adjusts_twice(&mut rank);
-        other.link.signal();
+        other.channel.signal();
         other.join();
     });
 }

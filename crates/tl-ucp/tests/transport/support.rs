@@ -11,7 +11,9 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use allhands_tl_ucp::{Config, HEADER, Header, Lane, Offer, Sent, ServiceConfig, Sink, Transfer, Transport};
+use allhands_tl_ucp::{Config, ServiceConfig, Transport};
+use allhands_transport::{HEADER, Header, Hints, Lane, Progress, Rts, Sent, Sink, Transfer};
+pub use allhands_transport::{Link, Transport as _};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid};
 
@@ -19,17 +21,20 @@ const ROLE: &str = "TL_UCP_TEST_RANK";
 /// How long anything that should be prompt may take on a loaded machine.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
-pub fn config(rank: u64) -> Config {
+pub const HINTS: Hints =
+    Hints { single_receiver: true, busy: false, read_in_place: false, oversubscribed: false };
+
+pub fn config(rank: u32) -> Config {
     let (transports, devices) = (Some("tcp".into()), Some("lo".into()));
     Config { id: id(rank), ranks: Some(4), transports, devices, ..Config::default() }
 }
 
-pub fn with_service(rank: u64) -> Config {
+pub fn with_service(rank: u32) -> Config {
     Config { service: Some(ServiceConfig { throttle: 8, ..ServiceConfig::default() }), ..config(rank) }
 }
 
-pub fn id(rank: u64) -> u64 {
-    0x1d00_0000_0000_0000 + rank
+pub fn id(rank: u32) -> u64 {
+    0x1d00_0000_0000_0000 + u64::from(rank)
 }
 
 pub fn header(number: usize) -> Header {
@@ -53,9 +58,9 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
 pub struct Seen {
     /// Source, number and length.
     pub messages: Vec<(u64, usize, usize)>,
-    pub rts: VecDeque<(usize, Offer)>,
+    pub rts: VecDeque<(usize, Rts)>,
     /// Key, cause, and how many messages had come before.
-    pub failures: Vec<(u64, String, usize)>,
+    pub failures: Vec<(u32, String, usize)>,
 }
 
 impl Sink for Seen {
@@ -64,11 +69,11 @@ impl Sink for Seen {
         self.messages.push((source, number(header), payload.len()));
     }
 
-    fn offer(&mut self, _: u64, header: &Header, offer: Offer) {
-        self.rts.push_back((number(header), offer));
+    fn rendezvous(&mut self, _: u64, header: &Header, rts: Rts) {
+        self.rts.push_back((number(header), rts));
     }
 
-    fn failed(&mut self, key: u64, cause: &str) {
+    fn failed(&mut self, key: u32, cause: &str) {
         assert!(self.failures.iter().all(|failure| failure.0 != key), "peer {key} failed twice");
         self.failures.push((key, cause.into(), self.messages.len()));
     }
@@ -84,16 +89,16 @@ impl Rank {
         Self { transport: Transport::new(config).unwrap(), seen: Seen::default() }
     }
 
-    /// Makes a rank and swaps addresses with the rank `key` at the other end of `link`.
-    pub fn joined(config: &Config, key: u64, link: &mut Link) -> Self {
+    /// Makes a rank and swaps addresses with the rank `key` at the other end of `channel`.
+    pub fn joined(config: &Config, key: u32, channel: &mut Channel) -> Self {
         let mut rank = Self::new(config);
-        rank.exchange_addresses(key, link);
+        rank.exchange_addresses(key, channel);
         rank
     }
 
-    pub fn exchange_addresses(&mut self, key: u64, link: &mut Link) {
-        link.put(self.transport.address());
-        self.transport.add_peer(key, &link.get()).unwrap();
+    pub fn exchange_addresses(&mut self, key: u32, channel: &mut Channel) {
+        channel.put(self.transport.address());
+        self.transport.add_peer(key, &channel.get()).unwrap();
     }
 
     /// Progresses until `done`. It sleeps as the engine does, so a lost wake-up fails the test.
@@ -107,11 +112,11 @@ impl Rank {
         self.run(time, None, |_| false);
     }
 
-    /// Progresses until the other end of `link` has signalled.
+    /// Progresses until the other end of `channel` has signalled.
     #[track_caller]
-    pub fn until_signal(&mut self, link: &mut Link) {
-        assert!(self.run(TIME_LIMIT, Some(link.0.as_fd()), |_| link.is_readable()), "no signal came");
-        link.get();
+    pub fn until_signal(&mut self, channel: &mut Channel) {
+        assert!(self.run(TIME_LIMIT, Some(channel.0.as_fd()), |_| channel.is_readable()), "no signal came");
+        channel.get();
     }
 
     fn run(
@@ -123,10 +128,10 @@ impl Rank {
         let end = Instant::now() + time;
         while !done(self) {
             let Some(left) = end.checked_duration_since(Instant::now()) else { return false };
-            if !self.transport.progress(&mut self.seen) && self.transport.arm() {
+            let mut descriptors = Vec::new();
+            if !self.transport.poll(&mut self.seen) && self.transport.arm(true, &mut descriptors) {
                 // SAFETY: the transport keeps its descriptors open.
-                let ours =
-                    self.transport.descriptors().into_iter().map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+                let ours = descriptors.into_iter().map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
                 let mut fds: Vec<_> =
                     ours.chain(also).map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
                 if done(self) {
@@ -140,10 +145,10 @@ impl Rank {
 
     /// Sends message `number`, waiting while the lane is busy.
     #[track_caller]
-    pub fn send(&mut self, key: u64, lane: Lane, number: usize, len: usize) -> Sent {
+    pub fn send(&mut self, key: u32, lane: Lane, number: usize, len: usize) -> Sent {
         let (mut payload, mut sent) = (pattern(number, len), Sent::Busy);
         self.until(|rank| {
-            sent = rank.transport.send(key, lane, &header(number), &payload);
+            sent = rank.transport.try_send(Link(key), lane, &header(number), &payload);
             sent != Sent::Busy
         });
         // The receiver would see this if the transport still read the buffer.
@@ -154,19 +159,19 @@ impl Rank {
 
     /// Swaps one message with a peer that does the same.
     #[track_caller]
-    pub fn exchange_message(&mut self, key: u64) {
+    pub fn exchange_message(&mut self, key: u32) {
         assert_eq!(self.send(key, Lane::Data, 0, 8), Sent::Done);
         self.until(|rank| !rank.seen.messages.is_empty() && !rank.transport.has_backlog());
         assert_eq!(self.seen.messages.remove(0), (id(key), 0, 8));
     }
 
     /// Sends full messages until the lane has been busy for a while. Returns how many were accepted.
-    pub fn fill(&mut self, key: u64) -> usize {
+    pub fn fill(&mut self, key: u32) -> usize {
         let (len, mut count) = (self.transport.max_payload(), 0);
         loop {
             let payload = pattern(count, len);
             let accepted = |rank: &mut Self| {
-                rank.transport.send(key, Lane::Data, &header(count), &payload) == Sent::Done
+                rank.transport.try_send(Link(key), Lane::Data, &header(count), &payload) == Sent::Done
             };
             if !self.run(Duration::from_millis(200), None, accepted) {
                 return count;
@@ -178,17 +183,30 @@ impl Rank {
 
     #[track_caller]
     pub fn finish(&mut self, transfer: Transfer) -> Result<(), String> {
-        let mut outcome = None;
+        let mut progress = Progress::Waiting;
         self.until(|rank| {
-            outcome = rank.transport.test(transfer);
-            outcome.is_some()
+            progress = rank.transport.test(transfer);
+            progress != Progress::Waiting
         });
-        outcome.unwrap()
+        match progress {
+            Progress::Done => Ok(()),
+            Progress::Failed(cause) => Err(cause),
+            other => panic!("a transfer over UCX cannot end as {other:?}"),
+        }
+    }
+
+    /// Whether any message to this peer would go by rendezvous.
+    pub fn uses_rendezvous(&mut self, key: u32) -> bool {
+        self.transport.wants_rendezvous(
+            Link(key),
+            std::ptr::slice_from_raw_parts(std::ptr::null(), 1 << 40),
+            HINTS,
+        )
     }
 
     /// Waits for the failure of `key` and returns its cause.
     #[track_caller]
-    pub fn failure_of(&mut self, key: u64) -> String {
+    pub fn failure_of(&mut self, key: u32) -> String {
         self.until(|rank| rank.seen.failures.iter().any(|failure| failure.0 == key));
         self.seen.failures.iter().find(|failure| failure.0 == key).unwrap().1.clone()
     }
@@ -201,9 +219,9 @@ impl Rank {
 }
 
 /// The test's own channel between two ranks.
-pub struct Link(UnixStream);
+pub struct Channel(UnixStream);
 
-impl Link {
+impl Channel {
     pub fn put(&mut self, bytes: &[u8]) {
         self.0.write_all(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat()).unwrap();
     }
@@ -229,27 +247,27 @@ impl Link {
 /// Another process. It is killed if the test ends first.
 pub struct Other {
     child: Child,
-    pub link: Link,
+    pub channel: Channel,
     /// What must not be in its output. With a log level set, UCX may report a lost peer, but no leak.
     forbidden: &'static str,
     _watchdog: mpsc::Sender<()>,
 }
 
 /// In a process that [`spawn`] started as `rank`, runs `body` and exits. Elsewhere it does nothing.
-pub fn role(rank: u64, body: impl FnOnce(&mut Link)) {
+pub fn role(rank: u32, body: impl FnOnce(&mut Channel)) {
     if env::var(ROLE).is_ok_and(|role| role == rank.to_string()) {
-        body(&mut Link(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into()));
+        body(&mut Channel(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into()));
         process::exit(0);
     }
 }
 
 /// Runs the current test again, in a process where [`role`] `rank` applies.
-pub fn spawn(rank: u64) -> Other {
+pub fn spawn(rank: u32) -> Other {
     spawn_with(rank, &[], &[])
 }
 
 /// The same under a `wrapper` command that ends in `exec`, with more variables.
-pub fn spawn_with(rank: u64, wrapper: &[&str], variables: &[(&str, &str)]) -> Other {
+pub fn spawn_with(rank: u32, wrapper: &[&str], variables: &[(&str, &str)]) -> Other {
     let (ours, theirs) = UnixStream::pair().unwrap();
     let mut command = Command::new("env");
     command.args(wrapper).arg(env::current_exe().unwrap());
@@ -274,7 +292,7 @@ pub fn spawn_with(rank: u64, wrapper: &[&str], variables: &[(&str, &str)]) -> Ot
     });
     let verbose = variables.iter().any(|variable| variable.0 == "UCX_LOG_LEVEL");
     let forbidden = if verbose { " WARN " } else { " UCX " };
-    Other { child: command.spawn().unwrap(), link: Link(ours), forbidden, _watchdog: watchdog }
+    Other { child: command.spawn().unwrap(), channel: Channel(ours), forbidden, _watchdog: watchdog }
 }
 
 /// Runs `body` in a process of its own, with these variables.
