@@ -2,6 +2,9 @@
 
 use crate::{Header, Link, Rts, Transport};
 
+/// The least [`Transport::max_payload`] of an [`InPlace`] transport. The engine sends this much without asking.
+pub const IN_PLACE_PAYLOAD: usize = 32 << 10;
+
 /// What a message carries.
 #[derive(Clone, Copy)]
 pub enum Payload<'a> {

@@ -11,7 +11,7 @@ mod in_place;
 
 use std::os::fd::RawFd;
 
-pub use in_place::{InPlace, Payload, ReadError, Staged};
+pub use in_place::{IN_PLACE_PAYLOAD, InPlace, Payload, ReadError, Staged};
 
 /// The size of a [`Header`].
 pub const HEADER: usize = 28;
@@ -136,7 +136,7 @@ pub trait Transport {
     /// [`Sink::failed`] until the answer is no longer [`PeerState::Up`], which should take a second at most.
     fn peer_state(&mut self, link: Link) -> PeerState;
 
-    /// The longest eager payload: at least 8 KiB, and equal on all peers.
+    /// The longest eager payload: at least 8 KiB or [`IN_PLACE_PAYLOAD`], and equal on all peers.
     fn max_payload(&self) -> usize;
 
     /// The size of the pieces in which a message of `len` bytes is best sent eagerly.

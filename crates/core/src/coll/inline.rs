@@ -19,7 +19,7 @@ use crate::teams::Team;
 use crate::wire::{Header, Key, RawHeader};
 
 /// The longest message on this path.
-const LONGEST: usize = 32 << 10;
+const LONGEST: usize = transport::IN_PLACE_PAYLOAD;
 /// A rank that only sends cuts longer messages up, so that the receiver reads while it writes.
 const LONGEST_ONE_WAY: usize = 4096;
 /// The most inline steps, which bounds the work of compiling them.
