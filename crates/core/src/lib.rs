@@ -41,6 +41,9 @@ mod requests;
 mod rma;
 mod runtime;
 mod settings;
+#[cfg(test)]
+#[path = "../tests/simulation/mod.rs"]
+mod simulation;
 mod teams;
 mod transfer;
 mod wire;

@@ -47,12 +47,24 @@ impl Route {
     }
 }
 
+#[cfg_attr(
+    test,
+    allow(clippy::large_enum_variant, reason = "a context has one, and reaches it on the hot path")
+)]
 pub(crate) enum Local {
     Shm(shm::Transport),
+    #[cfg(test)]
+    Simulated(crate::simulation::SimulatedLocal),
 }
 
+#[cfg_attr(
+    test,
+    allow(clippy::large_enum_variant, reason = "a context has one, and reaches it on the hot path")
+)]
 pub(crate) enum Network {
     Ucp(ucp::Transport),
+    #[cfg(test)]
+    Simulated(crate::simulation::SimulatedNetwork),
 }
 
 /// Evaluates an expression with the transport within the host, or gives `$none` if there is none or it is shut.
@@ -60,6 +72,11 @@ macro_rules! local {
     ($fabric:expr, $view:ident($($borrow:tt)*), $transport:ident => $body:expr, $none:expr) => {
         match $($borrow)* $fabric.local {
             Some(Local::Shm(transport)) => {
+                let $transport = $view(transport);
+                $body
+            }
+            #[cfg(test)]
+            Some(Local::Simulated(transport)) => {
                 let $transport = $view(transport);
                 $body
             }
@@ -76,6 +93,11 @@ macro_rules! network {
     ($fabric:expr, $transport:ident => $body:expr, $none:expr) => {
         match &mut $fabric.network {
             Some(Network::Ucp(transport)) => {
+                let $transport = transport_mut(transport);
+                $body
+            }
+            #[cfg(test)]
+            Some(Network::Simulated(transport)) => {
                 let $transport = transport_mut(transport);
                 $body
             }
