@@ -67,9 +67,10 @@ impl History {
     fn answer(&self, number: u32, has_left: bool) -> Option<Message> {
         match &self.last {
             Some(outcome) if number.wrapping_add(1) == self.count => Some(outcome.answer()),
-            None | Some(Outcome::Member(_)) if number == self.count => has_left.then_some(Message::Absent),
-            // The sender is one ahead, and we are about to follow.
-            None | Some(Outcome::Member(_)) if number == self.count.wrapping_add(1) => None,
+            // The sender may be one ahead, and then we are about to follow.
+            None | Some(Outcome::Member(_)) if number.wrapping_sub(self.count) <= 1 => {
+                has_left.then_some(Message::Absent)
+            }
             _ => Some(Message::Refuse),
         }
     }
@@ -342,7 +343,8 @@ impl Faults {
                 instance.silences.remove(&sender);
                 instance.consensus.receive(sender, message);
             }
-            (None, Message::Decided(decision)) if is_current => {
+            // An excluded rank refuses later requests, which would hide that this one has certainly left.
+            (None, Message::Decided(decision)) if is_current && !base.closing => {
                 self.record_outcome(base, slot, Outcome::Excluded(decision))
             }
             _ => {}
