@@ -1,9 +1,10 @@
 //! The checks that need to see all ranks.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::buffer::Released;
-use super::world::World;
+use super::world::{Life, World, now};
 use crate::Error;
 use crate::fault::Verdict;
 
@@ -21,6 +22,8 @@ pub struct Ledger {
     pub errors_are_due: bool,
     /// Whether any fault has struck, so that a rank may give up on the barrier of the close.
     pub closes_may_be_forced: bool,
+    /// Whether a rank has begun to close in the middle of its program.
+    pub has_left_early: bool,
     /// How many buffers are in use, and those that no longer are.
     pub buffers: usize,
     pub released: Vec<Released>,
@@ -32,7 +35,14 @@ pub struct Ledger {
     agreements: BTreeMap<(u64, u32), Agreement>,
 }
 
+/// A receive from any rank cannot know that its sender has closed while other ranks remain, so it has this deadline.
+pub const ANY_SOURCE_WITHIN: Duration = Duration::from_secs(40);
+
 impl World {
+    pub fn may_have_timed_out(&self) -> bool {
+        self.scenario.has_deadlines() || self.ledger.has_left_early && now() >= ANY_SOURCE_WITHIN
+    }
+
     /// Checks that a fault explains an error. All ranks make the same valid calls, so many kinds are never right.
     pub fn check_error(&mut self, rank: u32, error: &Error) {
         self.note(rank, &error.to_string());
@@ -40,7 +50,7 @@ impl World {
         assert!(self.ledger.errors_are_due, "an error without a fault: {error}");
         let is_possible = match error {
             Error::PeerFailed { .. } | Error::Revoked { .. } => true,
-            Error::Timeout { .. } => self.scenario.has_deadlines(),
+            Error::Timeout { .. } => self.may_have_timed_out(),
             Error::Excluded { .. } => self.scenario.may_suspect(),
             // A rank that leaves a step early drops its window.
             Error::InvalidArgument { message } => message.contains("has dropped that region"),
@@ -53,8 +63,8 @@ impl World {
         self.ledger.agreements.entry(agreement).or_default().flags.insert(team_rank, flags);
     }
 
-    /// Checks that the flags are those of the members, and that all ranks decide alike. Only a rank that has ended
-    /// may have decided otherwise, and only if the others may have given up on it.
+    /// Checks that the flags are those of the members, and that all ranks decide alike. Only a rank that is certainly
+    /// gone, by its death or its FIN, may have decided otherwise, and only if ranks may have given up on each other.
     pub fn check_verdict(&mut self, rank: u32, team: u64, verdict: &Verdict) {
         let Agreement { flags, decisions } =
             self.ledger.agreements.entry((team, verdict.number)).or_default();
@@ -62,7 +72,7 @@ impl World {
         assert_eq!(verdict.flags, verdict.members.iter().map(of).fold(!0, |all, own| all & own));
         let ours = (verdict.flags, verdict.members.clone());
         let is_excused =
-            |other: u32| self.processes[other as usize].has_ended() && self.scenario.may_suspect();
+            |other: u32| self.processes[other as usize].life != Life::Open && self.scenario.may_suspect();
         match decisions.iter().find(|(other, _)| !is_excused(**other)) {
             Some((other, theirs)) => {
                 assert_eq!(ours, *theirs, "ranks {rank} and {other} decided differently")

@@ -15,7 +15,7 @@ use crate::settings::Values;
 use crate::teams::{Group, Member};
 
 /// A rank that has not closed by this virtual time waits for ever.
-const LONGEST_RUN: Duration = Duration::from_secs(120);
+const LONGEST_RUN: Duration = Duration::from_secs(300);
 /// The same for turns of each rank, since ranks that keep each other busy let little time pass.
 const MOST_TURNS: u64 = 500_000;
 
@@ -51,6 +51,7 @@ async fn main(rank: &Rank, scenario: &Scenario, program: Program) {
         program::start_in_vain(&spare);
     }
     rank.skips_calls.set(rank.skips_calls.get() || !has_finished);
+    world::with(|world| world.ledger.has_left_early |= !has_finished);
     rank.close(departure == Some(Fault::Panic)).await;
 }
 

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use allhands_algorithms::{Collective, Rank as TeamRank};
 
 use super::buffer::Buffer;
+use super::ledger::ANY_SOURCE_WITHIN;
 use super::rank::{Rank, Request};
 use super::world;
 use crate::call::Call;
 use crate::digest::digest_words;
 use crate::fault::{Purpose, Verdict};
 use crate::teams::{Group, TeamSlot, UNKNOWN_RANK, child_id};
-use crate::transfer::TransferArgs;
+use crate::transfer::{RecvArgs, TransferArgs};
 use crate::{Operation, Result};
 
 pub struct Team<'a> {
@@ -87,7 +88,9 @@ impl<'a> Team<'a> {
         blocking: bool,
         buffers: Vec<Buffer>,
     ) -> Result<Request<'a>> {
-        let timeout = self.rank.timeout();
+        let is_from_any = matches!(transfer, TransferArgs::Receive(RecvArgs { from: None, .. }));
+        let needs_limit = is_from_any && !world::with(|world| world.scenario.has_timeout());
+        let timeout = self.rank.timeout().or(needs_limit.then_some(ANY_SOURCE_WITHIN));
         let started =
             self.rank.engine(|engine| engine.start_transfer(self.slot, &transfer, timeout, blocking));
         Request::new(self.rank, started, buffers)

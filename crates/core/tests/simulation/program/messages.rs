@@ -122,8 +122,7 @@ pub(super) async fn tagged(mut step: Step<'_, '_>) -> Result<()> {
         send_all(&mut step)?;
     }
     let arrivals = Rc::new(RefCell::new(Arrivals::new(incoming.clone())));
-    let (first_receive, is_exact) =
-        (step.phase.outstanding.len(), !world::with(|it| it.scenario.has_deadlines()));
+    let first_receive = step.phase.outstanding.len();
     for (index, status) in incoming.into_iter().enumerate() {
         let pattern = ((!any_source).then_some(status.source), (!any_tag).then_some(status.tag));
         if rank.once_in(5) {
@@ -134,7 +133,7 @@ pub(super) async fn tagged(mut step: Step<'_, '_>) -> Result<()> {
         }
         let (arrivals, blocking) = (Rc::clone(&arrivals), sends_first && rank.once_in(3));
         let check = move |status| {
-            if is_exact {
+            if !world::with(|world| world.may_have_timed_out()) {
                 arrivals.borrow_mut().note(index, status)
             }
         };
