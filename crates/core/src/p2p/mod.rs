@@ -163,6 +163,10 @@ impl PointToPoint {
     pub fn shut_team(&mut self, base: &mut Base, team: u64) {
         let Some(queues) = self.teams.get_mut(&team) else { return };
         queues.is_shut = true;
+        // Posted receives may have their messages among the unexpected ones. This is repeated when matching resumes.
+        if queues.returning > 0 {
+            return;
+        }
         let (unexpected, unhandled) = (queues.unexpected.take_all(), std::mem::take(&mut queues.unhandled));
         unexpected
             .into_values()
