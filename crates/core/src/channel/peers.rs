@@ -51,6 +51,8 @@ pub(crate) struct Peer {
     pub contacted: bool,
     /// Whether the transport has reported the end of its connection.
     disconnected: bool,
+    /// Whether it has given up on us. Our own connection may stay open, so the transport cannot tell.
+    pub has_rejected_us: bool,
     /// Whether it has acknowledged our FIN.
     pub fin_acked: bool,
     pub(super) obstructed: bool,
@@ -78,6 +80,7 @@ impl Peer {
             gone: None,
             contacted: false,
             disconnected: false,
+            has_rejected_us: false,
             fin_acked: false,
             obstructed: false,
             id,
@@ -171,6 +174,7 @@ impl Channel {
     pub fn liveness(&self, fabric: &mut Fabric, peer: PeerId) -> PeerState {
         match &self[peer] {
             Peer { gone: None, .. } => PeerState::Up,
+            Peer { has_rejected_us: true, .. } => PeerState::Unreachable,
             peer if peer.has_crashed() && peer.route.is_network() => fabric.peer_state(peer.route),
             _ => PeerState::Dead,
         }

@@ -82,6 +82,7 @@ impl Faults {
         }
         match control {
             Control::Reject if channel[from].gone().is_none() => {
+                channel[from].has_rejected_us = true;
                 channel.set_gone(
                     from,
                     Gone::crashed(
