@@ -42,7 +42,9 @@ use self::world::{Counts, World};
 use crate::{Collective, Result};
 
 /// About a minute's worth.
-const SEEDS: Range<u64> = 0..6000;
+const SEEDS: Range<u64> = 0..20_000;
+/// Later seeds that have found a bug. They find it again as long as the programs and the fabric draw as they did.
+const REGRESSIONS: &[u64] = &[27_015];
 
 /// What those seeds must bring about, beside each kind of fault, for the simulation to be worth its name.
 const COVERED: &[&str] = &[
@@ -91,7 +93,7 @@ fn random_programs_survive_random_faults() {
     let (start, mut counts) = (Instant::now(), Counts::new());
     let faults =
         |counts: &Counts| Fault::ALL.iter().filter_map(|fault| counts.get(fault.name())).sum::<u64>();
-    for seed in seeds.clone() {
+    for seed in seeds.clone().chain(REGRESSIONS.iter().copied().filter(|_| seeds == SEEDS)) {
         for (what, count) in run_seed(seed).counts.into_iter().chain([("runs", 1)]) {
             *counts.entry(what).or_default() += count;
         }
