@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use allhands_core::log::Level;
+use allhands_frontend::devices;
+use allhands_frontend::report::{self, Otherwise};
 use parking_lot::Mutex;
 
 use crate::abi::*;
@@ -15,7 +17,7 @@ use crate::failure::{QUIET, entry};
 use crate::handle::{Handle, Out, Owned, Structure};
 use crate::library::Library;
 use crate::oob::{Channel, Restrictions, poll_to_end};
-use crate::{memory, open_mpi, report, request};
+use crate::{open_mpi, request};
 
 /// No work buffer is used, but OpenSHMEM allocates this many longs and cannot allocate none.
 const WORK_BUFFER_SIZE: u64 = 5;
@@ -67,7 +69,7 @@ extern "C" fn ucc_context_create(
         }
 
         let restrictions = Arc::new(Restrictions::default());
-        if memory::has_devices()? {
+        if devices::are_possible().map_err(allhands_core::Error::settings)? {
             restrictions.add(Restrictions::DEVICES);
         }
         if client.mixes_datatypes()? {
@@ -89,7 +91,7 @@ extern "C" fn ucc_context_create(
                 && allgather.is_some_and(|code| open_mpi::owns(code as *const _)),
             restrictions: restrictions.bits(),
             one_sided: translated.one_sided,
-            reports: report::begin(core.rank()),
+            reports: report::begin(core.rank(), Otherwise::Refused),
             log,
             kind: params.r#type().unwrap_or(CONTEXT_EXCLUSIVE),
             core,

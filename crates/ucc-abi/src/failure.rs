@@ -1,12 +1,12 @@
 //! The boundary of every C entry: failures become statuses here, and panics stop here.
 
 use std::ffi::c_char;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use allhands_core::Error;
+use allhands_frontend::print;
 
 use crate::abi::*;
 use crate::client::Client;
@@ -113,12 +113,6 @@ pub fn entry(name: &str, body: impl FnOnce(&mut Client) -> Result<Status>) -> St
         Err(_) => Failure::new(ERR_NO_MESSAGE, format_args!("the panic above is a bug in allhands"))
             .report(name, client),
     }
-}
-
-/// Writes a line to stderr in one piece, so that those of several ranks do not mix.
-pub fn print(line: &str) {
-    // A closed stderr is no error of ours.
-    let _ = std::io::stderr().write_all(format!("allhands: {line}\n").as_bytes());
 }
 
 /// Refuses a null buffer or array.

@@ -21,7 +21,6 @@ mod memory;
 mod oob;
 mod open_mpi;
 mod private;
-mod report;
 mod request;
 mod shared_object;
 mod team;

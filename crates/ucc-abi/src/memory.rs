@@ -1,4 +1,4 @@
-//! Kinds of memory: whether a device's may turn up, and mapped segments.
+//! Mapped segments.
 
 use std::ffi::c_uint;
 
@@ -6,23 +6,6 @@ use crate::abi::*;
 use crate::context::Context;
 use crate::failure::{Result, entry, invalid, required, unsupported};
 use crate::handle::{Handle, Out, Structure};
-
-/// Whether this process could pass device memory as `UCC_MEMORY_TYPE_UNKNOWN`.
-///
-/// An MPI that takes device buffers has loaded their runtime before it starts this library.
-pub fn has_devices() -> Result<bool> {
-    const RUNTIMES: [&str; 4] =
-        ["/libcuda.so", "/libamdhip64.so", "/libhsa-runtime64.so", "/libze_loader.so"];
-    match std::env::var("ALLHANDS_UNKNOWN_MEMORY").unwrap_or_default().trim() {
-        "" | "auto" => {
-            let mappings = std::fs::read("/proc/self/maps").unwrap_or_default();
-            let mappings = String::from_utf8_lossy(&mappings);
-            Ok(RUNTIMES.iter().any(|runtime| mappings.contains(runtime)))
-        }
-        "host" => Ok(false),
-        other => invalid!("ALLHANDS_UNKNOWN_MEMORY={other:?} is not valid: write auto or host"),
-    }
-}
 
 /// A handle to mapped memory. Transfers need no registration, so it has only to be recognisable.
 /// It is flat, since clients copy it between ranks.

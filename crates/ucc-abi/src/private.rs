@@ -6,10 +6,11 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use allhands_core::algorithms::parse_bytes;
+use allhands_frontend::print;
 
 use crate::abi::*;
 use crate::datatype;
-use crate::failure::{entry, invalid, print};
+use crate::failure::{entry, invalid};
 use crate::handle::{Out, Text};
 
 /// Where `ucc_test_mpi` reads a team's size, as 32 bits, from its handle.

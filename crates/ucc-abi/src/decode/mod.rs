@@ -11,6 +11,8 @@ use std::time::Duration;
 
 use allhands_core::kernels::Kernel;
 use allhands_core::{Collective, Datatype, Extent, Extents, Op, Operation, Reduction, Team as CoreTeam};
+use allhands_frontend::blocks::{self, pack};
+use allhands_frontend::devices;
 
 pub use self::fast::ValidOps;
 use crate::abi::*;
@@ -355,20 +357,14 @@ fn host_memory(memory_type: c_uint, team: &TeamInfo) -> Result {
     match memory_type {
         MEMORY_TYPE_HOST => Ok(()),
         MEMORY_TYPE_UNKNOWN if !team.has_devices => Ok(()),
-        MEMORY_TYPE_UNKNOWN => unsupported!(
-            "a rank has a GPU runtime loaded, so buffers of unknown type may be device memory; \
-             if none is, set ALLHANDS_UNKNOWN_MEMORY=host"
-        ),
+        MEMORY_TYPE_UNKNOWN => unsupported!("{}", devices::REASON),
         _ => unsupported!("allhands serves host memory only"),
     }
 }
 
 #[inline(always)]
 fn bytes(count: u64, element: usize) -> Result<usize> {
-    match isize::try_from(u128::from(count) * element as u128) {
-        Ok(bytes) => Ok(bytes as usize),
-        Err(_) => size_overflow(count, element),
-    }
+    blocks::bytes(count, element).map_or_else(|| size_overflow(count, element), Ok)
 }
 
 #[cold]
@@ -443,7 +439,6 @@ unsafe fn read_blocks(
     let (element, buffer, displacements) =
         unsafe { (read_counts(side, flags, team, blocks)?, (*side).buffer, (*side).displacements) };
     required(displacements, "array of displacements")?;
-    let mut lowest = None;
     for (rank, block) in blocks.iter_mut().enumerate().filter(|(_, block)| block.len > 0) {
         let is_wide = flags & COLL_ARGS_FLAG_DISPLACEMENTS_64BIT != 0;
         // SAFETY: the array has a displacement for each rank, of the width that the flags say.
@@ -452,15 +447,11 @@ unsafe fn read_blocks(
             invalid!("displacement {rank} is {displacement} elements of {element} bytes, which overflows");
         };
         block.offset = offset as usize;
-        lowest = Some(offset.min(lowest.unwrap_or(offset)));
     }
-    let Some(lowest) = lowest else { return Ok(buffer) };
-    for block in blocks.iter_mut().filter(|block| block.len > 0) {
-        block.offset = block.offset.wrapping_sub(lowest as usize);
+    let start = blocks::rebase(buffer, blocks);
+    if blocks.iter().any(|block| block.len > 0) {
+        required(start, "buffer")?;
     }
-    let start =
-        std::ptr::with_exposed_provenance_mut::<u8>(buffer.expose_provenance().wrapping_add_signed(lowest));
-    required(start, "buffer")?;
     Ok(start)
 }
 
@@ -474,12 +465,4 @@ unsafe fn item<Narrow: Into<Wide>, Wide>(array: *const c_void, index: usize, is_
             false => array.cast::<Narrow>().add(index).read_unaligned().into(),
         }
     }
-}
-
-/// Lays the blocks end to end, and returns their total length.
-fn pack(blocks: &mut [Extent]) -> usize {
-    blocks.iter_mut().fold(0, |offset: usize, block| {
-        block.offset = offset;
-        offset.saturating_add(block.len)
-    })
 }

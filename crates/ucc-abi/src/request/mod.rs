@@ -4,6 +4,7 @@ mod pool;
 mod state;
 
 use allhands_core::{Collective, Reduction, Team as CoreTeam};
+use allhands_frontend::report;
 
 pub use self::pool::{Pool, destroy_team};
 use self::state::{Idle, Request};
@@ -14,8 +15,8 @@ use crate::context::Context;
 use crate::decode::{self, Args, TeamInfo};
 use crate::failure::{Failure, Result, entry, invalid, unsupported};
 use crate::handle::{Handle, Out, Structure};
+use crate::members;
 use crate::team::{Member, Team};
-use crate::{members, report};
 
 /// The fields that take a call out of its team's order.
 const TAG_OR_SET: u64 = COLL_ARGS_FIELD_TAG | COLL_ARGS_FIELD_ACTIVE_SET;
@@ -107,7 +108,7 @@ fn refusal(context: &Context, collective: Collective, failure: Failure) -> Resul
     // A client asks whether a call is supported in the normal course of things.
     context.log.info(format_args!("refused {}", explained.cause()));
     if context.reports {
-        report::refused(collective, failure.cause());
+        report::unserved(collective.name(), failure.cause(), None);
     }
     Ok(ERR_NOT_SUPPORTED)
 }
@@ -166,7 +167,7 @@ pub extern "C" fn ucc_collective_post(request: RequestHandle) -> Status {
         let request = request.idle()?;
         *client = request.client;
         if request.reports {
-            report::served(request.call.operation().collective);
+            report::served(request.call.operation().collective.name(), None);
         }
         request.post()?;
         Ok(OK)
