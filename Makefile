@@ -8,7 +8,7 @@ export UCX_NET_DEVICES ?= lo
 
 build:
 	@scripts/need build-essential
-	cargo build --release -p allhands-cli -p allhands-ucc-abi
+	cargo build --release -p allhands-cli -p allhands-ucc-abi -p allhands-preload
 
 demo:
 	@scripts/need build-essential libucx0
@@ -24,6 +24,7 @@ lint:
 
 interop: build
 	scripts/interop $(FLAGS)
+	scripts/interop-preload
 
 soak:
 	scripts/soak

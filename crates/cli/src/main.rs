@@ -34,7 +34,7 @@ struct Cli {
 enum Command {
     /// Start the ranks of a program on this machine
     Run(run::Args),
-    /// Run Open MPI's mpirun with its collectives served by allhands
+    /// Run mpirun with its collectives served by allhands
     Mpirun(mpirun::Args),
     /// Show which algorithm a call gets, and simulate the alternatives
     Explain(explain::Args),

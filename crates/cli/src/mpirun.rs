@@ -1,5 +1,6 @@
-//! `allhands mpirun`: the user's Open MPI, with its collectives served by our libucc.so.
+//! `allhands mpirun`: the user's `mpirun`, with one of our libraries preloaded into its ranks.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -12,23 +13,54 @@ use allhands_oob::launcher::LIBUCC;
 use crate::Outcome;
 
 const PRELOAD: &str = "LD_PRELOAD";
+const REPORT: &str = "ALLHANDS_REPORT";
+/// The variables that Open MPI 5 gives to processes that are spawned on other hosts, and its default.
+const INHERITED: (&str, &str) = ("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*");
+
+/// A way into the MPI.
+struct Hook {
+    file: &'static str,
+    package: &'static str,
+    /// The variable that names the file if it is not beside this program.
+    variable: &'static str,
+    /// Variables that are set unless the user has, so that theirs, or a `--mca`, wins without a clash.
+    defaults: &'static [(&'static str, &'static str)],
+}
+
+/// In front of any MPI. Spawned processes inherit the library, so it may serve their communicators too.
+const ANY_MPI: Hook = Hook {
+    file: "liballhands_preload.so",
+    package: "allhands-preload",
+    variable: "ALLHANDS_LIBPRELOAD",
+    defaults: &[("ALLHANDS_OTHER_WORLDS", "on")],
+};
 
 /// Open MPI's UCC components are off by default, and their default priorities lose to its own.
-const SWITCHES: [(&str, &str); 4] = [
-    ("OMPI_MCA_coll_ucc_enable", "1"),
-    ("OMPI_MCA_coll_ucc_priority", "100"),
-    ("OMPI_MCA_scoll_ucc_enable", "1"),
-    ("OMPI_MCA_scoll_ucc_priority", "100"),
-];
+const UCC: Hook = Hook {
+    file: "libucc.so",
+    package: "allhands-ucc-abi",
+    variable: LIBUCC,
+    defaults: &[
+        ("OMPI_MCA_coll_ucc_enable", "1"),
+        ("OMPI_MCA_coll_ucc_priority", "100"),
+        ("OMPI_MCA_scoll_ucc_enable", "1"),
+        ("OMPI_MCA_scoll_ucc_priority", "100"),
+    ],
+};
 
-const HOW_TO_GET_OPEN_MPI: &str = "Put an Open MPI that was configured --with-ucc first on PATH, such as \
-                                   conda-forge's (micromamba create -n ompi -c conda-forge openmpi ucc)";
+const HOW_TO_GET_UCC: &str = "Leave out --ucc and ALLHANDS_LIBUCC, or put an Open MPI that was configured \
+                              --with-ucc first on PATH, such as conda-forge's (micromamba create -n ompi -c \
+                              conda-forge openmpi ucc)";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Report at exit which collectives allhands served and which it refused (before mpirun's arguments)
+    /// Report at exit which collectives allhands served and which it left to the MPI (before mpirun's arguments)
     #[arg(long)]
     report: bool,
+
+    /// Go through Open MPI's UCC hook, with libucc.so; ALLHANDS_LIBUCC implies this (before mpirun's arguments)
+    #[arg(long)]
+    ucc: bool,
 
     /// The arguments of mpirun, as in: -n 4 ./program
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "ARGS")]
@@ -36,27 +68,54 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Outcome {
-    let library = find_library()?;
+    let through_ucc = args.ucc || variable(LIBUCC).is_some();
+    let hook = if through_ucc { UCC } else { ANY_MPI };
+    let library = find_library(&hook)?;
     let mpirun = find_mpirun()?;
-    check_open_mpi(&mpirun, &library)?;
+    let open_mpi = open_mpi_version(&mpirun, &hook, &library)?;
+    if through_ucc {
+        check_ucc_hook(&mpirun, open_mpi.as_deref(), &library)?;
+    }
 
+    // Processes that the ranks spawn get the launcher's environment, but not what its options export.
     let mut command = Command::new(&mpirun);
-    // As variables, so that the user's own `--mca` or variable overrides them without a clash.
-    command.envs(SWITCHES.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
-    // Each program of `a : b` has its own `-x` options.
-    let programs =
-        args.args.split(|arg| arg == ":").map(|program| with_exports(program, &library, args.report));
-    command.args(programs.collect::<Vec<_>>().join(&OsString::from(":")));
+    command.env(PRELOAD, appended(&env::var_os(PRELOAD).unwrap_or_default(), &library));
+    command.envs(hook.defaults.iter().copied().filter(|(name, _)| env::var_os(name).is_none()));
+    if args.report && variable(REPORT).is_none_or(|value| value != "all") {
+        command.env(REPORT, "1");
+    }
+    if open_mpi.is_some() {
+        // Open MPI takes the environment to other hosts only by name, and for each program of `a : b` apart.
+        let names =
+            env::vars_os().map(|(name, _)| name).chain(command.get_envs().map(|(name, _)| name.into()));
+        let ours: BTreeSet<_> = names.filter(|name| is_for_all_ranks(name)).collect();
+        let users = variable(INHERITED.0).unwrap_or_else(|| INHERITED.1.into());
+        let inherited: Vec<_> = [users, PRELOAD.into()].into_iter().chain(ours.iter().cloned()).collect();
+        command.env(INHERITED.0, inherited.join(OsStr::new(",")));
+        let programs =
+            args.args.split(|arg| arg == ":").map(|program| with_exports(program, &library, &ours));
+        command.args(programs.collect::<Vec<_>>().join(&OsString::from(":")));
+    } else {
+        command.args(with_preloads_extended(args.args, &library));
+    }
     Err(cannot_run(&mpirun, &command.exec()).into())
 }
 
-fn find_library() -> Result<PathBuf, String> {
-    let candidates = match env::var_os(LIBUCC).filter(|path| !path.is_empty()) {
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn is_for_all_ranks(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(b"ALLHANDS_") && name != "ALLHANDS_NODE_ID"
+}
+
+fn find_library(Hook { file, package, variable: name, .. }: &Hook) -> Result<PathBuf, String> {
+    let candidates = match variable(name) {
         Some(path) => vec![PathBuf::from(path)],
         None => {
             let executable = env::current_exe().map_err(|error| format!("cannot find myself: {error}"))?;
-            ["libucc.so", "../lib/libucc.so", "../lib/allhands/libucc.so"]
-                .map(|relative| executable.with_file_name(relative))
+            ["", "../lib/", "../lib/allhands/"]
+                .map(|folder| executable.with_file_name(format!("{folder}{file}")))
                 .into()
         }
     };
@@ -65,15 +124,15 @@ fn find_library() -> Result<PathBuf, String> {
     let Some(library) = found.min_by_key(|path| path.with_file_name("ucc").is_dir()) else {
         let tried: Vec<String> = candidates.iter().map(|path| path.display().to_string()).collect();
         return Err(format!(
-            "there is no libucc.so at {}. Build it with `cargo build --release -p allhands-ucc-abi` or install \
-             it with `make install`; {LIBUCC} names the file if it is elsewhere",
+            "there is no {file} at {}. Build it with `cargo build --release -p {package}` or install it with \
+             `make install`; {name} names the file if it is elsewhere",
             tried.join(" or ")
         ));
     };
     if library.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
         return Err(format!(
             "{} cannot be preloaded, because {PRELOAD} splits at spaces and colons; copy it to a path without \
-             them and name that in {LIBUCC}",
+             them and name that in {name}",
             library.display()
         ));
     }
@@ -83,35 +142,42 @@ fn find_library() -> Result<PathBuf, String> {
 fn find_mpirun() -> Result<PathBuf, String> {
     let path = env::var_os("PATH").unwrap_or_default();
     let mpirun = env::split_paths(&path).map(|folder| folder.join("mpirun")).find(|file| file.is_file());
-    mpirun.ok_or_else(|| format!("there is no mpirun on PATH. {HOW_TO_GET_OPEN_MPI}"))
+    mpirun.ok_or_else(|| "there is no mpirun on PATH. Put that of your program's MPI there".into())
 }
 
-fn check_open_mpi(mpirun: &Path, library: &Path) -> Result<(), String> {
-    let shown = mpirun.display();
-    let version = ask(Command::new(mpirun).arg("--version"))?;
-    let version = String::from_utf8_lossy(&version.stdout);
-    let Some(version) = version.lines().find(|line| line.contains("Open MPI") || line.contains("OpenRTE"))
-    else {
+/// The line that shows the launcher's version, if it is Open MPI's. Asking also shows that the library loads.
+fn open_mpi_version(mpirun: &Path, hook: &Hook, library: &Path) -> Result<Option<String>, String> {
+    let answer = ask(Command::new(mpirun).arg("--version").env(PRELOAD, library))?;
+    let complaints = String::from_utf8_lossy(&answer.stderr);
+    if let Some(line) = complaints.lines().find(|line| line.contains("cannot be preloaded")) {
         return Err(format!(
-            "{shown} is not Open MPI's, and only Open MPI can use libucc.so. {HOW_TO_GET_OPEN_MPI}"
+            "{line} Rebuild {} on this machine, or name another in {}",
+            hook.file, hook.variable
+        ));
+    }
+    let version = String::from_utf8_lossy(&answer.stdout);
+    Ok(version.lines().find(|line| line.contains("Open MPI") || line.contains("OpenRTE")).map(str::to_owned))
+}
+
+fn check_ucc_hook(mpirun: &Path, version: Option<&str>, library: &Path) -> Result<(), String> {
+    let shown = mpirun.display();
+    let Some(version) = version else {
+        return Err(format!(
+            "{shown} is not Open MPI's, and only Open MPI can use libucc.so. {HOW_TO_GET_UCC}"
         ));
     };
-
     let beside = mpirun.canonicalize().map(|real| real.with_file_name("ompi_info")).ok();
     let ompi_info = beside.filter(|file| file.is_file()).unwrap_or_else(|| "ompi_info".into());
     // With the library preloaded, the component loads even where UCC itself is not installed.
     let info = ask(Command::new(&ompi_info).arg("--parsable").env(PRELOAD, library))?;
-    let complaints = String::from_utf8_lossy(&info.stderr);
-    if let Some(line) = complaints.lines().find(|line| line.contains("cannot be preloaded")) {
-        return Err(format!("{line} Rebuild libucc.so on this machine, or name another in {LIBUCC}"));
-    }
     if !info.status.success() {
+        let complaints = String::from_utf8_lossy(&info.stderr);
         return Err(format!("{} failed ({}): {}", ompi_info.display(), info.status, complaints.trim()));
     }
     if !String::from_utf8_lossy(&info.stdout).contains("mca:coll:ucc:") {
         return Err(format!(
-            "this Open MPI was built without UCC, so it cannot use allhands: ompi_info lists no coll/ucc for \
-             {shown}, {version}. {HOW_TO_GET_OPEN_MPI}"
+            "this Open MPI was built without UCC, so it cannot use libucc.so: ompi_info lists no coll/ucc for \
+             {shown}, {version}. {HOW_TO_GET_UCC}"
         ));
     }
     Ok(())
@@ -122,28 +188,51 @@ fn ask(command: &mut Command) -> Result<Output, String> {
 }
 
 fn cannot_run(program: &Path, error: &io::Error) -> String {
-    format!("cannot run {}: {error}; check the installation of Open MPI", program.display())
+    format!("cannot run {}: {error}; check the installation of MPI", program.display())
 }
 
-/// One program's arguments, with ours exported to its ranks and the user's own preloads kept.
-fn with_exports(program: &[OsString], library: &Path, report: bool) -> Vec<OsString> {
-    let mut preloaded = env::var_os(PRELOAD).unwrap_or_default();
-    let mut args = program.to_vec();
-    let exports_preload = |pair: &[OsString]| {
-        pair[0] == "-x" && pair[1].as_bytes().split(|&byte| byte == b'=').next() == Some(PRELOAD.as_bytes())
+/// A value for `LD_PRELOAD`. Ours goes last, because a sanitizer's library insists on being first.
+fn appended(preloaded: &OsStr, library: &Path) -> OsString {
+    let separator = if preloaded.is_empty() { "" } else { ":" };
+    OsString::from_iter([preloaded, separator.as_ref(), library.as_ref()])
+}
+
+/// The value in `NAME=VALUE`.
+fn assigned<'a>(word: &'a OsStr, name: &OsStr) -> Option<&'a OsStr> {
+    word.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=").map(OsStr::from_bytes)
+}
+
+/// One program's arguments for Open MPI, with `names` exported to its ranks and the user's own preloads kept.
+fn with_exports(program: &[OsString], library: &Path, names: &BTreeSet<OsString>) -> Vec<OsString> {
+    let export_of = |args: &[OsString], name: &OsStr| {
+        args.windows(2)
+            .position(|pair| pair[0] == "-x" && (pair[1] == name || assigned(&pair[1], name).is_some()))
     };
-    while let Some(at) = args.windows(2).position(exports_preload) {
-        if let Some(value) = args[at + 1].as_bytes().get(PRELOAD.len() + 1..) {
-            preloaded = OsStr::from_bytes(value).to_owned();
-        }
+    let (mut preloaded, mut args) = (env::var_os(PRELOAD).unwrap_or_default(), program.to_vec());
+    while let Some(at) = export_of(&args, PRELOAD.as_ref()) {
+        preloaded = assigned(&args[at + 1], PRELOAD.as_ref()).map_or(preloaded, OsStr::to_owned);
         args.drain(at..at + 2);
     }
-    // Ours goes last, because a sanitizer's library insists on being first.
-    let mut preload = OsString::from(format!("{PRELOAD}="));
-    if !preloaded.is_empty() {
-        preload.extend([preloaded, ":".into()]);
+    let preload = OsString::from_iter([format!("{PRELOAD}=").into(), appended(&preloaded, library)]);
+    let exports = names.iter().filter(|name| export_of(program, name).is_none()).cloned().chain([preload]);
+    exports.flat_map(|export| ["-x".into(), export]).chain(args).collect()
+}
+
+/// The arguments for Hydra, the launcher of MPICH and Intel MPI. It exports the whole environment, but
+/// `-env LD_PRELOAD VALUE` and its like would replace our value.
+fn with_preloads_extended(mut args: Vec<OsString>, library: &Path) -> Vec<OsString> {
+    for at in 1..args.len() {
+        if !["-env", "-genv", "--env", "--genv"].iter().any(|option| args[at - 1] == *option) {
+            continue;
+        }
+        let value = if args[at] == PRELOAD {
+            Some(at + 1)
+        } else {
+            assigned(&args[at], PRELOAD.as_ref()).map(|_| at)
+        };
+        if let Some(value) = value.and_then(|at| args.get_mut(at)) {
+            *value = appended(value, library);
+        }
     }
-    preload.push(library);
-    let exports = [Some(preload), report.then(|| "ALLHANDS_REPORT=1".into())];
-    exports.into_iter().flatten().flat_map(|export| ["-x".into(), export]).chain(args).collect()
+    args
 }
