@@ -25,7 +25,7 @@ class Mpi:
 
     def compile(self, compiler: list[Word], output: Path, *inputs: Word) -> Path:
         folder = self.library.parent
-        linking = [self.library, f"-L{folder}", f"-Wl,-rpath,{folder}", "-Wl,--allow-shlib-undefined"]
+        linking: list[Word] = [self.library, f"-L{folder}", f"-Wl,-rpath,{folder}", "-Wl,--allow-shlib-undefined"]
         run(*compiler, *self.headers, "-o", output, *inputs, *linking)
         return output
 
