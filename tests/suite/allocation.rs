@@ -57,7 +57,7 @@ fn repeated_calls_allocate_nothing() {
                     .and_then(|()| world.barrier())),
                 20
             );
-            // Each series is long enough for the helper thread to sleep, and to do its chores.
+            // Each series is long enough for the progress thread to sleep, and to run the watchdog.
             let leisurely = || world.barrier().map(|()| std::thread::sleep(Duration::from_millis(2)));
             assert_eq!(allocations(leisurely), 0);
             for length in [1, 40_000] {

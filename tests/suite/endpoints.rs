@@ -112,7 +112,7 @@ fn without_a_channel_they_are_kept_by_hash_and_closed_by_force_at_once() {
 }
 
 #[test]
-fn a_goodbye_does_not_overtake_what_the_service_worker_carries() {
+fn a_fin_does_not_overtake_what_the_service_worker_carries() {
     let job = Job::new(2, Net::Tcp).env("ALLHANDS_SERVICE_WORKER", "on");
     job.env("ALLHANDS_SERVICE_THROTTLE", 1_000_000).run_bare(|rank| {
         for _ in 0..20 {

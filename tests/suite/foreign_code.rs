@@ -72,7 +72,7 @@ fn a_dropped_operation_may_hold_the_last_handle_of_its_context() {
                 publish("dropped", "");
             } else {
                 publish("dropped", "");
-                // These calls advance nothing, and keep the helper thread away.
+                // These calls advance nothing, and keep the progress thread away.
                 while !shared_file("summed").exists() {
                     world.set_timeout(None);
                 }
@@ -84,4 +84,38 @@ fn a_dropped_operation_may_hold_the_last_handle_of_its_context() {
             }
         });
     }
+}
+
+#[test]
+fn a_receive_never_clones_an_element() {
+    #[derive(Copy, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(transparent)]
+    struct Unclonable(u32);
+    #[allow(clippy::non_canonical_clone_impl, reason = "safe code may do this")]
+    impl Clone for Unclonable {
+        fn clone(&self) -> Self {
+            panic!("the library has cloned an element")
+        }
+    }
+    Job::new(1, Net::Shm).run(|world| {
+        let mut receive = world.prepare(allhands::RecvVec::<Unclonable>::new(0, 0)).unwrap();
+        receive.buffers().reserve(3);
+        world.send(&[1u32, 2, 3], 0, 0).unwrap();
+        receive.start().unwrap().wait().unwrap();
+        assert_eq!(bytemuck::cast_slice::<_, u32>(receive.buffers()), [1, 2, 3]);
+    });
+}
+
+#[test]
+fn a_handler_may_close_while_a_long_message_waits_for_it() {
+    Job::new(1, Net::Shm).run(|world| {
+        let (team, (closed, closes)) = (world.clone(), std::sync::mpsc::channel());
+        let handler = move |_: allhands::ActiveMessage| {
+            let _send = team.start(allhands::SendActive::new(vec![0u8], vec![0u8; 8 << 20], 0, 0)).unwrap();
+            closed.send(team.context().close()).unwrap();
+        };
+        let _handler = world.on_message(0, handler).unwrap();
+        world.send_active(b"", b"", 0, 0).unwrap();
+        closes.recv().unwrap().unwrap();
+    });
 }

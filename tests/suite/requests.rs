@@ -75,7 +75,7 @@ fn a_dropped_request_runs_on_and_keeps_its_buffer_until_the_end() {
             };
             let send = || (0..3).for_each(|_| world.bcast(&mut vec![7u8; LONG], 1).unwrap());
             one_then_the_other(world, "abandoned", abandon, send);
-            // This rank makes no further call, so the helper thread does it all.
+            // This rank makes no further call, so the progress thread does it all.
             assert!(world.rank() == 1 || dropped.iter().take(2).all(|held| held == vec![7; LONG]));
         });
     }

@@ -1,4 +1,4 @@
-//! The ways that data takes within a host: shuttles, single copies, shared buffers, past the cache, and threads.
+//! The ways that data takes within a host: ping-pong buffers, single copies, shared buffers, past the cache, and threads.
 
 use allhands::{Allgather, Allreduce, Alltoall, ReduceScatter, Sum, Team};
 
@@ -58,7 +58,7 @@ fn by_default_the_kernel_copies_except_on_amd_processors() {
 }
 
 #[test]
-fn a_root_that_runs_out_of_shuttles_goes_on_and_gets_them_back() {
+fn a_root_that_runs_out_of_ping_pong_buffers_goes_on_and_gets_them_back() {
     Job::new(2, Net::Shm).run(|world| {
         let mut values = vec![0; 32 << 10];
         let mut bcast = |root: usize, round: u32| {

@@ -27,7 +27,7 @@ pub struct Topology {
     host_cells: Vec<u32>,
     smallest_cell: u32,
     largest_host: u32,
-    crowded: bool,
+    oversubscribed: bool,
     single_copy: bool,
 }
 
@@ -80,8 +80,8 @@ impl Topology {
 
     /// Says whether ranks outnumber cores, so that fewer rounds matter most.
     #[must_use]
-    pub fn crowded(self, crowded: bool) -> Self {
-        Self { crowded, ..self }
+    pub fn oversubscribed(self, oversubscribed: bool) -> Self {
+        Self { oversubscribed, ..self }
     }
 
     /// Says whether large messages within a host move by one cross-process copy.
@@ -105,9 +105,9 @@ impl Topology {
         containing(&self.host_starts, self.position_of(rank))
     }
 
-    /// What [`crowded`](Self::crowded) set.
-    pub fn is_crowded(&self) -> bool {
-        self.crowded
+    /// What [`oversubscribed`](Self::oversubscribed) set.
+    pub fn is_oversubscribed(&self) -> bool {
+        self.oversubscribed
     }
 
     /// What [`single_copy`](Self::single_copy) set.
@@ -170,7 +170,7 @@ impl Topology {
             host_cells: vec![0],
             smallest_cell: CELL_LIMIT,
             largest_host: 1,
-            crowded: false,
+            oversubscribed: false,
             single_copy: false,
         }
     }

@@ -76,8 +76,6 @@ impl<'a> From<&'a [u8]> for RawBuf<'a> {
 }
 
 impl RawBufMut {
-    pub const EMPTY: Self = Self { start: ptr::null_mut(), len: 0 };
-
     /// # Safety
     /// Until the operation has ended, any thread may read and write the bytes that it names, and nothing else
     /// accesses them.
@@ -183,7 +181,8 @@ impl<T: bytemuck::Zeroable + Copy> Grow for Vec<T> {
     fn grow(&mut self, bytes: usize) -> Option<*mut u8> {
         match bytes.checked_div(size_of::<T>()) {
             None => return (bytes == 0).then(|| self.as_mut_ptr().cast()),
-            Some(len) if len <= self.capacity() => self.resize(len, T::zeroed()),
+            // `resize` would run the application's `Clone` inside the engine.
+            Some(len) if len <= self.capacity() => self.resize_with(len, T::zeroed),
             Some(len) => *self = bytemuck::allocation::try_zeroed_vec(len).ok()?,
         }
         Some(self.as_mut_ptr().cast())

@@ -3,6 +3,7 @@
 //! It has no thread and no clock of its own. Whoever owns it calls [`Engine::advance`] or [`Engine::sweep`] to make
 //! progress, and [`Engine::tick`] about every 25 ms.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -281,7 +282,7 @@ impl Engine {
                 let operation = crate::Operation { timeout, ..Alltoall::first_stage() };
                 let first_stage =
                     coll.start(base, fabric, slot, &alltoall.arguments(&operation), Call::ONESIDED, false)?;
-                base.parts.fork(whole, Awaits::Nobody);
+                alltoall.whole = base.parts.fork(whole, Awaits::Nobody);
                 base.parts.set_collective(whole.request);
                 rma.expect_signals(base, slot, &alltoall, extents);
                 match first_stage {
@@ -365,9 +366,11 @@ impl Engine {
 
     /// Spends the id, and keeps `buffers` until the operation has ended.
     pub fn detach(&mut self, id: RequestId, buffers: Option<Box<dyn Send>>) {
+        // If this panics, the operation may still use them.
+        let buffers = ManuallyDrop::new(buffers);
         self.withdraw_receive(id);
         self.faults.abandon_verdict(&mut self.sub.base, id);
-        self.requests().notify(id, Notify::Drop(buffers));
+        self.requests().notify(id, Notify::Drop(ManuallyDrop::into_inner(buffers)));
     }
 
     /// Revokes teams because of what this rank did. `text` is told its rank in each.
@@ -482,6 +485,7 @@ impl Engine {
         let queued = coll.faults.len()
             | base.teams.revoked.len()
             | base.teams.released.len()
+            | base.teams.unmade.len()
             | base.requests.continued.len();
         let has_events = queued != 0
             || base.parts.has_news()
@@ -547,6 +551,8 @@ impl Engine {
                 base.channel.release(&team.members);
             }
             base.teams.expired.drain(..).for_each(|team| self.faults.forget_agreements(team));
+        } else if let Some(team) = base.teams.unmade.pop() {
+            p2p.retire_team(base, team);
         } else {
             return false;
         }
@@ -567,6 +573,9 @@ impl Engine {
         self.sub.fabric.tick();
         self.sub.check_local_peers();
         self.sweep();
+        // The sweep may have taken in a task's last message together with the answer that its peer has finished. If
+        // the task were judged before it has had a turn, that would look like a mismatch.
+        self.sub.coll.progress(&mut self.sub.base, &mut self.sub.fabric);
         self.update(|sub, faults| faults.tick(sub, now));
         self.pass(false);
         let Subsystems { base, fabric, p2p, rma, .. } = &mut self.sub;
@@ -588,7 +597,7 @@ impl Engine {
     pub fn shut(&mut self) {
         let Subsystems { base, fabric, .. } = &mut self.sub;
         base.requests.observer.iter_mut().for_each(|observer| observer.flush());
-        base.channel.discard_unexpected(|_| true);
+        base.channel.peer_ids().for_each(|peer| base.channel.discard_unexpected(peer));
         base.channel.flush(fabric);
         base.channel.local.clear();
         fabric.shut();

@@ -21,6 +21,8 @@ pub(crate) struct Part {
     pub request: RequestId,
     pub team: u64,
     pub awaits: Awaits,
+    /// Its place among the operation's parts.
+    index: u32,
 }
 
 /// Whom a part depends on.
@@ -85,8 +87,10 @@ pub(crate) enum Cause {
 
 #[derive(Default)]
 struct Record {
-    /// One entry for each part that has not ended.
-    open: SmallVec<[Awaits; 4]>,
+    /// One entry for each part, which is `None` once that has ended.
+    parts: SmallVec<[Option<Awaits>; 4]>,
+    /// How many have not ended.
+    open: usize,
     cause: Option<Cause>,
     /// Whether other ranks wait for the operation, so that any failure must revoke the team.
     collective: bool,
@@ -111,8 +115,10 @@ impl Parts {
     /// Another part of the same operation.
     #[inline(always)]
     pub fn fork(&mut self, part: Part, awaits: Awaits) -> Part {
-        self.records[part.request.index()].open.push(awaits);
-        Part { awaits, ..part }
+        let record = &mut self.records[part.request.index()];
+        record.parts.push(Some(awaits));
+        record.open += 1;
+        Part { awaits, index: record.parts.len() as u32 - 1, ..part }
     }
 
     #[inline(always)]
@@ -121,9 +127,10 @@ impl Parts {
         if let (Err(cause), None) = (outcome, &record.cause) {
             self.failed.push((part.request, record.cause.insert(cause).clone()));
         }
-        let position = record.open.iter().position(|&it| it == part.awaits).expect("a part ends once");
-        record.open.swap_remove(position);
-        if record.open.is_empty() {
+        record.parts[part.index as usize].take().expect("a part ends once");
+        record.open -= 1;
+        if record.open == 0 {
+            record.parts.clear();
             self.ended.push(part.request);
         }
     }
@@ -135,11 +142,11 @@ impl Parts {
 
     /// Whom a pending operation's parts wait for.
     pub fn awaited(&self, id: RequestId) -> impl Iterator<Item = Awaits> {
-        self.records[id.index()].open.iter().copied().filter(|&it| it != Awaits::Nobody)
+        self.records[id.index()].parts.iter().flatten().copied().filter(|&it| it != Awaits::Nobody)
     }
 
     pub fn has_open_parts(&self, id: RequestId) -> bool {
-        !self.records[id.index()].open.is_empty()
+        self.records[id.index()].open > 0
     }
 }
 
@@ -149,10 +156,12 @@ impl Base {
     pub fn open_parts(&mut self, slot: TeamSlot, summary: Summary, timeout: Option<Duration>) -> Part {
         let request = self.open(slot, Subject::Transfer(summary), timeout);
         let record = request.entry_in(&mut self.parts.records);
-        record.open.push(Awaits::Nobody);
         record.collective = false;
         self.parts.running += 1;
-        Part { request, team: self.teams[slot].id, awaits: Awaits::Nobody }
+        self.parts.fork(
+            Part { request, team: self.teams[slot].id, awaits: Awaits::Nobody, index: 0 },
+            Awaits::Nobody,
+        )
     }
 
     /// A new part that depends on a rank, and that rank's peer. If it is gone, the part fails instead.

@@ -6,6 +6,7 @@ mod closing;
 mod deadlines;
 mod deaths;
 mod diagnostics;
+mod dropped_teams;
 mod leaving;
 mod losses;
 mod mismatches;

@@ -115,7 +115,7 @@ fn survivors_get_one_team_wherever_a_second_rank_dies_in_the_shrink() {
                 assert_fails!(world.barrier(), PeerFailed);
                 let mut team = world.shrink().unwrap();
                 let survivors: Vec<usize> = (0..5).filter(|&rank| rank != 2 && rank != victim).collect();
-                // Whoever is done waits outside the library, so only its helper can answer latecomers.
+                // Whoever is done waits outside the library, so only its progress thread can answer latecomers.
                 let view = format!("{:?}", members(&team));
                 publish(&format!("view-{me}"), &view);
                 survivors

@@ -138,7 +138,7 @@ fn assert_idle(world: &Team, milliseconds: u64, call: impl FnOnce()) {
 }
 
 #[test]
-fn crowded_ranks_lose_no_time_slices_and_blocked_ones_are_idle() {
+fn oversubscribed_ranks_lose_no_time_slices_and_blocked_ones_are_idle() {
     for (net, late) in [(Net::Shm, 2000), (Net::Mixed, 5000)] {
         Job::new(8, net).run(|world| {
             // A rank that spun away its slice at each step would use a millisecond or more for each.

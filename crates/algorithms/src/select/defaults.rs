@@ -10,7 +10,7 @@ const KIB: usize = 1 << 10;
 const FLAT_LIMIT: u32 = 16;
 
 /// The same when ranks outnumber cores, so that every round costs a time slice.
-const CROWDED_FLAT_LIMIT: u32 = 32;
+const OVERSUBSCRIBED_FLAT_LIMIT: u32 = 32;
 
 /// The largest team over a network that is not left to the cost model.
 const NETWORK_LIMIT: u32 = 8;
@@ -21,23 +21,23 @@ pub(super) const ASSUMED_BLOCK: usize = KIB;
 /// The algorithm and radix for a call, or `None` to leave it to the cost model.
 pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm, u32)> {
     let (n, hosts) = (topology.size(), topology.hosts());
-    let flat_limit = if topology.is_crowded() { CROWDED_FLAT_LIMIT } else { FLAT_LIMIT };
+    let flat_limit = if topology.is_oversubscribed() { OVERSUBSCRIBED_FLAT_LIMIT } else { FLAT_LIMIT };
     match hosts {
-        1 if n <= flat_limit => Some(one_host(shape, n as usize, topology.is_crowded())),
+        1 if n <= flat_limit => Some(one_host(shape, n as usize, topology.is_oversubscribed())),
         1 => by_tiers(shape),
         _ if n > NETWORK_LIMIT => None,
-        _ if hosts < n => by_tiers(shape).or(Some(network(shape, n, topology.is_crowded()))),
-        _ => Some(network(shape, n, topology.is_crowded())),
+        _ if hosts < n => by_tiers(shape).or(Some(network(shape, n, topology.is_oversubscribed()))),
+        _ => Some(network(shape, n, topology.is_oversubscribed())),
     }
 }
 
-fn one_host(shape: &Shape, n: usize, crowded: bool) -> (Algorithm, u32) {
+fn one_host(shape: &Shape, n: usize, oversubscribed: bool) -> (Algorithm, u32) {
     match shape.collective {
-        // A second round costs crowded ranks another turn on the core.
-        Allreduce if shape.bytes > 32 * KIB / if crowded { 2 } else { n } => (FlatSra, 0),
+        // A second round costs oversubscribed ranks another turn on the core.
+        Allreduce if shape.bytes > 32 * KIB / if oversubscribed { 2 } else { n } => (FlatSra, 0),
         Reduce if shape.bytes > if n == 2 { 256 * KIB } else { 64 * KIB } => (FlatSra, 0),
         Scan if n == 2 && shape.bytes > 128 * KIB => (Knomial, 2),
-        Scan if n > 2 && shape.bytes > 128 * KIB * if crowded { 1 } else { n } => (Linear, 0),
+        Scan if n > 2 && shape.bytes > 128 * KIB * if oversubscribed { 1 } else { n } => (Linear, 0),
         Scan if n > 3 && shape.bytes > 32 * KIB => (Knomial, 2),
         _ => (Flat, 0),
     }
@@ -53,7 +53,7 @@ fn by_tiers(shape: &Shape) -> Option<(Algorithm, u32)> {
 }
 
 /// A few ranks over TCP, where each message costs microseconds of processor time.
-fn network(shape: &Shape, n: u32, crowded: bool) -> (Algorithm, u32) {
+fn network(shape: &Shape, n: u32, oversubscribed: bool) -> (Algorithm, u32) {
     match shape.collective {
         Allreduce if n == 2 && shape.bytes > 256 * KIB => (FlatSra, 0),
         _ if n == 2 => (Flat, 0),
@@ -62,7 +62,9 @@ fn network(shape: &Shape, n: u32, crowded: bool) -> (Algorithm, u32) {
         Bcast if shape.bytes > 64 * KIB => (Knomial, 3),
         Reduce if shape.bytes > 64 * KIB => (Knomial, 2),
         // When ranks take turns on the cores, the number of messages counts, and not that of rounds.
-        Allgather | ReduceScatter | Bcast if crowded && n > 4 && shape.bytes <= 4 * KIB => (Knomial, 2),
+        Allgather | ReduceScatter | Bcast if oversubscribed && n > 4 && shape.bytes <= 4 * KIB => {
+            (Knomial, 2)
+        }
         Allgather if shape.bytes <= 8 * KIB => (Bruck, 2),
         ReduceScatter if shape.bytes <= 8 * KIB => (Circulant, 0),
         Alltoall if shape.bytes > 256 * KIB => (Pairwise, 2),
@@ -100,9 +102,9 @@ pub(super) fn pipeline(algorithm: Algorithm, shape: &Shape, topology: &Topology)
         // The kernel copies best in one go, but chunks should be read while they are in the cache.
         (Allgather, Flat) if is_staged && n == 2 => (32 * KIB, 1),
         (Alltoall, Flat) if is_staged && n > 1 => (64 * KIB, 1),
-        (Bcast, Flat) if topology.hosts() == 1 && topology.is_crowded() && n > 2 => (128 * KIB, 1),
+        (Bcast, Flat) if topology.hosts() == 1 && topology.is_oversubscribed() && n > 2 => (128 * KIB, 1),
         // Sockets then hold no more than the cache does.
-        (Alltoall, Pairwise) if topology.is_crowded() => (256 * KIB, 1),
+        (Alltoall, Pairwise) if topology.is_oversubscribed() => (256 * KIB, 1),
         (Allreduce | Reduce, FlatSra) => (256 * KIB * n, 2),
         // These cut each segment up further, so they want long ones.
         (Allreduce | Reduce, SraKnomial | Srg | Ring | Circulant | HierMulti) => (1024 * KIB, 2),

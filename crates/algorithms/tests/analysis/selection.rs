@@ -123,7 +123,7 @@ fn teams() -> impl Iterator<Item = Topology> {
     let uniform =
         [(1, 1), (2, 2), (2, 1), (6, 1), (6, 3), (12, 12), (40, 40), (40, 1), (300, 12), (100_000, 48)];
     let uniform = uniform.into_iter().map(|(ranks, per_host)| Topology::uniform(ranks, per_host));
-    uniform.chain([Topology::new(&[0, 1, 1, 0]), Topology::uniform(30, 30).crowded(true)])
+    uniform.chain([Topology::new(&[0, 1, 1, 0]), Topology::uniform(30, 30).oversubscribed(true)])
 }
 
 #[test]

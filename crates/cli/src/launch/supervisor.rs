@@ -5,9 +5,10 @@ use std::ffi::OsString;
 use std::io::{self, PipeWriter, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
+use allhands_core::ucp::user_setting;
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, getpid, getppid, getrlimit, kill_process,
     set_parent_process_death_signal, setrlimit, wait,
@@ -129,11 +130,12 @@ impl Supervisor<'_> {
     ) -> io::Result<()> {
         let Job { ranks, nodes, no_bind, .. } = *self.job;
         let cores = if no_bind { None } else { cores::share(ranks) };
+        let on_loopback = self.control.is_one_machine() && user_setting("NET_DEVICES").is_none();
         for (index, rank) in self.control.local_ranks().enumerate() {
             let mut process = Command::new(&command[0]);
             process.args(&command[1..]).envs(self.control.rank_variables(rank));
             process.envs(nodes.map(|nodes| ("ALLHANDS_NODE_ID", node_of(rank, ranks, nodes).to_string())));
-            if env::var_os("UCX_NET_DEVICES").is_none() && self.control.is_one_machine() {
+            if on_loopback {
                 process.env("UCX_NET_DEVICES", "lo");
             }
             if rank > 0 {

@@ -18,6 +18,15 @@ fn ranks_get_their_place_and_only_rank_0_gets_the_input() {
 }
 
 #[test]
+fn the_devices_of_a_ucx_conf_are_not_overridden() {
+    let script =
+        "unset UCX_NET_DEVICES; export UCX_CONFIG_DIR=$(mktemp -d); trap 'rm -r $UCX_CONFIG_DIR' EXIT
+        echo UCX_NET_DEVICES=mine > $UCX_CONFIG_DIR/ucx.conf
+        allhands run -n 1 sh -c 'echo ${UCX_NET_DEVICES-unset}'";
+    assert_eq!(sh(script).exits(0).lines, ["unset"]);
+}
+
+#[test]
 fn each_job_has_a_fresh_token() {
     let tokens = sh("for job in 1 2; do allhands run -n 2 printenv ALLHANDS_TOKEN; done").exits(0).lines;
     assert!(tokens[0] == tokens[1] && tokens[1] != tokens[2] && tokens[2].len() == 32, "{tokens:?}");

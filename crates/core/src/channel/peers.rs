@@ -225,7 +225,7 @@ impl Channel {
     /// Frees a peer that [`take_unused`](Self::take_unused) has returned. Its number may be given to another.
     pub fn free(&mut self, fabric: &mut Fabric, peer: PeerId) {
         if self[peer].unexpected + self[peer].credit_requests > 0 {
-            self.discard_unexpected(|from| from == peer);
+            self.discard_unexpected(peer);
         }
         self.flush(fabric);
         self.writing.retain(|&known| known != peer);

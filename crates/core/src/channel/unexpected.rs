@@ -1,5 +1,7 @@
 //! The unexpected queue: data and credit requests that came before their receive was posted, by sender and key.
 
+use std::iter::successors;
+
 use allhands_transport::{Payload, Rts};
 use slab::Slab;
 
@@ -26,11 +28,17 @@ struct Entry {
     next: Option<usize>,
 }
 
+impl Entry {
+    fn signature(&self) -> Option<u32> {
+        (!matches!(self.item, Item::CreditRequest)).then_some(self.header.signature)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Unexpected {
     entries: Slab<Entry>,
-    /// The first and the last entry of each sender and key.
-    chains: Map<(PeerId, Key), (usize, usize)>,
+    /// The first and the last entry of each key, by sender.
+    chains: Map<PeerId, Map<Key, (usize, usize)>>,
     /// Where [`Channel::next_unexpected`] goes on.
     cursor: usize,
     spare: Vec<Vec<u8>>,
@@ -60,7 +68,7 @@ impl Channel {
         self[from].arrivals += 1;
         let Unexpected { entries, chains, .. } = &mut self.unexpected;
         let index = entries.insert(Entry { from, header: *header, item, next: None });
-        let (_, last) = chains.entry((from, header.key)).or_insert((index, index));
+        let (_, last) = chains.entry(from).or_default().entry(header.key).or_insert((index, index));
         if *last != index {
             entries[std::mem::replace(last, index)].next = Some(index);
         }
@@ -69,11 +77,12 @@ impl Channel {
     /// Removes the oldest entry with this sender and key.
     pub(super) fn pop_unexpected(&mut self, from: PeerId, key: Key) -> Option<(Header, Item)> {
         let Unexpected { entries, chains, .. } = &mut self.unexpected;
-        let (first, _) = chains.get_mut(&(from, key))?;
+        let chains = chains.get_mut(&from)?;
+        let (first, _) = chains.get_mut(&key)?;
         let Entry { header, item, next, .. } = entries.remove(*first);
         match next {
             Some(next) => *first = next,
-            None => _ = chains.remove(&(from, key)),
+            None => _ = chains.remove(&key),
         }
         match item {
             Item::CreditRequest => self[from].credit_requests -= 1,
@@ -91,8 +100,15 @@ impl Channel {
     pub fn next_unexpected(&mut self) -> Option<(PeerId, Key, Option<u32>)> {
         let Unexpected { entries, cursor, .. } = &mut self.unexpected;
         *cursor = (*cursor + 1) % entries.capacity().max(1);
-        let Entry { from, header, item, .. } = entries.get(*cursor)?;
-        Some((*from, header.key, (!matches!(item, Item::CreditRequest)).then_some(header.signature)))
+        entries.get(*cursor).map(|entry| (entry.from, entry.header.key, entry.signature()))
+    }
+
+    /// The key and the signature of each entry of one sender.
+    pub fn unexpected_from(&self, from: PeerId) -> Vec<(Key, Option<u32>)> {
+        let Unexpected { entries, chains, .. } = &self.unexpected;
+        let chain = |first: usize| successors(Some(&entries[first]), |entry| Some(&entries[entry.next?]));
+        let all = chains.get(&from).into_iter().flat_map(Map::values).flat_map(|&(first, _)| chain(first));
+        all.map(|entry| (entry.header.key, entry.signature())).collect()
     }
 
     /// Drops all entries with this sender and key.
@@ -102,11 +118,10 @@ impl Channel {
         }
     }
 
-    /// Drops all entries of some senders.
-    pub fn discard_unexpected(&mut self, is_unwanted: impl Fn(PeerId) -> bool) {
-        let chains: Vec<_> =
-            self.unexpected.chains.keys().copied().filter(|&(from, _)| is_unwanted(from)).collect();
-        chains.into_iter().for_each(|(from, key)| self.discard(from, key));
+    /// Drops all entries of one sender.
+    pub fn discard_unexpected(&mut self, from: PeerId) {
+        self.unexpected_from(from).into_iter().for_each(|(key, _)| self.discard(from, key));
+        self.unexpected.chains.remove(&from);
     }
 
     pub(super) fn drop_item(&mut self, from: PeerId, item: Item) {

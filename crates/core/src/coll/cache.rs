@@ -97,18 +97,25 @@ pub(super) struct Planner<'a> {
 impl Cache {
     /// The plan for a call, or why the call is refused.
     #[inline(always)]
-    pub fn plan(&mut self, call: Call, arguments: &Arguments, planner: Planner) -> Result<&Rc<Compiled>> {
+    pub fn plan<'a>(
+        &mut self,
+        call: Call,
+        arguments: &Arguments,
+        planner: impl FnOnce() -> Planner<'a>,
+    ) -> Result<&Rc<Compiled>> {
         let mut index = self.recent[arguments.operation.collective as usize] as usize;
         if !self.plans.get(index).is_some_and(|plan| plan.serves(call, arguments.operation)) {
-            index = self.find(call, arguments, planner)?;
+            index = self.find(call, arguments, planner())?;
         }
         Ok(&self.plans[index])
     }
 
     /// Keeps a call's plan until it is [released](Self::release) as often.
     pub fn prepare(&mut self, call: Call, arguments: &Arguments, planner: Planner) -> Result<PlanKey> {
-        let (plan, key) =
-            (Rc::clone(self.plan(call, arguments, planner)?), PlanKey::of(call, arguments.operation.extents));
+        let (plan, key) = (
+            Rc::clone(self.plan(call, arguments, || planner)?),
+            PlanKey::of(call, arguments.operation.extents),
+        );
         self.prepared.entry(key).or_insert((plan, 0)).1 += 1;
         Ok(key)
     }
@@ -186,7 +193,7 @@ impl Planner<'_> {
             algorithms::select(shape, topology, tuning).map_err(|cause| Error::unsupported(refusal(&cause)))
         };
         let mut choice = select(&shape, tuning)?;
-        let threaded = settings.threads > 1 && kernel.is_some() && !topology.is_crowded();
+        let threaded = settings.threads > 1 && kernel.is_some() && !topology.is_oversubscribed();
         if threaded && choice.algorithm == Algorithm::FlatSra && choice.segment > 0 && !shape.widen {
             choice.segment = choice.segment.max(THREADED_SEGMENT);
         }
@@ -236,7 +243,7 @@ impl Planner<'_> {
         let mirrored = team.members.len() == 2
             && topology.hosts() == 1
             && matches!(choice.algorithm, Algorithm::Flat | Algorithm::FlatSra)
-            && !(topology.is_crowded() || shape.collective.is_vector());
+            && !(topology.is_oversubscribed() || shape.collective.is_vector());
         let compiled = Compiled {
             call,
             signature: call.signature(),
@@ -247,7 +254,7 @@ impl Planner<'_> {
             members: Rc::clone(&team.members),
             grain,
             streams: operation.output_bytes(team.members.len()) >= STREAM_FROM,
-            oversubscribed: topology.is_crowded(),
+            oversubscribed: topology.is_oversubscribed(),
             lead: if mirrored { LEAD } else { usize::MAX },
             choice: if call.has(Call::ONESIDED) { Choice::ONESIDED } else { choice },
             extents,

@@ -3,6 +3,7 @@
 use allhands_algorithms::{Buffer, Span};
 use allhands_kernels::Kernel;
 
+use super::cache::Compiled;
 use crate::buffer::{RawBuf, RawBufMut};
 use crate::channel::{Consumer, Fault, Step};
 use crate::operation::UserReduction;
@@ -18,35 +19,28 @@ pub(crate) trait Pool {
     fn combine(&self, kernel: Kernel, into: RawBufMut, left: RawBuf, right: RawBuf);
 }
 
-/// The buffers that a segment's spans lie in.
+/// The buffers that a segment's spans lie in, by [`Buffer`].
 #[derive(Clone, Copy)]
-pub(super) struct Buffers {
-    pub input: RawBuf<'static>,
-    pub output: RawBufMut,
-    pub scratch: RawBufMut,
-}
+pub(super) struct Buffers([RawBuf<'static>; 3]);
 
 impl Buffers {
-    pub const NONE: Self = Self { input: RawBuf::EMPTY, output: RawBufMut::EMPTY, scratch: RawBufMut::EMPTY };
+    pub const NONE: Self = Self([RawBuf::EMPTY; 3]);
+
+    #[inline(always)]
+    pub fn new(input: RawBuf<'static>, output: RawBufMut, scratch: RawBufMut) -> Self {
+        Self([input, output.as_const(), scratch.as_const()])
+    }
 
     #[inline(always)]
     pub fn read(&self, span: Span) -> RawBuf<'static> {
-        match span.buffer {
-            Buffer::Input => self.input,
-            Buffer::Output => self.output.as_const(),
-            Buffer::Scratch => self.scratch.as_const(),
-        }
-        .slice(span.offset, span.len)
+        self.0[span.buffer as usize].slice(span.offset, span.len)
     }
 
     #[inline(always)]
     pub fn write(&self, span: Span) -> RawBufMut {
-        match span.buffer {
-            Buffer::Input => RawBufMut::EMPTY,
-            Buffer::Output => self.output,
-            Buffer::Scratch => self.scratch,
-        }
-        .slice(span.offset, span.len)
+        assert!(span.buffer != Buffer::Input || span.len == 0, "the input is never written");
+        // SAFETY: the range is empty, or lies in one of the two buffers that were given as writable.
+        unsafe { RawBufMut::new(self.read(span).as_ptr().cast_mut()) }
     }
 }
 
@@ -78,21 +72,18 @@ pub(super) fn stream(into: RawBufMut, from: RawBuf) {
 /// How a call combines values.
 #[derive(Clone, Copy)]
 pub(super) struct Reducer<'a> {
-    pub kernel: Option<Kernel>,
-    pub pool: Option<&'a dyn Pool>,
-    pub user: Option<UserReduction>,
-    /// The bytes in an element.
-    pub grain: usize,
+    pub plan: &'a Compiled,
+    pub user: &'a Option<UserReduction>,
 }
 
 impl Reducer<'_> {
     fn kernel(&self) -> Kernel {
-        self.kernel.expect("the schedule was checked to have a kernel")
+        self.plan.kernel.expect("the schedule was checked to have a kernel")
     }
 
     #[inline(always)]
     pub fn combine(&self, into: RawBufMut, left: RawBuf, right: RawBuf) -> Step<()> {
-        match (self.user, self.pool) {
+        match (self.user, &self.plan.pool) {
             (Some(user), _) if into.len() > 0 && !user.combine(into, left, right) => {
                 return Fault::Panicked.raise();
             }
@@ -106,7 +97,7 @@ impl Reducer<'_> {
     /// The same, past the cache where that is possible.
     #[inline(never)]
     fn combine_streaming(&self, into: RawBufMut, left: RawBuf, right: RawBuf) -> Step<()> {
-        let Some(kernel) = self.kernel.filter(|_| self.pool.is_none()) else {
+        let Some(kernel) = self.plan.kernel.filter(|_| self.plan.pool.is_none()) else {
             return self.combine(into, left, right);
         };
         let len = into.len();
@@ -143,31 +134,36 @@ pub(super) enum Role {
     Before(RawBuf<'static>),
 }
 
-/// Copies or reduces a message's pieces.
-pub(super) struct Accumulate<'a> {
-    pub reducer: Reducer<'a>,
+/// Where a message's bytes go.
+pub(super) struct Target {
     pub into: RawBufMut,
     pub role: Role,
     /// Whether the result is written past the cache.
     pub streams: bool,
 }
 
+/// Copies or reduces a message's pieces.
+pub(super) struct Accumulate<'a> {
+    pub reducer: Reducer<'a>,
+    pub target: &'a Target,
+}
+
 impl Consumer for Accumulate<'_> {
     fn destination(&self) -> Option<RawBufMut> {
-        matches!(self.role, Role::Result).then_some(self.into)
+        matches!(self.target.role, Role::Result).then_some(self.target.into)
     }
 
     fn read_size(&self) -> usize {
-        let size = READ_SIZE * if self.reducer.pool.is_some() { 8 } else { 1 };
-        size - size % self.reducer.grain
+        let size = READ_SIZE * if self.reducer.plan.pool.is_some() { 8 } else { 1 };
+        size - size % self.reducer.plan.grain as usize
     }
 
     #[inline(always)]
     fn consume(&self, offset: usize, piece: &[u8]) -> Step<()> {
-        let into = self.into.slice(offset, piece.len());
-        let (left, right) = match self.role {
+        let into = self.target.into.slice(offset, piece.len());
+        let (left, right) = match self.target.role {
             _ if piece.is_empty() => return Ok(()),
-            Role::Result if self.streams => {
+            Role::Result if self.target.streams => {
                 stream(into, piece.into());
                 return Ok(());
             }
@@ -175,7 +171,7 @@ impl Consumer for Accumulate<'_> {
             Role::After(left) => (left.skip(offset), piece.into()),
             Role::Before(right) => (piece.into(), right.skip(offset)),
         };
-        if self.streams {
+        if self.target.streams {
             self.reducer.combine_streaming(into, left, right)
         } else {
             self.reducer.combine(into, left, right)

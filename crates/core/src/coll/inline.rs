@@ -89,7 +89,7 @@ impl InlinePlan {
                     );
                     Some(End { peer, link: channel[peer].route.local()?, tag })
                 };
-                let one_way_limit = if team.topology.is_crowded() { LONGEST } else { LONGEST_ONE_WAY };
+                let one_way_limit = if team.topology.is_oversubscribed() { LONGEST } else { LONGEST_ONE_WAY };
                 self.resolve(&stage.plan, has_kernel, one_way_limit, end).err()
             }
             _ => Some(Position::default()),
@@ -162,7 +162,7 @@ pub(super) fn run(
     fabric: &mut Fabric,
     plan: &Compiled,
     key: Key,
-    buffers: Buffers,
+    buffers: &Buffers,
     budget: SpinBudget,
     yield_core: fn(),
 ) -> Option<Position> {
@@ -206,27 +206,36 @@ pub(super) fn run(
                 else {
                     return Some(position);
                 };
-                let mut operand = |source: &Source| match *source {
-                    Source::Local(span) => Some(buffers.read(span)),
-                    Source::Remote(from) => {
-                        arrival(channel, fabric, from, &header(from, into.len), into.len, &mut wait)
-                            .map(RawBuf::from)
-                    }
-                };
+                macro_rules! operand {
+                    ($source:expr) => {
+                        match *$source {
+                            Source::Local(span) => buffers.read(span),
+                            Source::Remote(from) => match arrival(
+                                channel,
+                                fabric,
+                                from,
+                                &header(from, into.len),
+                                into.len,
+                                &mut wait,
+                            ) {
+                                Some(payload) => RawBuf::from(payload),
+                                None => return Some(position),
+                            },
+                        }
+                    };
+                }
                 // Nothing is written before all operands are there. They stay until they are popped.
-                let Some(left) = operand(&sources[0]) else { return Some(position) };
-                let Some(right) = operand(&sources[1]) else { return Some(position) };
-                let result = buffers.write(into);
-                if sources.len() == 2 {
+                let [first, second, rest @ ..] = sources else { return Some(position) };
+                let (left, right, result) = (operand!(first), operand!(second), buffers.write(into));
+                if rest.is_empty() {
                     combine(kernel, result, left, right);
                 } else {
-                    let mut rest = SmallVec::<[RawBuf; MAX_OPERANDS]>::new();
-                    for source in &sources[2..] {
-                        let Some(next) = operand(source) else { return Some(position) };
-                        rest.push(next);
+                    let mut later = SmallVec::<[RawBuf; MAX_OPERANDS]>::new();
+                    for source in rest {
+                        later.push(operand!(source));
                     }
                     combine(kernel, result, left, right);
-                    rest.iter().for_each(|&next| combine(kernel, result, result.as_const(), next));
+                    later.iter().for_each(|&next| combine(kernel, result, result.as_const(), next));
                 }
                 for source in sources {
                     if let Source::Remote(from) = source {

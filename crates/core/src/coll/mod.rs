@@ -100,7 +100,7 @@ impl Collectives {
     pub fn choice(&mut self, base: &mut Base, slot: TeamSlot, arguments: &Arguments) -> Result<Choice> {
         let call = Call::new(arguments, base.teams[slot].tuning_digest, 0);
         let planner = Planner { base, slot, pool: &self.pool, built: &mut self.plans_built };
-        self.teams[slot.0].cache.plan(call, arguments, planner).map(|plan| plan.choice)
+        self.teams[slot.0].cache.plan(call, arguments, || planner).map(|plan| plan.choice)
     }
 
     /// Keeps a call's plan until it is [released](Self::release).
@@ -133,8 +133,13 @@ impl Collectives {
     ) -> Result<Option<RequestId>> {
         let call = Call::new(arguments, base.teams[slot].tuning_digest, flags);
         base.admit(slot, || call)?;
-        let planner = Planner { base, slot, pool: &self.pool, built: &mut self.plans_built };
-        let plan = match self.teams[slot.0].cache.plan(call, arguments, planner) {
+        let found = self.teams[slot.0].cache.plan(call, arguments, || Planner {
+            base,
+            slot,
+            pool: &self.pool,
+            built: &mut self.plans_built,
+        });
+        let plan = match found {
             Ok(plan) => plan,
             Err(error) => {
                 base.teams[slot].record(Call::refused(arguments.operation.collective));
@@ -160,7 +165,7 @@ impl Collectives {
                 fabric,
                 plan,
                 key,
-                Buffers { input, output, scratch },
+                &Buffers::new(input, output, scratch),
                 budget,
                 base.system.yield_core,
             ),
@@ -374,6 +379,11 @@ impl Collectives {
     /// What a task's messages carry.
     pub fn signature(&self, id: RequestId) -> u32 {
         self.tasks[id.index()].task.job.as_ref().map_or(0, |job| job.plan.signature)
+    }
+
+    /// A team's oldest task.
+    pub fn oldest(&self, slot: TeamSlot) -> Option<RequestId> {
+        self.teams[slot.0].oldest
     }
 
     /// Whether a task is its team's oldest.

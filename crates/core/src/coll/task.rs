@@ -7,7 +7,7 @@ use allhands_algorithms::{self as algorithms, Buffer, Link, Operand, Plan, Span}
 use allhands_transport::{Hints, MIN_PIECE};
 
 use super::cache::Compiled;
-use super::executor::{Accumulate, Buffers, Reducer, Role, stream};
+use super::executor::{Accumulate, Buffers, Reducer, Role, Target, stream};
 use crate::buffer::{RawBuf, RawBufMut, Scratch};
 use crate::call::Call;
 use crate::channel::{Channel, Envelope, Fault, LastPiece, PeerId, Receive, Send, Step};
@@ -44,13 +44,7 @@ pub(super) struct Job {
 impl Job {
     #[inline(always)]
     fn reducer(&self) -> Reducer<'_> {
-        let plan = &*self.plan;
-        Reducer {
-            kernel: plan.kernel,
-            pool: plan.pool.as_deref(),
-            user: self.user,
-            grain: plan.grain as usize,
-        }
+        Reducer { plan: &self.plan, user: &self.user }
     }
 
     /// Describes a send of this round to so many receivers. Its peers are taken to do as this rank does.
@@ -98,24 +92,14 @@ impl Segment {
 /// A receive step, or a reduce step, which takes its messages one after another.
 struct Incoming {
     receive: Receive,
-    into: RawBufMut,
-    role: Role,
+    target: Target,
     /// The operands after the current one.
     rest: Range<u32>,
+    /// Whether the last of them is reduced past the cache.
     streams: bool,
 }
 
 impl Incoming {
-    #[inline(always)]
-    fn consumer<'a>(&self, job: &'a Job) -> Accumulate<'a> {
-        Accumulate {
-            reducer: job.reducer(),
-            into: self.into,
-            role: self.role,
-            streams: self.streams && self.rest.is_empty(),
-        }
-    }
-
     /// Takes what has come. True once the result is whole.
     #[inline(never)]
     fn advance(
@@ -125,17 +109,21 @@ impl Incoming {
         job: &Job,
         segment: &Segment,
     ) -> Step<bool> {
-        loop {
-            let consumer = self.consumer(job);
-            if !self.receive.advance(channel, fabric, &consumer)? {
-                return Ok(false);
-            }
-            let Some(from) = next_message(job, segment, self.into, &mut self.rest)? else { return Ok(true) };
-            (self.receive, self.role) = (
-                Receive::new(segment.envelope(job, from), self.into.len()),
-                Role::After(self.into.as_const()),
-            );
+        while self.receive.advance(
+            channel,
+            fabric,
+            &Accumulate { reducer: job.reducer(), target: &self.target },
+        )? {
+            let into = self.target.into;
+            let Some(from) = next_message(job, segment, into, &mut self.rest)? else { return Ok(true) };
+            self.receive = Receive::new(segment.envelope(job, from), into.len());
+            self.target = Target {
+                into,
+                role: Role::After(into.as_const()),
+                streams: self.streams && self.rest.is_empty(),
+            };
         }
+        Ok(false)
     }
 }
 
@@ -183,11 +171,7 @@ impl Slot {
             self.enlarge(channel, of.plan.scratch)?;
         }
         let shift = index * of.stride;
-        let buffers = Buffers {
-            input: job.input.skip(shift),
-            output: job.output.skip(shift),
-            scratch: self.scratch.raw(),
-        };
+        let buffers = Buffers::new(job.input.skip(shift), job.output.skip(shift), self.scratch.raw());
         self.segment = Segment { stage, number: (of.first + index) as u32, buffers };
         (self.busy, self.next) = (true, Position::default());
         Ok(())
@@ -266,10 +250,11 @@ impl Slot {
         begun: Position,
     ) -> Step<()> {
         use algorithms::Step as Is;
-        let (plan, buffers) = (self.segment.plan(job), self.segment.buffers);
+        let plan = self.segment.plan(job);
         let is_last = self.next.round as usize == plan.rounds.len();
         let streams = |into: Span| job.plan.streams && is_last && into.buffer == Buffer::Output;
         for (index, step) in steps.iter().enumerate().skip(begun.step as usize) {
+            let buffers = &self.segment.buffers;
             match *step {
                 Is::Send { from, ref to } => {
                     let (hints, setup) =
@@ -359,7 +344,12 @@ impl Slot {
     ) -> Step<()> {
         let (receive, position) =
             (Receive::new(self.segment.envelope(job, from), into.len()), self.receives.len());
-        self.receives.push(Incoming { receive, into, role, rest, streams });
+        self.receives.push(Incoming {
+            receive,
+            target: Target { into, role, streams: streams && rest.is_empty() },
+            rest,
+            streams,
+        });
         if self.receives[position].advance(channel, fabric, job, &self.segment)? {
             self.receives.pop();
         }
@@ -393,9 +383,10 @@ impl Task {
         from: Position,
         scratch: &mut Scratch,
     ) -> Step<()> {
-        let missing = job.plan.schedule.depth.saturating_sub(self.slots.len());
-        self.slots.reserve_exact(missing);
-        self.slots.extend((0..missing).map(|_| Slot::new()));
+        if self.slots.len() < job.plan.schedule.depth {
+            self.slots.reserve_exact(job.plan.schedule.depth - self.slots.len());
+            self.slots.resize_with(job.plan.schedule.depth, Slot::new);
+        }
         let job = self.job.insert(job);
         self.next = (0, 0);
         if from != Position::default() {
@@ -435,15 +426,25 @@ impl Task {
     /// Passes a piece that a transport has in hand to the receives. A user's reduction never runs inside a transport.
     pub fn deliver(&mut self, channel: &mut Channel, from: PeerId, header: &Header, piece: &[u8]) -> bool {
         let Some(job) = &self.job else { return false };
-        let receives = self.slots.iter_mut().flat_map(|slot| &mut slot.receives);
-        receives
-            .filter(|it| {
-                it.receive.from.peer == from && (job.user.is_none() || matches!(it.role, Role::Result))
-            })
-            .any(|it| {
-                let consumer = it.consumer(job);
-                it.receive.deliver(channel, from, header, piece, &consumer)
-            })
+        for slot in &mut self.slots {
+            for Incoming { receive, target, .. } in
+                slot.receives.iter_mut().filter(|it| it.receive.from.peer == from)
+            {
+                let may_run = job.user.is_none() || matches!(target.role, Role::Result);
+                if may_run
+                    && receive.deliver(
+                        channel,
+                        from,
+                        header,
+                        piece,
+                        &Accumulate { reducer: job.reducer(), target },
+                    )
+                {
+                    return true;
+                }
+            }
+        }
+        false
     }
 
     /// Gives up. True once nothing can touch the buffers; until then, call it again.

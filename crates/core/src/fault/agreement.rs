@@ -325,7 +325,8 @@ impl Faults {
         };
         let PerTeam { history, queue, instance } = self.agreements.teams.entry(key.team).or_default();
         let is_current = key.seq == history.count && matches!(history.last, None | Some(Outcome::Member(_)));
-        reply(rank, history.answer(key.seq, slot.is_none() || base.closing && queue.is_empty()));
+        let has_left = slot.is_none_or(|slot| (base.closing || base.teams[slot].dropped) && queue.is_empty());
+        reply(rank, history.answer(key.seq, has_left));
         let Some(slot) = slot else { return };
         let team = &base.teams[slot];
         let sender = if key.tag == UNKNOWN_RANK { team.rank_of(from).unwrap_or(key.tag) } else { key.tag };

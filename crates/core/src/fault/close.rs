@@ -44,9 +44,7 @@ impl Faults {
     }
 
     pub(super) fn receive_fin(&mut self, sub: &mut Subsystems, from: PeerId, abrupt: bool) {
-        if sub.base.channel[from].unexpected > 0 {
-            self.examine_unexpected(sub, usize::MAX);
-        }
+        self.examine_unexpected_from(sub, from);
         let channel = &mut sub.base.channel;
         channel.send_control(from, Control::FinAck);
         channel.flush(&mut sub.fabric);

@@ -183,6 +183,7 @@ impl Faults {
         match (&team.failure, posted, running) {
             (Some(failure), ..) => revoked(failure),
             (None, false, _) if base.closing && !is_sending() => status(CallState::Closing, team.latest()),
+            (None, false, _) if team.dropped && !is_sending() => status(CallState::Dropped, team.latest()),
             (None, false, _) => status(CallState::NotPosted, team.latest()),
             (None, true, Some(_)) => status(CallState::Running, team.latest()),
             (None, true, None) => status(CallState::Finished, team.latest()),

@@ -33,11 +33,13 @@ pub(super) struct Watchdog {
     pauses: Vec<(Instant, Duration)>,
     /// The teams that have lately logged a long wait, and when.
     logged: Vec<(u64, Instant)>,
+    /// Where the rotation over the teams goes on.
+    team_cursor: usize,
 }
 
 impl Watchdog {
     pub fn new(now: Instant) -> Self {
-        Self { last_tick: now, pauses: Vec::new(), logged: Vec::new() }
+        Self { last_tick: now, pauses: Vec::new(), logged: Vec::new(), team_cursor: 0 }
     }
 
     pub fn last_tick(&self) -> Instant {
@@ -70,6 +72,14 @@ impl Faults {
             self.expire(sub, id);
         }
         let mut probes = 0;
+        // Only a team's oldest collective is judged, and a rotation over so many operations would seldom come to it.
+        if sub.base.requests.pending() > EXAMINED_PER_TICK {
+            for slot in sub.base.teams.rotate(&mut self.watchdog.team_cursor, EXAMINED_PER_TICK) {
+                if let Some(id) = sub.coll.oldest(slot).filter(|_| probes < PROBES_PER_TICK / 2) {
+                    probes += self.examine(sub, id, now);
+                }
+            }
+        }
         for _ in 0..sub.base.requests.pending().min(EXAMINED_PER_TICK) {
             let Some(id) = (probes < PROBES_PER_TICK).then(|| sub.base.requests.next_pending()).flatten()
             else {
@@ -236,6 +246,15 @@ impl Faults {
             if let Some((peer, key, signature)) = sub.base.channel.next_unexpected()
                 && self.is_useless(sub, peer, key, signature)
             {
+                sub.base.channel.discard(peer, key);
+            }
+        }
+    }
+
+    /// The same for all that one peer has sent.
+    pub(super) fn examine_unexpected_from(&mut self, sub: &mut Subsystems, peer: PeerId) {
+        for (key, signature) in sub.base.channel.unexpected_from(peer) {
+            if self.is_useless(sub, peer, key, signature) {
                 sub.base.channel.discard(peer, key);
             }
         }

@@ -187,6 +187,16 @@ impl PointToPoint {
         base.teams.release(slot);
     }
 
+    /// Drops the messages that wait for their handlers. A sender may wait for that, and a handler for the close.
+    pub(super) fn discard_due(&mut self, base: &mut Base) {
+        for due in std::mem::take(&mut self.handlers.due) {
+            match due {
+                Due::Message(message) => self.discard(base, message),
+                departure => self.handlers.due.push_back(departure),
+            }
+        }
+    }
+
     /// The next call of a handler. Only one thread at a time may run handlers. `spare` is memory for a long message.
     pub fn next_call(
         &mut self,

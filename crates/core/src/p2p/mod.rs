@@ -157,6 +157,9 @@ impl PointToPoint {
             self.fail_long(base, peer);
         }
         self.handlers.queue_departures(base);
+        if base.closing {
+            self.discard_due(base);
+        }
     }
 
     /// Declines a team's messages from now on, unless a receive or a handler is there for them.

@@ -23,7 +23,7 @@ type Place = [u64; 3];
 
 /// An alltoall in its first stage.
 pub(crate) struct Alltoall {
-    pub(super) whole: Part,
+    pub whole: Part,
     /// The sequence number of the first stage, which also names the signals.
     seq: u32,
     /// Ours for each rank, and then each rank's for us.

@@ -175,7 +175,7 @@ fn call_next<'a>(shared: &'a Shared, mut engine: Locked<'a>, Buffers { packet, f
     let team = closure.team;
     let result = match event {
         Event::Message { fetch: Some(id), .. } => {
-            let result = shared.wait(engine, id);
+            let result = shared.guarded(engine, |engine| shared.wait(engine, id));
             *fetched = shared.lock().handlers().take_fetched();
             result
         }

@@ -227,7 +227,9 @@ impl Team {
         let probe = unsafe {
             Incoming { from, tag, into: RecvBuffer::Probe, element: 1, status: &raw mut status }.arguments()
         };
-        Ok(self.shared.enter()?.try_probe(self.slot, probe)?.then_some(status))
+        let found =
+            self.shared.guarded(self.shared.enter()?, |mut engine| engine.try_probe(self.slot, probe))?;
+        Ok(found.then_some(status))
     }
 
     /// Orders this rank's earlier puts before its later remote access to the same rank.

@@ -58,9 +58,11 @@ pub(crate) struct Teams {
     tombstone_order: VecDeque<u64>,
     /// The first and last ids of runs of teams whose tombstones are gone.
     forgotten: BTreeMap<u64, u64>,
-    /// Events for the engine: teams that have been revoked, that may be ready to retire, and whose tombstone is gone.
+    /// Events for the engine: teams that have been revoked, that may be ready to retire, that will never be made,
+    /// and whose tombstone is gone.
     pub revoked: Vec<TeamSlot>,
     pub released: Vec<TeamSlot>,
+    pub unmade: Vec<u64>,
     pub expired: Vec<u64>,
     /// A mismatch that came to light when no call was left to report it.
     pub late_failure: Option<Rc<Failure>>,
@@ -96,6 +98,16 @@ impl Teams {
 
     pub fn slots(&self) -> Vec<TeamSlot> {
         self.table.iter().map(|(index, _)| TeamSlot(index)).collect()
+    }
+
+    /// So many teams from `cursor` on, which moves on, so that repeated calls visit all.
+    pub fn rotate(&self, cursor: &mut usize, count: usize) -> Vec<TeamSlot> {
+        let capacity = self.table.capacity();
+        let slots = (0..capacity.min(count)).map(|_| {
+            *cursor = (*cursor + 1) % capacity;
+            TeamSlot(*cursor)
+        });
+        slots.filter(|slot| self.table.contains(slot.0)).collect()
     }
 
     /// Keeps a team from being retired, until it is released as often.
@@ -134,6 +146,7 @@ impl Teams {
     /// Has a team that other ranks make, and this one will not, count as dropped.
     pub fn abandon_unmade(&mut self, id: u64, rank: Rank, next_seq: u32) {
         let failure = Some(Rc::new(Failure::dropped_by(rank)));
+        self.unmade.push(id);
         self.add_tombstone(
             id,
             Tombstone { name: "".into(), next_seq, rank, failure, calls: 0, latest: None },

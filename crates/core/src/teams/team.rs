@@ -69,7 +69,7 @@ impl Team {
             name,
             members: group.members.iter().map(|member| member.peer).collect(),
             topology: Topology::with_groups(&hosts, &domains)
-                .crowded(group.oversubscribed)
+                .oversubscribed(group.oversubscribed)
                 .single_copy(group.single_copy),
             tuning_digest: if tuned { digest_tuning(&group.tuning, group.reproducible) } else { 0 },
             timeout: settings.timeout,
