@@ -8,10 +8,12 @@
 //! engine's job.
 
 mod in_place;
+mod stack;
 
 use std::os::fd::RawFd;
 
 pub use in_place::{IN_PLACE_PAYLOAD, InPlace, Payload, ReadError, Staged};
+pub use stack::network_stack;
 
 /// The size of a [`Header`].
 pub const HEADER: usize = 28;
@@ -112,6 +114,16 @@ pub trait Sink {
     /// transport's memory, at any alignment.
     fn message(&mut self, source: u64, header: &Header, payload: &[u8]);
 
+    /// Where the `len` bytes of an eager message's payload belong, if its receive is posted and takes them unchanged.
+    /// A transport that gets a payload in parts asks again for each. Once it has had an answer, `None` means that
+    /// the receive was cancelled, and the rest is dropped.
+    fn destination(&mut self, _source: u64, _header: &Header, _len: usize) -> Option<&mut [u8]> {
+        None
+    }
+
+    /// Takes the place of [`message`](Self::message) for a payload that had a [`destination`](Self::destination).
+    fn delivered(&mut self, _source: u64, _header: &Header, _len: usize) {}
+
     /// A rendezvous message is ready. It is ordered neither with eager messages nor with other rendezvous messages.
     fn rendezvous(&mut self, source: u64, header: &Header, rts: Rts);
 
@@ -146,6 +158,21 @@ pub trait Transport {
 
     /// Sends an eager message, connecting at first use. Those of one lane arrive in order.
     fn try_send(&mut self, link: Link, lane: Lane, header: &Header, payload: &[u8]) -> Sent;
+
+    /// Like [`try_send`](Self::try_send) on the data lane, but a transport that would have to copy a part of the
+    /// payload may keep reading it instead. It then returns a transfer, which [`test`](Self::test) or
+    /// [`cancel`](Self::cancel) ends. The message is sent whole either way.
+    ///
+    /// # Safety
+    /// The payload stays readable and unchanged until that transfer has ended or `self` is dropped.
+    unsafe fn try_send_borrowed(
+        &mut self,
+        link: Link,
+        header: &Header,
+        payload: &[u8],
+    ) -> (Sent, Option<Transfer>) {
+        (self.try_send(link, Lane::Data, header, payload), None)
+    }
 
     /// Advances everything, and returns whether anything happened. An [`InPlace`] transport leaves its messages for
     /// [`InPlace::peek`].
