@@ -29,6 +29,8 @@ use crate::{Config, Stats, writer};
 const READ_DIRECTLY: usize = 2;
 /// Epoll is then asked once in this many polls, for new connections.
 const EPOLL_EVERY: u32 = 64;
+/// The same if other connections are not read meanwhile.
+const EPOLL_FOR_OTHERS_EVERY: u32 = 8;
 /// How much is queued for a peer that is not connected yet.
 const QUEUE_WHILE_DIALLING: usize = 64 << 10;
 /// The most connections whose silence one tick looks into.
@@ -57,8 +59,10 @@ pub struct Tcp {
     /// The peers whose failure the sink has yet to hear of.
     failed: Vec<usize>,
     buffers: Buffers,
-    /// How many more polls may do without epoll.
-    until_epoll: u32,
+    /// The peers that receives have waited for since the last poll. It stops growing beyond [`READ_DIRECTLY`].
+    expected: Vec<usize>,
+    /// How many polls have done without epoll.
+    since_epoll: u32,
     pub(crate) timeout: Duration,
     /// Advances with each tick, except for time in which this process was stopped. It starts at `timeout`.
     pub(crate) clock: Duration,
@@ -95,7 +99,8 @@ impl Tcp {
             watched: VecDeque::new(),
             failed: Vec::new(),
             buffers: Buffers::default(),
-            until_epoll: 0,
+            expected: Vec::with_capacity(READ_DIRECTLY + 1),
+            since_epoll: EPOLL_EVERY,
             timeout,
             clock: timeout,
             last_tick: Instant::now(),
@@ -302,6 +307,7 @@ impl Transport for Tcp {
         self.flush(index);
         self.disconnect(index);
         self.failed.retain(|&other| other != index);
+        self.expected.clear();
         self.by_id.remove(&self.peers.remove(index).id);
     }
 
@@ -353,21 +359,32 @@ impl Transport for Tcp {
     }
 
     #[inline]
+    fn expect(&mut self, link: Link) {
+        if self.expected.len() <= READ_DIRECTLY && !self.expected.contains(&(link.0 as usize)) {
+            self.expected.push(link.0 as usize);
+        }
+    }
+
+    #[inline]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let mut moved = false;
-        if self.until_epoll > 0
-            && (1..=READ_DIRECTLY).contains(&self.connected.len())
+        let mut limit = EPOLL_FOR_OTHERS_EVERY;
+        if self.connected.len() <= READ_DIRECTLY {
+            self.expected.clone_from(&self.connected);
+            limit = EPOLL_EVERY;
+        }
+        if self.since_epoll < limit
+            && (1..=READ_DIRECTLY).contains(&self.expected.len())
             && self.candidates.is_empty()
         {
-            self.until_epoll -= 1;
-            // Backwards, since a connection that ends leaves the list.
-            for place in (0..self.connected.len()).rev() {
-                let index = self.connected[place];
+            self.since_epoll += 1;
+            while let Some(index) = self.expected.pop() {
                 moved |= !self.peers[index].writer.is_empty() && self.flush(index);
                 moved |= self.read(index, sink);
             }
         } else {
-            self.until_epoll = EPOLL_EVERY;
+            self.since_epoll = 0;
+            self.expected.clear();
             moved = self.poll_events(sink);
         }
         if !self.failed.is_empty() {
@@ -394,6 +411,7 @@ impl Transport for Tcp {
 
     fn test(&mut self, transfer: Transfer) -> Progress {
         if self.borrower(transfer).is_some() {
+            self.expect(Link(transfer.0 as u32));
             return Progress::Waiting;
         }
         let peer = &self.peers[transfer.0 as u32 as usize];
@@ -421,7 +439,7 @@ impl Transport for Tcp {
     fn tick(&mut self) {
         let now = Instant::now();
         let elapsed = (now - std::mem::replace(&mut self.last_tick, now)).min(LONGEST_TICK);
-        (self.clock, self.until_epoll) = (self.clock + elapsed, 0);
+        (self.clock, self.since_epoll) = (self.clock + elapsed, EPOLL_EVERY);
         for index in self.dialling.iter().copied().collect::<Vec<_>>() {
             self.advance_dial(index, elapsed);
         }
@@ -430,7 +448,7 @@ impl Transport for Tcp {
     }
 
     fn arm(&mut self, _waiting: bool, descriptors: &mut impl Extend<RawFd>) -> bool {
-        self.until_epoll = 0;
+        self.since_epoll = EPOLL_EVERY;
         descriptors.extend([self.poller.0.as_raw_fd()]);
         self.failed.is_empty()
     }

@@ -2,9 +2,6 @@
 //!
 //! UCX does not validate a worker address, so ours has a checksum that catches truncation and corruption first.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-
 use siphasher::sip::SipHasher13;
 
 use crate::Error;
@@ -98,13 +95,6 @@ impl Address {
     pub(crate) fn shares_stack_with(&self, peer: &Self) -> bool {
         self.stack != 0 && self.stack == peer.stack
     }
-}
-
-/// Identifies this boot of this host, and the network namespace in it.
-pub(crate) fn network_stack() -> Option<u64> {
-    let mut identity = fs::read("/proc/sys/kernel/random/boot_id").ok()?;
-    identity.extend(fs::metadata("/proc/thread-self/ns/net").ok()?.ino().to_le_bytes());
-    Some(digest(&identity))
 }
 
 /// Peers compare these values, so they depend on the bytes alone, and not on the compiler or the platform.

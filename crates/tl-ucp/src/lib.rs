@@ -37,6 +37,7 @@ use std::time::Duration;
 pub use allhands_ucx_sys::{UserSetting, user_setting};
 pub use discovery::{Device, DeviceKind, Discovery, Domain, discover};
 pub use error::Error;
+pub use settings::host_has_rdma;
 pub use transport::Transport;
 
 /// How to set up a [`Transport`].

@@ -143,6 +143,7 @@ fn user_size(ucx: &Ucx, name: &str) -> Option<usize> {
     (status == UCS_OK).then_some(size)
 }
 
-fn host_has_rdma() -> bool {
+/// Whether the kernel knows of an RDMA device.
+pub fn host_has_rdma() -> bool {
     fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }

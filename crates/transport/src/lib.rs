@@ -174,6 +174,9 @@ pub trait Transport {
         (self.try_send(link, Lane::Data, header, payload), None)
     }
 
+    /// Says that a receive waits for this peer, so that the next poll may look there first.
+    fn expect(&mut self, _link: Link) {}
+
     /// Advances everything, and returns whether anything happened. An [`InPlace`] transport leaves its messages for
     /// [`InPlace::peek`].
     fn poll(&mut self, sink: &mut impl Sink) -> bool;

@@ -134,10 +134,10 @@ fn running_out_of_descriptors_fails_the_dialler_on_either_side() {
         assert!(rank.failure().1.contains("ulimit -n"));
     });
     let mut other = spawn(1);
-    let mut rank = Rank::joined(&config(1), &mut other.link);
+    let mut rank = Rank::joined(&config(1), &mut other.channel);
     assert_eq!(rank.send(1, 8), Sent::Done);
     let (state, cause) = rank.failure();
     assert!(state == PeerState::Unreachable && cause.contains("too many open files"), "{cause}");
-    other.link.signal();
+    other.channel.signal();
     other.join();
 }

@@ -22,11 +22,11 @@ fn a_killed_peer_is_dead_whether_or_not_it_was_connected() {
     });
     for stage in ["unused", "dialled", "connected"] {
         let mut other = spawn(1);
-        let mut rank = Rank::joined(&config(1), &mut other.link);
+        let mut rank = Rank::joined(&config(1), &mut other.channel);
         if stage == "dialled" {
             rank.tcp.connect(rank.link);
         } else if stage == "connected" {
-            other.link.signal();
+            other.channel.signal();
             rank.exchange();
         }
         assert_dies_promptly(&mut rank, &mut other);
@@ -52,9 +52,9 @@ fn a_peer_that_is_stopped_before_the_handshake_is_waited_for() {
     role(1, |channel| Rank::joined(&config(2), channel).exchange());
     let mut other = spawn(1);
     let mut rank = Rank::new(&config(1));
-    rank.add(&other.link.get());
+    rank.add(&other.channel.get());
     other.stop();
-    other.link.put(rank.tcp.address());
+    other.channel.put(rank.tcp.address());
     rank.tcp.connect(rank.link);
     assert!(!rank.run(TIMEOUT + Duration::from_secs(1), |rank| rank.seen.failure.is_some()));
     other.resume();
@@ -80,9 +80,9 @@ fn a_forked_child_neither_hides_a_death_nor_harms_its_parent() {
         rank.until(|_| false);
     });
     let mut other = spawn(1);
-    let mut rank = Rank::joined(&config(1), &mut other.link);
+    let mut rank = Rank::joined(&config(1), &mut other.channel);
     rank.exchange();
-    rank.until_signal(&mut other.link);
+    rank.until_signal(&mut other.channel);
     rank.exchange();
     assert_dies_promptly(&mut rank, &mut other);
 }

@@ -17,7 +17,7 @@ fn cut(connects: bool, before: fn(&mut Rank, &Other), after: fn(&mut Rank), caus
     });
     isolated(|| {
         let mut other = other_host();
-        let mut rank = Rank::joined(&any_device(1), &mut other.link);
+        let mut rank = Rank::joined(&any_device(1), &mut other.channel);
         connects.then(|| rank.exchange());
         before(&mut rank, &other);
         cut_the_wire(&other);
@@ -88,7 +88,7 @@ fn talk(script: &str, devices: Option<&str>, check: fn(&Rank)) {
     as_other_host(|channel| body(2, channel));
     isolated(|| {
         let mut other = other_host();
-        body(1, &mut other.link);
+        body(1, &mut other.channel);
         other.join();
     });
 }
@@ -122,7 +122,7 @@ fn a_peer_that_listens_only_on_its_own_loopback_is_refused_with_advice() {
     as_other_host(|channel| channel.put(Rank::new(&config(2)).tcp.address()));
     isolated(|| {
         let mut other = other_host();
-        let error = Rank::new(&any_device(1)).tcp.add_peer(0, &other.link.get()).unwrap_err();
+        let error = Rank::new(&any_device(1)).tcp.add_peer(0, &other.channel.get()).unwrap_err();
         assert!(error.contains("127.0.0.1") && error.contains("UCX_NET_DEVICES"), "{error}");
     });
 }

@@ -16,7 +16,7 @@ use allhands_transport::{Lane, Link};
 
 use self::close::Phase;
 use self::progress::{Failure, Schedule};
-use crate::address::{Address, network_stack};
+use crate::address::Address;
 use crate::endpoint::Endpoint;
 use crate::keepalive::Keepalive;
 use crate::peers::{ConnectionState, Peers};
@@ -115,7 +115,7 @@ impl Transport {
             [data.address()?, service.as_ref().map_or(Ok(Vec::new()), |worker| worker.address())?];
         let ours = Address {
             id: config.id,
-            stack: network_stack().unwrap_or(0),
+            stack: allhands_transport::network_stack().unwrap_or(0),
             version: ucx.version.minor.into(),
             segments: settings.segments.map(|size| size as u64),
             listen_addresses: sockets::listen_addresses_of(

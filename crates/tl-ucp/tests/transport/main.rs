@@ -3,6 +3,8 @@
 mod closing;
 mod config_files;
 mod failures;
+#[path = "../../../transport/tests/harness/mod.rs"]
+mod harness;
 mod interleavings;
 mod messages;
 mod networks;

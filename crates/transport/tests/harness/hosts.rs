@@ -34,29 +34,29 @@ fn with_own_sysfs() -> [&'static str; 5] {
 /// Starts rank 1 on another "host", and gives this one its end of the wire.
 pub fn other_host() -> Other {
     let mut other = spawn_with(1, &[&["unshare", "--net"][..], &with_own_sysfs()].concat(), &[]);
-    other.link.get();
+    other.channel.get();
     sh(&format!("ip link add wire0 type veth peer name wire1 netns {}", other.pid()));
-    other.link.signal();
-    plug_in(0, &mut other.link);
+    other.channel.signal();
+    plug_in(0, &mut other.channel);
     other
 }
 
 pub fn as_other_host(body: impl FnOnce(&mut Channel)) {
-    role(1, |link| {
-        link.signal();
-        link.get();
-        plug_in(1, link);
-        body(link);
+    role(1, |channel| {
+        channel.signal();
+        channel.get();
+        plug_in(1, channel);
+        body(channel);
     });
 }
 
-fn plug_in(rank: u64, link: &mut Channel) {
+fn plug_in(rank: u32, channel: &mut Channel) {
     sh(&format!(
         "ip link set lo up; ip address add 10.9.0.{}/24 dev wire{rank}; ip link set wire{rank} up",
         rank + 1
     ));
-    link.signal();
-    link.get();
+    channel.signal();
+    channel.get();
     sh(&format!("until ip link show wire{rank} | grep -q 'state UP'; do sleep 0.02; done"));
 }
 

@@ -45,14 +45,14 @@ impl Channel {
 /// Another process. It is killed if the test ends first.
 pub struct Other {
     child: Child,
-    pub link: Channel,
+    pub channel: Channel,
     /// What must not be in its output. With a log level set, UCX may report a lost peer, but no leak.
     forbidden: &'static str,
     _watchdog: mpsc::Sender<()>,
 }
 
 /// In a process that [`spawn`] started as `rank`, runs `body` and exits. Elsewhere it does nothing.
-pub fn role(rank: u64, body: impl FnOnce(&mut Channel)) {
+pub fn role(rank: u32, body: impl FnOnce(&mut Channel)) {
     if env::var(ROLE).is_ok_and(|role| role == rank.to_string()) {
         body(&mut Channel(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into()));
         process::exit(0);
@@ -60,12 +60,12 @@ pub fn role(rank: u64, body: impl FnOnce(&mut Channel)) {
 }
 
 /// Runs the current test again, in a process where [`role`] `rank` applies.
-pub fn spawn(rank: u64) -> Other {
+pub fn spawn(rank: u32) -> Other {
     spawn_with(rank, &[], &[])
 }
 
 /// The same under a `wrapper` command that ends in `exec`, with more variables.
-pub fn spawn_with(rank: u64, wrapper: &[&str], variables: &[(&str, &str)]) -> Other {
+pub fn spawn_with(rank: u32, wrapper: &[&str], variables: &[(&str, &str)]) -> Other {
     let (ours, theirs) = UnixStream::pair().unwrap();
     let mut command = Command::new("env");
     command.args(wrapper).arg(env::current_exe().unwrap());
@@ -90,7 +90,7 @@ pub fn spawn_with(rank: u64, wrapper: &[&str], variables: &[(&str, &str)]) -> Ot
     });
     let verbose = variables.iter().any(|variable| variable.0 == "UCX_LOG_LEVEL");
     let forbidden = if verbose { " WARN " } else { " UCX " };
-    Other { child: command.spawn().unwrap(), link: Channel(ours), forbidden, _watchdog: watchdog }
+    Other { child: command.spawn().unwrap(), channel: Channel(ours), forbidden, _watchdog: watchdog }
 }
 
 /// Runs `body` in a process of its own, with these variables.
