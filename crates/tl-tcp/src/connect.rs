@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 use std::time::Duration;
 
-use allhands_transport::PeerState;
+use allhands_transport::{Link, PeerState};
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
@@ -309,7 +309,7 @@ impl Tcp {
             io::ErrorKind::TimedOut => format!("its host has not answered for {} s", self.timeout.as_secs()),
             _ => cause.to_string(),
         };
-        let lanes = self.lanes_of(index).unwrap_or_default();
-        self.fail(index, failure, format!("{lanes}: {cause}"));
+        let device = self.device(Link(index as u32)).unwrap_or_default();
+        self.fail(index, failure, format!("tcp/{device}: {cause}"));
     }
 }

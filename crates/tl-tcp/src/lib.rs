@@ -53,8 +53,6 @@ pub struct Stats {
     pub connections: usize,
     /// Accepted connections that ended without having proved the secret.
     pub strangers: u64,
-    /// Messages that were accepted for sending.
-    pub messages: u64,
     /// Payloads that were read straight into their destination.
     pub direct_reads: u64,
     /// Connections whose close [`begin_close`](allhands_transport::Transport::begin_close) started.

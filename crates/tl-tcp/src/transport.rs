@@ -119,20 +119,16 @@ impl Tcp {
         self.listeners.iter().map(|it| (&it.interface, it.address))
     }
 
-    /// The interface of a peer's connection, in UCX's form: `tcp/eth0`. `None` while there is no connection.
-    pub fn lanes(&self, link: Link) -> Option<String> {
-        self.lanes_of(link.0 as usize)
+    /// This host's interface of a peer's connection, while there is one.
+    pub fn device(&self, link: Link) -> Option<String> {
+        let local = self.peers[link.0 as usize].connection.as_ref()?.local;
+        let interface = self.host.iter().find(|it| it.ip == local);
+        Some(interface.map_or_else(|| local.to_string(), |it| it.name.clone()))
     }
 
     /// What it has done so far.
     pub fn stats(&self) -> Stats {
         Stats { direct_reads: self.buffers.staging.direct_reads, ..self.stats }
-    }
-
-    pub(crate) fn lanes_of(&self, index: usize) -> Option<String> {
-        let local = self.peers[index].connection.as_ref()?.local;
-        let interface = self.host.iter().find(|it| it.ip == local);
-        Some(format!("tcp/{}", interface.map_or_else(|| local.to_string(), |it| it.name.clone())))
     }
 
     pub(crate) fn enter(&mut self, id: u64) -> usize {
@@ -219,7 +215,6 @@ impl Tcp {
         if written < PREFIX {
             writer.push(&prefix[written..]);
         }
-        self.stats.messages += 1;
         Ok(&payload[written.saturating_sub(PREFIX)..])
     }
 
@@ -410,15 +405,11 @@ impl Transport for Tcp {
     fn decline(&mut self, _: Rts) {}
 
     fn test(&mut self, transfer: Transfer) -> Progress {
-        if self.borrower(transfer).is_some() {
-            self.expect(Link(transfer.0 as u32));
-            return Progress::Waiting;
+        if self.borrower(transfer).is_none() {
+            return Progress::Done;
         }
-        let peer = &self.peers[transfer.0 as u32 as usize];
-        match peer.failure.is_some() || peer.connection.as_ref().is_none_or(|it| it.is_shut) {
-            true => Progress::Withdrawn,
-            false => Progress::Done,
-        }
+        self.expect(Link(transfer.0 as u32));
+        Progress::Waiting
     }
 
     fn cancel(&mut self, transfer: Transfer) -> bool {

@@ -94,7 +94,7 @@ fn talk(script: &str, devices: Option<&str>, check: fn(&Rank)) {
 }
 
 fn is_on_the_wire(rank: &Rank) {
-    assert!(rank.tcp.lanes(rank.link).unwrap().starts_with("tcp/wire"));
+    assert!(rank.tcp.device(rank.link).unwrap().starts_with("wire"));
 }
 
 #[test]

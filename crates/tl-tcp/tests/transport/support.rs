@@ -190,6 +190,6 @@ pub fn drive<const N: usize>(ranks: &mut [Rank; N], mut done: impl FnMut(&mut [R
 pub fn connected() -> [Rank; 2] {
     let mut ranks = Rank::pair();
     ranks[0].tcp.connect(ranks[0].link);
-    drive(&mut ranks, |ranks| ranks.iter().all(|rank| rank.tcp.lanes(rank.link).is_some()));
+    drive(&mut ranks, |ranks| ranks.iter().all(|rank| rank.tcp.device(rank.link).is_some()));
     ranks
 }
