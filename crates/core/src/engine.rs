@@ -518,8 +518,13 @@ impl Engine {
         } else if let Some(slot) = base.teams.revoked.pop() {
             coll.fail_team(base, fabric, slot);
             self.faults.team_revoked(base, slot);
+            p2p.fail_receives(base, base.teams[slot].id);
             base.teams.release(slot);
-            base.needs_review = true;
+            // What is kept by peer is reviewed once for all the teams that fail together.
+            if *expects_packets && base.teams.revoked.is_empty() {
+                p2p.fail_with_peers(base);
+                rma.fail_pending(base);
+            }
         } else if std::mem::replace(&mut self.departures, base.channel.departures) != base.channel.departures
         {
             coll.wake_after_departure(&base.channel);

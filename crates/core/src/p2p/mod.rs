@@ -146,19 +146,25 @@ impl PointToPoint {
         moved
     }
 
-    /// Ends the parts that can no longer succeed: after a revocation, a departure or the start of the close.
+    /// Ends the parts that can no longer succeed: after a departure or the start of the close.
     #[cold]
     pub fn fail_pending(&mut self, base: &mut Base) {
         for team in self.teams.keys().copied().collect::<Vec<_>>() {
             self.fail_receives(base, team);
         }
-        for peer in self.peers.ids() {
-            self.fail_queued(base, peer);
-            self.fail_long(base, peer);
-        }
+        self.fail_with_peers(base);
         self.handlers.queue_departures(base);
         if base.closing {
             self.discard_due(base);
+        }
+    }
+
+    /// The same, for queued packets and long messages alone.
+    #[cold]
+    pub fn fail_with_peers(&mut self, base: &mut Base) {
+        for peer in self.peers.ids() {
+            self.fail_queued(base, peer);
+            self.fail_long(base, peer);
         }
     }
 

@@ -380,7 +380,7 @@ impl PointToPoint {
     }
 
     /// Ends the team's posted receives that no message can match any more.
-    pub(super) fn fail_receives(&mut self, base: &mut Base, team: u64) {
+    pub fn fail_receives(&mut self, base: &mut Base, team: u64) {
         let slot = base.teams.find(team);
         let revoked = slot.is_some_and(|slot| base.teams[slot].failure.is_some());
         if revoked || base.closing {
