@@ -29,13 +29,13 @@ fn a_team_counts_as_dropped_while_a_receive_on_it_remains() {
 #[test]
 fn many_outstanding_calls_do_not_delay_the_news() {
     brief(Job::new(2, Net::Shm)).run(|world| {
-        let team = world.duplicate().unwrap();
+        let [busy, team] = [(); 2].map(|()| world.duplicate().unwrap());
         if world.rank() == 0 {
-            let start = |_| team.start(Bcast::new(vec![1u8], 1)).unwrap();
-            let mut requests: Vec<_> = (0..200_000).map(start).collect();
+            (0..200_000).for_each(|_| drop(busy.start(Bcast::new(vec![1u8], 1)).unwrap()));
             stamp("started");
-            assert_fails!(requests.swap_remove(0).wait(), PeerFailed, "rank 1");
+            assert_fails!(team.bcast(&mut [0u8], 1), PeerFailed, "rank 1");
             assert_soon_after("dropped", 2 * PROMPTLY);
+            busy.revoke("enough");
         } else {
             lookup("started");
             pause(1000);
