@@ -15,6 +15,8 @@ demo:
 	cargo build --release -p allhands-cli -p allhands --bins --example train
 	target/release/allhands run -n 4 target/release/examples/train
 	target/release/allhands bench allreduce -n 2 --max 1M
+	ALLHANDS_NETWORK=tcp target/release/allhands bench allreduce -n 2 --nodes 2 --max 1M
+	ALLHANDS_NETWORK=ucx target/release/allhands bench allreduce -n 2 --nodes 2 --max 1M
 
 test:
 	scripts/test

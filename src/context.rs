@@ -82,6 +82,11 @@ impl Context {
         self.inner.team_from_oob(oob).await.map(Team::new)
     }
 
+    /// The transport that reaches other hosts, or `None` if the context needs none.
+    pub fn network(&self) -> Option<crate::Network> {
+        self.inner.network().map(crate::Network::of)
+    }
+
     /// What it has done so far.
     pub fn statistics(&self) -> Statistics {
         Statistics(self.inner.statistics())

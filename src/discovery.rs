@@ -16,19 +16,21 @@ use std::time::Duration;
 
 use allhands_core::{self as core, ucp};
 
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Network, Result};
 
 /// Looks at this host under the `ALLHANDS_*` variables. It loads UCX if there is one, and contacts nobody.
 ///
 /// It cannot fail: what does not work is reported with its cause, and a mistaken setting is skipped.
 pub fn discover() -> Discovery {
     let (settings, mistakes) = core::Settings::from_env_lenient();
-    let core::Survey { shared_memory, single_copy, network } = core::Survey::new(&settings);
+    let core::Survey { shared_memory, single_copy, network, sockets, choice } = core::Survey::new(&settings);
     let rules = settings.tuning().to_string();
     Discovery {
         ucx: ucp::discover().map(Ucx::of).map_err(|cause| Error::transport(cause.to_string())),
         warnings: network.clone().unwrap_or_default(),
         network: network.map(drop),
+        sockets,
+        chosen_network: Network::of(choice),
         shared_memory,
         single_copy,
         settings: Setting::all(&settings),
@@ -41,10 +43,14 @@ pub fn discover() -> Discovery {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Discovery {
-    /// UCX, or why there is none. Ranks of one host do without it.
+    /// UCX, or why there is none. Ranks of one host do without it, and so does the TCP transport.
     pub ucx: Result<Ucx>,
     /// Whether UCX starts with the chosen transports and devices. If not, the error lists those that exist.
     pub network: Result<()>,
+    /// The interfaces and addresses at which the TCP transport would listen, or why it cannot.
+    pub sockets: Result<Vec<(String, std::net::IpAddr)>>,
+    /// The transport that ranks would use between hosts, if all hosts were like this one.
+    pub chosen_network: Network,
     /// Whether ranks of this host talk through shared memory.
     pub shared_memory: Result<()>,
     /// Whether the kernel copies large messages straight between them, if they share a user and namespaces.

@@ -50,6 +50,34 @@ pub enum Transport {
         /// UCX's transports and devices, once the two ranks are connected.
         lanes: Option<String>,
     },
+    /// Through the library's own TCP sockets.
+    #[non_exhaustive]
+    Tcp {
+        /// This rank's network interface, once the two ranks are connected.
+        device: Option<String>,
+    },
+}
+
+/// The transport between hosts, and why it was chosen. It displays as both.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Network {
+    /// `ucx` or `tcp`, as in `ALLHANDS_NETWORK`.
+    pub name: &'static str,
+    /// Such as `UCX_TLS is set`.
+    pub reason: String,
+}
+
+impl Network {
+    pub(crate) fn of(choice: core::NetworkChoice) -> Self {
+        Self { name: choice.kind.name(), reason: choice.reason }
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, because {}", self.name.to_uppercase(), self.reason)
+    }
 }
 
 impl Transport {
@@ -58,6 +86,7 @@ impl Transport {
             Path::Myself => Self::Myself,
             Path::Shm { single_copy } => Self::SharedMemory { single_copy },
             Path::Ucp { lanes } => Self::Ucx { lanes },
+            Path::Tcp { device } => Self::Tcp { device },
         }
     }
 }
@@ -82,7 +111,7 @@ impl Statistics {
 
     /// All names and counts.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let (own, ucp) = (&self.0, self.0.ucp.unwrap_or_default());
+        let (own, ucp, tcp) = (&self.0, self.0.ucp.unwrap_or_default(), self.0.tcp.unwrap_or_default());
         [
             ("shm_messages", own.shm_messages),
             ("single_copies", own.single_copies),
@@ -103,6 +132,13 @@ impl Statistics {
             ("closes_started", ucp.closes_started as u64),
             ("closes_started_before_first_wait", ucp.closes_started_before_first_wait as u64),
             ("closes_forced", ucp.closes_forced as u64),
+            ("tcp_started", own.tcp.is_some().into()),
+            ("tcp_messages", own.tcp_messages),
+            ("tcp_direct_reads", tcp.direct_reads),
+            ("tcp_connections", tcp.connections as u64),
+            ("tcp_strangers", tcp.strangers),
+            ("tcp_closes_started", tcp.closes_started as u64),
+            ("tcp_closes_forced", tcp.closes_forced as u64),
         ]
         .into_iter()
     }

@@ -1,4 +1,4 @@
-//! Collective communication over shared memory and UCX: fast, and an error instead of a hang.
+//! Collective communication over shared memory, TCP and UCX: fast, and an error instead of a hang.
 //!
 //! ```
 //! use allhands::{Context, Sum};
@@ -76,7 +76,7 @@ pub use collectives::{
 };
 pub use context::Context;
 pub use element::{Complex, Element, Located};
-pub use inspect::{Algorithm, Statistics, Transport};
+pub use inspect::{Algorithm, Network, Statistics, Transport};
 pub use messages::{
     ANY_RANK, ANY_TAG, ActiveMessage, Departure, Handler, Probe, RecvFrom, RecvVec, SendActive, SendRecv,
     SendTo, Status,

@@ -14,7 +14,7 @@ use allhands::{Context, Team};
 use allhands_core::oob::launcher::{Server, rank_variables};
 
 use super::processes::Processes;
-use super::{FOLDER, JOB, Net, is_parent, publish};
+use super::{FOLDER, JOB, NETWORK, Net, is_parent, over_ucx, publish};
 
 /// Runs a command in a network namespace that has only loopback.
 const LOOPBACK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/yardstick/loopback");
@@ -59,6 +59,11 @@ impl Job {
     pub fn rank_env(mut self, rank: usize, name: &str, value: impl ToString) -> Self {
         self.variables.push((Some(rank), name.into(), value.to_string()));
         self
+    }
+
+    /// Leaves the choice of the network to the library.
+    pub fn choosing_network(self) -> Self {
+        self.env(NETWORK, "auto")
     }
 
     /// Starts a rank through a command that runs its arguments, such as `nsenter`.
@@ -220,6 +225,7 @@ impl Job {
         }
         // By default this depends on the processor, and tests must cover the same ways on all.
         command.env("ALLHANDS_SINGLE_COPY", "on");
+        command.env(NETWORK, if over_ucx() { "ucx" } else { "tcp" });
         command.env("UCX_NET_DEVICES", "lo").env("HARNESS_RANK", rank.to_string());
         if !self.mpirun {
             command.envs(rank_variables(&server.contact(), rank, self.size));

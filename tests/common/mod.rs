@@ -35,6 +35,7 @@ pub use {
 
 const JOB: &str = "HARNESS_JOB";
 const FOLDER: &str = "HARNESS_FOLDER";
+const NETWORK: &str = "ALLHANDS_NETWORK";
 
 /// How a job's ranks are connected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,12 +68,26 @@ impl Net {
             let is_right = match &transport {
                 Transport::Myself => peer == world.rank(),
                 Transport::SharedMemory { .. } => near,
-                Transport::Ucx { lanes, .. } => !near && lanes.as_ref().is_none_or(|it| it.contains("tcp")),
+                Transport::Ucx { lanes, .. } => {
+                    !near && over_ucx() && lanes.as_ref().is_none_or(|it| it.contains("tcp"))
+                }
+                Transport::Tcp { .. } => !near && !over_ucx(),
                 _ => false,
             };
             assert!(is_right, "under {self:?}, rank {peer} is reached by {transport:?}");
         }
     }
+}
+
+/// Whether jobs cross hosts through UCX, or else through the library's own sockets. Tests take the latter unless
+/// they are run with `ALLHANDS_NETWORK=ucx`, and `scripts/test` runs them both ways.
+pub fn over_ucx() -> bool {
+    std::env::var(NETWORK).is_ok_and(|name| name == "ucx")
+}
+
+/// The first name under UCX, and the second otherwise.
+pub fn by_network(ucx: &'static str, tcp: &'static str) -> &'static str {
+    if over_ucx() { ucx } else { tcp }
 }
 
 /// Whether this process is the test itself, and not one of its ranks.

@@ -145,7 +145,10 @@ fn arguments_that_do_not_fit_are_refused_before_any_transfer() {
         assert_eq!(world.start(Bcast::new(vec![1], 3)).unwrap_err().buffers, [1]);
         assert_eq!(world.prepare(Bcast::new(vec![1], 3)).unwrap_err().buffers, [1]);
 
-        assert_eq!(count(world, "shm_messages") + count(world, "ucx_messages"), 0);
+        assert_eq!(
+            count(world, "shm_messages") + count(world, "ucx_messages") + count(world, "tcp_messages"),
+            0
+        );
         assert_eq!(world.last_algorithm(), None);
         Case::new(Collective::Allreduce, 3).check(world);
     });
@@ -226,9 +229,11 @@ fn settings_in_code_win_over_variables() {
 
 #[test]
 fn a_remote_peer_without_ucx_or_a_device_fails_all_ranks() {
-    Job::new(3, Net::Mixed).rank_env(2, "ALLHANDS_UCX_PATH", "none").run_bare(|_| {
-        assert_fails!(Context::from_env(), Transport, "rank 2", "UCX", "install");
-    });
+    Job::new(3, Net::Mixed).env("ALLHANDS_NETWORK", "ucx").rank_env(2, "ALLHANDS_UCX_PATH", "none").run_bare(
+        |_| {
+            assert_fails!(Context::from_env(), Transport, "rank 2", "UCX", "install");
+        },
+    );
     Job::new(3, Net::Mixed).rank_env(1, "UCX_NET_DEVICES", "nosuch0").run_bare(|_| {
         assert_fails!(Context::from_env(), Transport, "rank 1", "nosuch0", "UCX_NET_DEVICES");
     });

@@ -7,7 +7,7 @@ use std::time::Duration;
 use allhands::{Alltoallv, Barrier, Fanin, Fanout, Gather, Gatherv, Scatterv, Sum, Team};
 use allhands_core::algorithms::{Order, Shape, Topology, candidates};
 
-use crate::common::{Job, Net, count, lookup, publish, shared_file};
+use crate::common::{Job, Net, by_network, count, lookup, publish, shared_file};
 use crate::model::{Case, Collective, Form};
 
 fn assert_used(world: &Team, net: Net) {
@@ -15,7 +15,7 @@ fn assert_used(world: &Team, net: Net) {
     let peers = (0..world.size()).filter(|&peer| peer != world.rank());
     let (near, far): (Vec<_>, Vec<_>) = peers.partition(|&peer| net.host(peer) == net.host(world.rank()));
     assert_eq!(count(world, "shm_messages") > 0, !near.is_empty());
-    assert_eq!(count(world, "ucx_messages") > 0, !far.is_empty());
+    assert_eq!(count(world, by_network("ucx_messages", "tcp_messages")) > 0, !far.is_empty());
 }
 
 fn every_form(net: Net) {

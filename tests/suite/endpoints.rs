@@ -1,11 +1,11 @@
-//! When UCX's endpoints are made, where they are kept, and how they close.
+//! When endpoints and connections are made, where they are kept, and how they close.
 
 use std::time::{Duration, Instant};
 
 use allhands::{Barrier, Context, Sum, Team, Transport};
 use allhands_core::faults::{self, Hooks};
 
-use crate::common::{Job, Net, count, lookup, publish, shared_file};
+use crate::common::{Job, Net, by_network, count, lookup, over_ucx, publish, shared_file};
 use crate::model::{Case, Collective};
 
 /// A barrier that makes no endpoint.
@@ -29,6 +29,18 @@ fn close_rank_0_first(world: &Team) -> bool {
     is_first
 }
 
+fn endpoints(team: &Team) -> u64 {
+    count(team, by_network("endpoints", "tcp_connections"))
+}
+
+/// Waits for this many. A socket counts only once its handshake is over.
+fn assert_endpoints(team: &Team, expected: u64) {
+    while !over_ucx() && endpoints(team) < expected {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    assert_eq!(endpoints(team), expected);
+}
+
 pub fn team_from_addresses(rank: usize, size: usize) -> Team {
     let context = Context::builder().without_oob().build().unwrap();
     publish(&format!("address-{rank}"), context.address());
@@ -41,14 +53,14 @@ fn there_are_none_after_creation_and_few_after_a_barrier() {
     let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;
     for size in [8, 16, 32] {
         Job::new(size, Net::Tcp).run(|world| {
-            assert_eq!(count(world, "endpoints"), 0);
+            assert_eq!(endpoints(world), 0);
             let (open, exchanged) = (descriptors(), count(world, "oob_bytes"));
             assert!(open < 40, "{open} descriptors are open among {size} ranks");
             assert!((1..1024 * size as u64).contains(&exchanged), "{size} ranks exchanged {exchanged} bytes");
             meet_in_files("counted", world.rank(), size);
             world.barrier().unwrap();
             // In each round a rank may talk to one peer and hear from another.
-            let endpoints = count(world, "endpoints");
+            let endpoints = endpoints(world);
             let algorithm = world.last_algorithm().unwrap();
             assert!((1..=2 * u64::from(size.ilog2())).contains(&endpoints), "{endpoints} after {algorithm}");
             // Either end may connect, and a slow answer adds a connection that watches the peer.
@@ -61,19 +73,38 @@ fn there_are_none_after_creation_and_few_after_a_barrier() {
 
 #[test]
 fn only_teams_below_the_limit_preconnect() {
-    Job::new(4, Net::Tcp).env("ALLHANDS_PRECONNECT", 5).run(|world| assert_eq!(count(world, "endpoints"), 3));
+    Job::new(4, Net::Tcp).env("ALLHANDS_PRECONNECT", 5).run(|world| {
+        assert_endpoints(world, 3);
+        meet_in_files("counted", world.rank(), 4);
+    });
     Job::new(4, Net::Tcp).env("ALLHANDS_PRECONNECT", 4).run(|world| {
-        assert_eq!(count(world, "endpoints"), 0);
+        assert_eq!(endpoints(world), 0);
         meet_in_files("counted", world.rank(), 4);
         let pair = world.subset(&[world.rank() & 2, world.rank() | 1]).unwrap();
-        assert_eq!(count(&pair, "endpoints"), 1);
+        assert_endpoints(&pair, 1);
         meet_in_files("counted-again", world.rank(), 4);
     });
 }
 
 #[test]
+fn sockets_are_closed_gracefully_with_a_channel_and_by_force_without() {
+    for has_channel in [true, false] {
+        Job::new(4, Net::Tcp).env("ALLHANDS_NETWORK", "tcp").run_bare(|rank| {
+            let team =
+                if has_channel { Context::from_env().unwrap().world() } else { team_from_addresses(rank, 4) };
+            Case::new(Collective::Alltoall, 10_000).check(&team);
+            meet_in_files("done", rank, 4);
+            if close_rank_0_first(&team) {
+                let counts = ["tcp_closes_started", "tcp_closes_forced"].map(|name| count(&team, name));
+                assert_eq!(counts, [3, if has_channel { 0 } else { 3 }]);
+            }
+        });
+    }
+}
+
+#[test]
 fn with_a_channel_they_are_kept_by_rank_and_closed_gracefully_at_once() {
-    Job::new(4, Net::Tcp).run(|world| {
+    Job::new(4, Net::Tcp).env("ALLHANDS_NETWORK", "ucx").run(|world| {
         Case::new(Collective::Alltoall, 10_000).check(world);
         let next = world.transport((world.rank() + 1) % 4).unwrap();
         assert!(
@@ -91,7 +122,7 @@ fn with_a_channel_they_are_kept_by_rank_and_closed_gracefully_at_once() {
 
 #[test]
 fn without_a_channel_they_are_kept_by_hash_and_closed_by_force_at_once() {
-    Job::new(4, Net::Tcp).run_bare(|rank| {
+    Job::new(4, Net::Tcp).env("ALLHANDS_NETWORK", "ucx").run_bare(|rank| {
         let team = team_from_addresses(rank, 4);
         Case::new(Collective::Alltoall, 10_000).check(&team);
         meet_in_files("done", rank, 4);
@@ -113,7 +144,7 @@ fn without_a_channel_they_are_kept_by_hash_and_closed_by_force_at_once() {
 
 #[test]
 fn a_fin_does_not_overtake_what_the_service_worker_carries() {
-    let job = Job::new(2, Net::Tcp).env("ALLHANDS_SERVICE_WORKER", "on");
+    let job = Job::new(2, Net::Tcp).choosing_network().env("ALLHANDS_SERVICE_WORKER", "on");
     job.env("ALLHANDS_SERVICE_THROTTLE", 1_000_000).run_bare(|rank| {
         for _ in 0..20 {
             let context = Context::from_env().unwrap();
@@ -133,7 +164,10 @@ fn a_fin_does_not_overtake_what_the_service_worker_carries() {
 
 #[test]
 fn the_service_worker_sets_up_teams_and_is_throttled() {
-    let job = Job::new(3, Net::Tcp).env("ALLHANDS_SERVICE_WORKER", "on").env("ALLHANDS_SERVICE_THROTTLE", 20);
+    let job = Job::new(3, Net::Tcp)
+        .choosing_network()
+        .env("ALLHANDS_SERVICE_WORKER", "on")
+        .env("ALLHANDS_SERVICE_THROTTLE", 20);
     job.env("ALLHANDS_SERVICE_TRANSPORTS", "tcp").env("ALLHANDS_SERVICE_DEVICES", "lo").run(|world| {
         let team = world.split(0, 0).unwrap();
         assert!(count(world, "service_endpoints") > 0 && count(world, "service_messages") > 0);
@@ -186,7 +220,7 @@ fn what_was_sent_just_before_closing_still_arrives() {
 #[test]
 fn large_messages_can_go_by_rendezvous_except_on_ucx_1_13() {
     let is_refused = || allhands::discovery::discover().ucx.unwrap().version.starts_with("1.13.");
-    let outcome = Job::new(3, Net::Tcp).run_bare(|_| {
+    let outcome = Job::new(3, Net::Tcp).choosing_network().run_bare(|_| {
         let world = Context::builder().set("ZERO_COPY", "on").build().unwrap().world();
         Collective::ALL.into_iter().for_each(|collective| Case::new(collective, 300_007).check(&world));
         assert_eq!(count(&world, "ucx_rendezvous") == 0, is_refused());
@@ -220,7 +254,7 @@ fn world_with_ucx_conf(rank: usize, text: &str) -> Team {
 #[test]
 fn a_ucx_conf_without_shared_memory_switches_ours_off() {
     for text in ["UCX_TLS=tcp\n", "# Site defaults\r\n[all]\r\nUCX_TLS = ^sm ; for now\r\n"] {
-        Job::new(2, Net::Shm).run_bare(|rank| {
+        Job::new(2, Net::Shm).choosing_network().run_bare(|rank| {
             let world = world_with_ucx_conf(rank, text);
             Case::new(Collective::Allreduce, 3).check(&world);
             assert!(matches!(world.transport(1 - rank).unwrap(), Transport::Ucx { .. }));

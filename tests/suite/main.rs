@@ -17,6 +17,7 @@ mod launching;
 mod messages;
 mod model;
 mod namespaces;
+mod networks;
 mod outstanding;
 mod reductions;
 mod remote_memory;

@@ -102,6 +102,7 @@ fn every_collective_crosses_a_cable() {
             match (world.transport(peer).unwrap(), PLACES[peer] == PLACES[world.rank()]) {
                 (Transport::SharedMemory { .. }, true) => {}
                 (Transport::Ucx { lanes: Some(lanes), .. }, false) if lanes.contains("cable") => {}
+                (Transport::Tcp { device: Some(device), .. }, false) if device == "cable" => {}
                 other => panic!("rank {peer}: {other:?}"),
             }
         }

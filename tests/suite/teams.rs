@@ -32,10 +32,10 @@ fn teams_are_derived_without_the_out_of_band_channel() {
             let (local, neighbours) =
                 (world.local().unwrap(), (0..6).filter(|&it| net.host(it) == net.host(rank)));
             assert_members(&local, &neighbours.collect::<Vec<_>>());
-            assert!(
-                (0..local.size())
-                    .all(|peer| !matches!(local.transport(peer).unwrap(), Transport::Ucx { .. }))
-            );
+            assert!((0..local.size()).all(|peer| !matches!(
+                local.transport(peer).unwrap(),
+                Transport::Ucx { .. } | Transport::Tcp { .. }
+            )));
             for collective in Collective::ALL {
                 [&half, &part, &local].into_iter().for_each(|team| Case::new(collective, 5).check(team));
             }

@@ -35,6 +35,8 @@ pub struct Args {
 #[derive(Serialize)]
 struct Report {
     passed: bool,
+    /// The transport between hosts and why it was chosen, if one is in use.
+    network: Option<String>,
     tests: Vec<Test>,
     ranks: Vec<Rank>,
 }
@@ -115,7 +117,8 @@ fn collect(world: &Team, mut tests: Vec<Test>) -> Fallible<Option<Report>> {
         tests.iter_mut().zip(theirs).for_each(|(test, theirs)| test.failures.extend(theirs.failures));
         ranks.push(rank);
     }
-    Ok(Some(Report { passed: tests.iter().all(|test| test.failures.is_empty()), tests, ranks }))
+    let network = world.context().network().map(|network| network.to_string());
+    Ok(Some(Report { passed: tests.iter().all(|test| test.failures.is_empty()), network, tests, ranks }))
 }
 
 impl Report {
@@ -132,6 +135,7 @@ impl Report {
             show::table(["test", "result", "algorithms"], tests),
             show::table([">rank", "host", "reaches"], ranks),
         ];
+        parts.extend(self.network.iter().map(|network| format!("Between hosts: {network}.")));
         let failures: Vec<_> = self
             .tests
             .iter()

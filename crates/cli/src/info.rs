@@ -20,9 +20,15 @@ pub struct Args {
 pub fn main(args: Args) -> Outcome {
     let found = discover();
     show::print(&to_json(&found), args.json, |_| to_text(&found))?;
-    // Having no UCX is no mistake, but having one that cannot start is.
-    let unusable = found.network.as_ref().err().filter(|_| found.ucx.is_ok());
-    let errors: Vec<_> = found.mistakes.iter().chain(unusable).collect();
+    let unusable = match found.chosen_network.name {
+        // Having no UCX is no mistake, but having one that cannot start is.
+        "ucx" => [found.network.as_ref().err().filter(|_| found.ucx.is_ok()), None],
+        _ => [
+            found.sockets.as_ref().err(),
+            found.network.as_ref().err().filter(|_| found.ucx.is_ok() && found.sockets.is_err()),
+        ],
+    };
+    let errors: Vec<_> = found.mistakes.iter().chain(unusable.into_iter().flatten()).collect();
     for warning in &found.warnings {
         writeln!(io::stderr(), "allhands: warning: {warning}")?;
     }
@@ -41,6 +47,11 @@ fn to_text(found: &Discovery) -> String {
         finding("shared memory", &found.shared_memory),
         finding("single copy", &found.single_copy),
         finding("network (UCX)", &found.network),
+        match listeners(found) {
+            Ok(all) => format!("  {:15}works, at {}", "network (TCP)", all.join(", ")),
+            Err(cause) => finding("network (TCP)", &Err(cause)),
+        },
+        format!("  {:15}{}", "between hosts", found.chosen_network),
     ];
     let settings = found.settings.iter().map(|setting| {
         [setting.name.clone(), setting.value.clone(), origin(setting.origin).into(), setting.about.into()]
@@ -52,6 +63,10 @@ fn to_text(found: &Discovery) -> String {
         parts.push(format!("Tuning rules, in falling priority\n\n  {}", found.rules.join("\n  ")));
     }
     parts.join("\n\n")
+}
+
+fn listeners(found: &Discovery) -> allhands::Result<Vec<String>> {
+    Ok(found.sockets.clone()?.iter().map(|(device, ip)| format!("{ip} ({device})")).collect())
 }
 
 fn describe(ucx: &Ucx) -> [String; 4] {
@@ -96,6 +111,9 @@ fn to_json(found: &Discovery) -> Value {
         "shared_memory": finding(&found.shared_memory),
         "single_copy": finding(&found.single_copy),
         "network": finding(&found.network),
+        "sockets": finding(&found.sockets.clone().map(drop)),
+        "listeners": listeners(found).unwrap_or_default(),
+        "chosen_network": { "name": found.chosen_network.name, "reason": found.chosen_network.reason },
         "ucx": found.ucx.as_ref().ok().map(ucx_to_json),
         "settings": Value::Object(settings.collect()),
         "rules": found.rules,

@@ -29,7 +29,7 @@ pub struct Ranks {
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     ranks: Option<u16>,
 
-    /// Let those ranks simulate K hosts, which use UCX to reach each other
+    /// Let those ranks simulate K hosts, which use the network to reach each other
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u16).range(1..))]
     nodes: Option<u16>,
 }

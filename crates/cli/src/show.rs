@@ -53,6 +53,8 @@ pub fn transport(team: &Team, peer: usize) -> allhands::Result<String> {
         Transport::SharedMemory { single_copy: true, .. } => "shared memory with single copy".into(),
         Transport::SharedMemory { .. } => "shared memory".into(),
         Transport::Ucx { lanes: Some(lanes), .. } => format!("UCX {lanes}"),
+        Transport::Tcp { device: Some(device), .. } => format!("TCP {device}"),
+        Transport::Tcp { .. } => "TCP".into(),
         _ => "UCX".into(),
     })
 }
@@ -64,8 +66,10 @@ pub fn transports(team: &Team) -> allhands::Result<Vec<String>> {
     all.sort();
     all.dedup();
     // A peer that is not connected yet has no lanes to name.
-    if all.iter().any(|name| name.starts_with("UCX ")) {
-        all.retain(|name| name != "UCX");
+    for network in ["UCX ", "TCP "] {
+        if all.iter().any(|name| name.starts_with(network)) {
+            all.retain(|name| name != network.trim());
+        }
     }
     Ok(all)
 }

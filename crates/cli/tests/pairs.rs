@@ -3,16 +3,28 @@
 use std::process::{Command, Output};
 
 fn bench(arguments: &str) -> Output {
+    bench_over("auto", arguments)
+}
+
+fn bench_over(network: &str, arguments: &str) -> Output {
     let mut command = Command::new("timeout");
     command.args(["--kill-after=5", "120", env!("CARGO_BIN_EXE_allhands"), "bench"]);
-    command.args(arguments.split(' ')).env("UCX_NET_DEVICES", "lo").output().unwrap()
+    command
+        .args(arguments.split(' '))
+        .env("UCX_NET_DEVICES", "lo")
+        .env("ALLHANDS_NETWORK", network)
+        .output()
+        .unwrap()
 }
 
 #[test]
-fn each_test_reports_latency_bandwidth_and_rate_over_both_transports() {
-    for (nodes, transport) in [(1, "shared memory"), (2, "UCX")] {
+fn each_test_reports_latency_bandwidth_and_rate_over_each_transport() {
+    for (nodes, network, transport) in [(1, "auto", "shared memory"), (2, "ucx", "UCX"), (2, "tcp", "TCP")] {
         for test in ["tag", "am", "put", "get", "atomic"] {
-            let output = bench(&format!("{test} --nodes {nodes} --min 32K --max 64K --time 0.001 --json"));
+            let output = bench_over(
+                network,
+                &format!("{test} --nodes {nodes} --min 32K --max 64K --time 0.001 --json"),
+            );
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
             let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
             assert!(report["transports"][0].as_str().unwrap().starts_with(transport), "{report}");

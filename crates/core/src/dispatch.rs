@@ -5,7 +5,8 @@
 use allhands_transport::{Link, Payload, PeerState, Rts, Sink};
 
 use crate::base::Base;
-use crate::channel::{Gone, PeerId};
+use crate::buffer::RawBufMut;
+use crate::channel::{DirectPiece, Gone, PeerId};
 use crate::coll::Collectives;
 use crate::fabric::Fabric;
 use crate::p2p::PointToPoint;
@@ -78,11 +79,35 @@ impl Handler<'_> {
         self.base.channel[from].contacted = true;
         self.dispatch(from, &Header::read(header), payload, true);
     }
+
+    /// Finds the posted receive of a piece that the transport reads by itself.
+    fn place(&mut self, source: u64, header: &RawHeader, len: usize, is_written: bool) -> Option<RawBufMut> {
+        let from = self.base.channel.enter(source);
+        self.base.channel[from].contacted = true;
+        if is_written {
+            self.base.channel.consumed(from, len);
+        }
+        let piece = DirectPiece { from, header: Header::read(header), len, is_written };
+        match PointToPoint::owns(piece.header.key) {
+            true => self.p2p.place(self.base, &piece),
+            false => self.coll.place(self.base, &piece),
+        }
+    }
 }
 
 impl Sink for Handler<'_> {
     fn message(&mut self, source: u64, header: &RawHeader, payload: &[u8]) {
         self.receive(source, header, Payload::Eager(payload));
+    }
+
+    fn destination(&mut self, source: u64, header: &RawHeader, len: usize) -> Option<&mut [u8]> {
+        let place = self.place(source, header, len, false)?;
+        // SAFETY: only the posted receive accesses these bytes. It can neither run nor end while `self` is borrowed.
+        Some(unsafe { std::slice::from_raw_parts_mut(place.as_ptr(), place.len()) })
+    }
+
+    fn delivered(&mut self, source: u64, header: &RawHeader, len: usize) {
+        self.place(source, header, len, true);
     }
 
     fn rendezvous(&mut self, source: u64, header: &RawHeader, rts: Rts) {

@@ -60,7 +60,7 @@ pub use allhands_oob::{self as oob, Oob};
 
 pub use buffer::Grow;
 pub use error::{Error, Result};
-pub use fabric::{Path, Statistics, ucp};
+pub use fabric::{NetworkChoice, NetworkKind, Path, Statistics, ucp};
 pub use operation::{Combine, Operation, Reduction};
 pub use rma::{Remote, Update, UpdateKind};
 pub use runtime::{

@@ -3,13 +3,14 @@
 mod file;
 mod text;
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
 use allhands_algorithms::Tuning;
 
 use crate::log::Level;
-use crate::{Error, Result};
+use crate::{Error, NetworkKind, Result};
 
 const PREFIX: &str = "ALLHANDS_";
 const FILE: &str = "FILE";
@@ -33,6 +34,8 @@ pub(crate) struct Values {
     pub single_copy: Option<bool>,
     pub single_copy_from: usize,
     pub node_id: Option<String>,
+    pub network: Option<NetworkKind>,
+    pub ports: Option<RangeInclusive<u16>>,
     pub transports: Option<String>,
     pub devices: Option<String>,
     pub rendezvous: Option<bool>,
@@ -82,6 +85,8 @@ settings! {
     "SINGLE_COPY" = "auto", single_copy: automatic, "Let the kernel copy large messages; auto: except on AMD processors";
     "SINGLE_COPY_FROM" = "64 KiB", single_copy_from: size, "The smallest message that is copied so";
     "NODE_ID" = "", node_id: optional, "Ranks with different values count as different hosts";
+    "NETWORK" = "auto", network: network, "The transport between hosts: ucx or tcp; auto: UCX for RDMA or its own settings";
+    "PORTS" = "", ports: ports, "The ports on which the TCP transport listens, such as 7800-7863";
     "TRANSPORTS" = "", transports: list, "UCX transports, as in UCX_TLS";
     "DEVICES" = "", devices: list, "Network devices, as in UCX_NET_DEVICES";
     "ZERO_COPY" = "auto", rendezvous: automatic, "Send large messages over UCX without copying; auto: on RDMA";
@@ -323,6 +328,21 @@ fn automatic(text: &str) -> Result<Option<bool>, String> {
     switch(text).map(Some).map_err(|_| "write on, off or auto".into())
 }
 
+fn network(text: &str) -> Result<Option<NetworkKind>, String> {
+    let kinds = [None, Some(NetworkKind::Ucx), Some(NetworkKind::Tcp)];
+    let is_named = |kind: &Option<_>| kind.map_or("auto", NetworkKind::name).eq_ignore_ascii_case(text);
+    kinds.into_iter().find(is_named).ok_or_else(|| "write auto, ucx or tcp".into())
+}
+
+fn ports(text: &str) -> Result<Option<RangeInclusive<u16>>, String> {
+    let (low, high) = text.split_once('-').unwrap_or((text, text));
+    match (low.trim().parse(), high.trim().parse()) {
+        (Ok(low @ 1..), Ok(high)) if low <= high => Ok(Some(low..=high)),
+        _ if text.is_empty() => Ok(None),
+        _ => Err("write a rising range of ports from 1 to 65535, such as 7800-7863".into()),
+    }
+}
+
 fn optional(text: &str) -> Result<Option<String>, String> {
     Ok(Some(text.to_owned()).filter(|text| !text.is_empty()))
 }
@@ -403,6 +423,10 @@ mod tests {
         assert!(refusal("PRECONECT", "4").contains("did you mean ALLHANDS_PRECONNECT?"));
         assert!(refusal("QQQQQQQQ", "4").contains("allhands info"));
         assert!(refusal("SHM", "maybe").contains("on or off"));
+        assert!(refusal("NETWORK", "rdma").contains("auto, ucx or tcp"));
+        for ports in ["0-9", "9-8", "1-65536", "7800-", "all"] {
+            assert!(refusal("PORTS", ports).contains("such as 7800-7863"), "{ports}");
+        }
         for time in ["-1", "soon", "1e999 years", "nan"] {
             assert!(refusal("PEER_TIMEOUT", time).contains("such as 500ms"), "{time}");
         }

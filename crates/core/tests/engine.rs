@@ -10,7 +10,8 @@ use allhands_core::{Collective, Context, Datatype, Error, Op, Operation, Reducti
 const WAYS: &[&[(&str, &str)]] = &[
     &[("SINGLE_COPY", "on")],
     &[("SINGLE_COPY", "off"), ("WINDOW", "4k")],
-    &[("SHM", "off")],
+    &[("SHM", "off"), ("NETWORK", "tcp")],
+    &[("SHM", "off"), ("NETWORK", "ucx")],
     &[("SHM", "off"), ("WINDOW", "4k"), ("SERVICE_WORKER", "on")],
     &[("SHM", "off"), ("ZERO_COPY", "on")],
 ];

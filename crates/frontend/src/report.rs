@@ -39,8 +39,8 @@ struct Counts {
     served: BTreeMap<&'static str, Tally>,
     /// By call, and then by reason.
     unserved: BTreeMap<&'static str, BTreeMap<String, Tally>>,
-    /// Messages through shared memory and through UCX, once a context has closed.
-    sent: Option<[u64; 2]>,
+    /// Messages through shared memory, UCX and our own sockets, once a context has closed.
+    sent: Option<[u64; 3]>,
 }
 
 static REPORTER: OnceLock<Option<Reporter>> = OnceLock::new();
@@ -80,9 +80,10 @@ pub fn unserved(call: &'static str, reason: &str, time: Option<Duration>) {
 /// Counts the messages of a context that is about to close.
 pub fn sent(statistics: &Statistics) {
     let mut counts = COUNTS.lock();
-    let [shm, ucp] = counts.sent.get_or_insert_default();
+    let [shm, ucp, tcp] = counts.sent.get_or_insert_default();
     *shm += statistics.shm_messages + statistics.single_copies;
     *ucp += statistics.ucp_messages;
+    *tcp += statistics.tcp_messages;
 }
 
 impl Tally {
@@ -110,8 +111,11 @@ extern "C" fn finish() {
             let times: Vec<_> = timed().map(|(call, time)| format!("{call} {time:.1?}")).collect();
             print(&format!("rank {rank} spent {total:.1?} in those: {}", times.join(", ")));
         }
-        if let Some([shm, ucp]) = counts.sent {
-            print(&format!("rank {rank} sent {shm} messages through shared memory and {ucp} through UCX"));
+        if let Some([shm, ucp, tcp]) = counts.sent {
+            let sockets = if tcp > 0 { format!(", and {tcp} through TCP sockets") } else { String::new() };
+            print(&format!(
+                "rank {rank} sent {shm} messages through shared memory and {ucp} through UCX{sockets}"
+            ));
         }
         if counts.unserved.is_empty() {
             print(&format!("rank {rank} {verb}: nothing"));

@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
 use crate::assert_fails;
-use crate::common::{Outcome, count, shared_file, skip};
+use crate::common::{Outcome, by_network, count, shared_file, skip};
 use crate::model::{Case, Collective};
 
 const UNSHARE: [&str; 3] = ["unshare", "--user", "--map-root-user"];
@@ -52,14 +52,17 @@ fn a_small_private_dev_shm_does_no_harm() {
 }
 
 #[test]
-fn a_rank_without_the_others_shared_memory_uses_ucx() {
+fn a_rank_without_the_others_shared_memory_uses_the_network() {
     for (script, about) in
         [("true", "cannot share memory"), ("echo 4096 >/proc/sys/kernel/shmmax", "not available")]
     {
         let Some(job) = unshared(Job::new(3, Net::Shm), 2, &["--ipc"], script) else { return skip(NEEDS) };
         let outcome = job.run(|world| {
             move_large_messages(world);
-            assert!(world.rank() == 2 || matches!(world.transport(2), Ok(Transport::Ucx { .. })));
+            assert!(
+                world.rank() == 2
+                    || matches!(world.transport(2), Ok(Transport::Ucx { .. } | Transport::Tcp { .. }))
+            );
         });
         assert_one_warning(outcome, about);
     }
@@ -111,7 +114,7 @@ fn cross_process_copy_may_be_denied_on_one_rank_at_any_time() {
     Job::new(3, Net::Shm).run(|world| {
         (world.rank() == 1).then(deny_cross_process_copy);
         move_large_messages(world);
-        assert_eq!(count(world, "ucx_started"), 0);
+        assert_eq!(count(world, by_network("ucx_started", "tcp_started")), 0);
     });
 }
 
@@ -134,7 +137,7 @@ fn ranks_need_not_be_root_nor_the_same_user() {
             });
             let world = Context::from_env().unwrap().world();
             move_large_messages(&world);
-            assert_eq!(count(&world, "ucx_started") == 0, last == 60_000);
+            assert_eq!(count(&world, by_network("ucx_started", "tcp_started")) == 0, last == 60_000);
         });
         if last != 60_000 {
             assert_one_warning(outcome, "the same user");

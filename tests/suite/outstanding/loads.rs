@@ -158,8 +158,10 @@ pub fn blocked_with_work_pending(world: &Team, teams: &[Team], count: usize, tim
     let (sums, receives) = (start_all(), start_receives(world, later_tags.clone(), 1));
     let_rank_1_go(world);
     let mut sent = None;
-    let traffic =
-        || ["shm_messages", "ucx_messages"].map(|name| world.context().statistics().get(name).unwrap());
+    let traffic = || {
+        ["shm_messages", crate::common::by_network("ucx_messages", "tcp_messages")]
+            .map(|name| world.context().statistics().get(name).unwrap())
+    };
     while sent.replace(traffic()) != sent {
         share_while_blocked(&alone, Duration::from_millis(300));
     }

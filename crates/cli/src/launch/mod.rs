@@ -38,7 +38,7 @@ pub struct Job {
     #[arg(short = 'n', long, value_name = "N", value_parser = count)]
     pub ranks: usize,
 
-    /// Simulate K hosts: consecutive ranks share one, and use UCX to reach the others
+    /// Simulate K hosts: consecutive ranks share one, and use the network to reach the others
     #[arg(long, value_name = "K", value_parser = count)]
     pub nodes: Option<usize>,
 

@@ -39,7 +39,7 @@ fn bus_bandwidth_is_that_of_nccl_tests() {
 
 #[test]
 fn it_crosses_hosts_and_draws() {
-    sh("allhands bench alltoallv -n 3 --nodes 2 --in-place --min 1k --max 2k --time 0 --plot $SCRATCH/plot.svg &&
+    sh("ALLHANDS_NETWORK=ucx allhands bench alltoallv -n 3 --nodes 2 --in-place --min 1k --max 2k --time 0 --plot $SCRATCH/plot.svg &&
         grep -c -e '<svg' -e '^latency' -e '^bandwidth' $SCRATCH/plot.svg | sed 's/^/found /'")
     .exits(0)
     .says(1, "alltoallv of f32 in place on 3 ranks, over UCX tcp/lo and shared memory")

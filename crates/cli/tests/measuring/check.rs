@@ -5,12 +5,16 @@ use crate::shell::sh;
 
 #[test]
 fn it_reports_the_transport_between_each_pair() {
-    let report = json("ALLHANDS_SINGLE_COPY=off allhands check -n 4 --nodes 2 --json", 0);
-    assert_eq!(report["passed"], true);
-    assert_eq!(report["tests"].as_array().unwrap().len(), 19);
-    let near = "shared memory";
-    assert_eq!(report["ranks"][0]["peers"], json!({ near: [1], "UCX tcp/lo": [2, 3] }));
-    assert_eq!(report["ranks"][3]["peers"], json!({ near: [2], "UCX tcp/lo": [0, 1] }));
+    for (network, far) in [("UCX", "UCX tcp/lo"), ("TCP", "TCP lo")] {
+        let settings = format!("ALLHANDS_NETWORK={network} ALLHANDS_SINGLE_COPY=off");
+        let report = json(&format!("{settings} allhands check -n 4 --nodes 2 --json"), 0);
+        assert_eq!(report["passed"], true);
+        assert_eq!(report["tests"].as_array().unwrap().len(), 19);
+        let near = "shared memory";
+        assert_eq!(report["ranks"][0]["peers"], json!({ near: [1], far: [2, 3] }));
+        assert_eq!(report["ranks"][3]["peers"], json!({ near: [2], far: [0, 1] }));
+        assert_eq!(report["network"], format!("{network}, because ALLHANDS_NETWORK says so"));
+    }
 }
 
 #[test]

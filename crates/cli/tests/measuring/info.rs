@@ -17,6 +17,18 @@ fn it_lists_devices_and_marks_the_best() {
 }
 
 #[test]
+fn it_says_which_network_would_be_used_and_why() {
+    sh("UCX_TLS=tcp allhands info").exits(0).says(1, "between hosts  UCX, because UCX_TLS is set");
+    sh("ALLHANDS_UCX_PATH=none allhands info")
+        .exits(0)
+        .says(1, "network (TCP)  works, at 127.0.0.1 (lo)")
+        .says(1, "between hosts  TCP, because");
+    sh("ALLHANDS_UCX_PATH=none ALLHANDS_DEVICES=nothing0 allhands info > /dev/null")
+        .exits(1)
+        .says(1, "some of: lo");
+}
+
+#[test]
 fn it_leaves_no_trace() {
     sh("cd $SCRATCH; ALLHANDS_TRACE=timelines allhands info > /dev/null && ls").exits(0).says(0, "timelines");
 }

@@ -17,7 +17,7 @@ use allhands_algorithms::Rank;
 use allhands_transport::{Lane, Link, Rts};
 
 pub(crate) use self::peers::{Gone, Peer, PeerId, PerPeer};
-pub(crate) use self::receive::{Consumer, Receive};
+pub(crate) use self::receive::{Consumer, DirectPiece, Receive};
 pub(crate) use self::send::{Blocked, LastPiece, Send};
 use self::unexpected::Unexpected;
 use crate::buffer::Scratch;

@@ -5,7 +5,7 @@ use allhands_transport::{Link, Payload, Progress, ReadError, Rts, Transfer};
 use super::unexpected::Item;
 use super::{Channel, Envelope, Fault, PeerId, Step};
 use crate::buffer::{RawBufMut, Scratch};
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, Route};
 use crate::fail_points;
 use crate::wire::{Control, Header};
 
@@ -35,6 +35,14 @@ impl Consumer for RawBufMut {
         self.write(offset, piece);
         Ok(())
     }
+}
+
+/// A piece that a transport wants to read straight into its receive's buffer, or has read there.
+pub(crate) struct DirectPiece {
+    pub from: PeerId,
+    pub header: Header,
+    pub len: usize,
+    pub is_written: bool,
 }
 
 enum State {
@@ -84,12 +92,14 @@ impl Receive {
         if matches!(self.state, State::Posted) {
             let peer = &channel[self.from.peer];
             let is_news = std::mem::replace(&mut self.searched, peer.arrivals) != peer.arrivals;
-            let link = peer.route.local();
+            let route = peer.route;
             if is_news && peer.unexpected | peer.credit_requests != 0 {
                 self.take_unexpected(channel, fabric, consumer)?;
             }
-            if let Some(link) = link {
-                self.take_in_place(channel, fabric, link, consumer)?;
+            match route {
+                Route::Local(link) => self.take_in_place(channel, fabric, link, consumer)?,
+                Route::Network(link) if matches!(self.state, State::Posted) => fabric.expect(link),
+                _ => {}
             }
         }
         match self.state {
@@ -176,18 +186,32 @@ impl Receive {
     /// Whether this is the piece that we wait for, from the same call, and it fits.
     #[inline(always)]
     fn is_next(&self, header: &Header, payload: Payload) -> bool {
+        match payload {
+            Payload::Eager(piece) => self.is_next_piece(header, piece.len()),
+            Payload::Rendezvous(rts) => self.is_next_piece(header, rts.len) && rts.len == self.len,
+        }
+    }
+
+    #[inline(always)]
+    fn is_next_piece(&self, header: &Header, len: usize) -> bool {
         let remaining = self.len - self.done;
         ({ header.key } == self.from.key)
             && header.is_data()
             && header.signature == self.from.signature
             && header.value() == remaining
-            && match payload {
-                Payload::Eager(piece) => piece.len() <= remaining,
-                Payload::Rendezvous(rts) => rts.len == self.len && self.done == 0,
-            }
+            && len <= remaining
     }
 
-    /// Takes a piece that a transport has in hand, if it is the next and no unexpected one could come before it.
+    /// Whether a piece that a transport is reading is the next, and no unexpected one could come before it.
+    #[inline]
+    fn accepts(&self, channel: &Channel, from: PeerId, header: &Header, len: usize) -> bool {
+        self.from.peer == from
+            && matches!(self.state, State::Posted)
+            && (channel[from].unexpected == 0 || self.searched == channel[from].arrivals)
+            && self.is_next_piece(header, len)
+    }
+
+    /// Takes such a piece, which the transport has in hand.
     #[inline]
     pub fn deliver(
         &mut self,
@@ -197,26 +221,39 @@ impl Receive {
         piece: &[u8],
         consumer: &impl Consumer,
     ) -> bool {
-        let taken = self.from.peer == from
-            && matches!(self.state, State::Posted)
-            && (channel[from].unexpected == 0 || self.searched == channel[from].arrivals)
-            && self.is_next(header, Payload::Eager(piece))
-            && self.consume(consumer, piece).is_ok();
+        let taken = self.accepts(channel, from, header, piece.len()) && self.consume(consumer, piece).is_ok();
         if taken {
             channel.consumed(from, piece.len());
         }
         taken
     }
 
+    /// Where in `into` the transport may write such a piece itself. Once it has, the piece counts as taken.
+    #[inline]
+    pub fn place(&mut self, channel: &Channel, piece: &DirectPiece, into: RawBufMut) -> Option<RawBufMut> {
+        let place = self
+            .accepts(channel, piece.from, &piece.header, piece.len)
+            .then(|| into.slice(self.done, piece.len))?;
+        if piece.is_written {
+            self.count(piece.len);
+        }
+        Some(place)
+    }
+
     #[inline(always)]
     fn consume(&mut self, consumer: &impl Consumer, piece: &[u8]) -> Step<()> {
         consumer.consume(self.done, piece)?;
-        self.done += piece.len();
+        self.count(piece.len());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn count(&mut self, len: usize) {
+        self.done += len;
         fail_points::reach("piece taken");
         if self.done == self.len {
             self.state = State::Complete;
         }
-        Ok(())
     }
 
     fn start_rendezvous(

@@ -6,7 +6,7 @@ use allhands_transport::{Hints, Lane, MIN_PIECE, Progress, Staged, Transfer};
 
 use super::{Channel, Envelope, Fault, OVERHEAD, Step};
 use crate::buffer::RawBuf;
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, Route};
 use crate::fail_points;
 use crate::wire::{Control, Header, RawHeader};
 
@@ -15,6 +15,8 @@ enum State {
     /// It is long, and the protocol is not chosen yet.
     Undecided,
     Eager,
+    /// The network has accepted the last piece, but still reads the end of it.
+    Writing(Transfer),
     Rendezvous(Transfer),
 }
 
@@ -64,7 +66,7 @@ impl Send {
 
     /// Whether a transport has the buffer, and must be polled.
     pub fn is_rendezvous(&self) -> bool {
-        matches!(self.state, State::Rendezvous(_))
+        matches!(self.state, State::Rendezvous(_) | State::Writing(_))
     }
 
     #[inline(always)]
@@ -84,6 +86,7 @@ impl Send {
             _ if fail_points::holds(self.to.peer) => self.block(Blocked::Room),
             State::Eager => self.send_piece(channel, fabric, last),
             State::Undecided => self.choose_protocol(channel, fabric, last),
+            State::Writing(transfer) => self.finish_piece(channel, fabric, transfer),
             State::Rendezvous(transfer) => self.test(channel, fabric, transfer),
         }
     }
@@ -117,15 +120,14 @@ impl Send {
         let lane = if service { Lane::Service } else { Lane::Data };
         let peer = &mut channel[self.to.peer];
         (peer.contacted, peer.unfenced) = (true, peer.unfenced | service);
-        if !fabric.send(
-            route,
-            lane,
-            &self.header(),
-            piece,
-            (!self.hints.single_receiver).then_some(&mut last.1),
-        ) {
-            return self.block(Blocked::Room);
-        }
+        let (header, staged) = (self.header(), (!self.hints.single_receiver).then_some(&mut last.1));
+        let sent = match route {
+            Route::Network(link) if !service && len > MIN_PIECE => {
+                fabric.send_borrowed(link, &header, self.data.slice(self.done, len))
+            }
+            _ => fabric.send(route, lane, &header, piece, staged).then_some(None),
+        };
+        let Some(transfer) = sent else { return self.block(Blocked::Room) };
         peer.credit -= (len + OVERHEAD) as isize;
         (self.done, self.blocked, channel.moved) = (self.done + len, None, true);
         let whole = self.done == self.data.len();
@@ -133,7 +135,23 @@ impl Send {
         if whole {
             self.forget_credit_request(channel);
         }
+        if let Some(transfer) = transfer {
+            self.state = State::Writing(transfer);
+            return Ok(false);
+        }
         Ok(whole)
+    }
+
+    fn finish_piece(&mut self, channel: &mut Channel, fabric: &mut Fabric, transfer: Transfer) -> Step<bool> {
+        let peer = &channel[self.to.peer];
+        match fabric.test(peer.route, transfer) {
+            Progress::Waiting if peer.gone.is_some() => Fault::Gone { rank: self.to.rank }.raise(),
+            Progress::Waiting => Ok(false),
+            _ => {
+                (self.state, channel.moved) = (State::Eager, true);
+                Ok(self.done == self.data.len())
+            }
+        }
     }
 
     /// Out of credit: requests it for this message, and says whether that may go now.
@@ -205,7 +223,7 @@ impl Send {
 
     /// Gives up. True once no peer can build a result from the bytes; until then, call it again.
     pub fn stop(&mut self, channel: &mut Channel, fabric: &mut Fabric) -> bool {
-        if let State::Rendezvous(transfer) = self.state
+        if let State::Rendezvous(transfer) | State::Writing(transfer) = self.state
             && !fabric.cancel(channel[self.to.peer].route, transfer)
         {
             return false;

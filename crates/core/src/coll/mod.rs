@@ -24,9 +24,9 @@ pub(crate) use self::inline::SpinBudget;
 pub(crate) use self::task::Awaited;
 use self::task::{Job, Position, Task};
 use crate::base::Base;
-use crate::buffer::Scratch;
+use crate::buffer::{RawBufMut, Scratch};
 use crate::call::Call;
-use crate::channel::{Blocked, Channel, Fault, PeerId};
+use crate::channel::{Blocked, Channel, DirectPiece, Fault, PeerId};
 use crate::fabric::Fabric;
 use crate::operation::Arguments;
 use crate::requests::{RequestId, Subject};
@@ -341,6 +341,15 @@ impl Collectives {
             self.make_ready(id);
         }
         taken
+    }
+
+    /// As [`Task::place`].
+    pub fn place(&mut self, base: &mut Base, piece: &DirectPiece) -> Option<RawBufMut> {
+        let id = self.find(piece.header.key)?;
+        let place = self.tasks[id.index()].task.place(&base.channel, piece)?;
+        base.requests[id].stalled_since = None;
+        self.make_ready(id);
+        Some(place)
     }
 
     /// Ends the tasks of a team that has been revoked, each once it has let go of its buffers.

@@ -10,7 +10,7 @@ use super::cache::Compiled;
 use super::executor::{Accumulate, Buffers, Reducer, Role, Target, stream};
 use crate::buffer::{RawBuf, RawBufMut, Scratch};
 use crate::call::Call;
-use crate::channel::{Channel, Envelope, Fault, LastPiece, PeerId, Receive, Send, Step};
+use crate::channel::{Channel, DirectPiece, Envelope, Fault, LastPiece, PeerId, Receive, Send, Step};
 use crate::fabric::Fabric;
 use crate::operation::UserReduction;
 use crate::wire::{Header, Key};
@@ -445,6 +445,14 @@ impl Task {
             }
         }
         false
+    }
+
+    /// As [`Receive::place`], for the receives that only copy.
+    pub fn place(&mut self, channel: &Channel, piece: &DirectPiece) -> Option<RawBufMut> {
+        let receives = self.slots.iter_mut().flat_map(|slot| &mut slot.receives);
+        receives
+            .filter(|it| matches!(it.target.role, Role::Result))
+            .find_map(|it| it.receive.place(channel, piece, it.target.into))
     }
 
     /// Gives up. True once nothing can touch the buffers; until then, call it again.

@@ -3,6 +3,7 @@
 //! A context has at most one transport within its host, and one between hosts. Each is an enum, so that the choice
 //! is a `match` that the compiler inlines.
 
+mod choice;
 mod setup;
 
 use std::collections::VecDeque;
@@ -10,13 +11,16 @@ use std::os::fd::RawFd;
 
 use allhands_tl_shm as shm;
 pub(crate) use allhands_tl_shm::{SharedBuffer, SharedRegion, racy_copy};
+use allhands_tl_tcp as tcp;
 pub use allhands_tl_ucp as ucp;
 use allhands_transport::{
     Header, Hints, InPlace, Lane, Link, Payload, PeerState, Progress, ReadError, Rts, Sent, Sink, Staged,
     Transfer, Transport,
 };
 
-pub(crate) use self::setup::{LivenessLock, LocalAddress, host_key, probe_local, probe_network};
+pub(crate) use self::choice::Preference;
+pub use self::choice::{NetworkChoice, NetworkKind};
+pub(crate) use self::setup::{LivenessLock, LocalAddress, host_key, probe_local, probe_sockets, probe_ucx};
 pub use self::setup::{Path, Statistics};
 use crate::buffer::{RawBuf, RawBufMut};
 
@@ -57,12 +61,10 @@ pub(crate) enum Local {
     Simulated(crate::simulation::SimulatedLocal),
 }
 
-#[cfg_attr(
-    test,
-    allow(clippy::large_enum_variant, reason = "a context has one, and reaches it on the hot path")
-)]
+#[allow(clippy::large_enum_variant, reason = "a context has one, and reaches it on the hot path")]
 pub(crate) enum Network {
     Ucp(ucp::Transport),
+    Tcp(tcp::Tcp),
     #[cfg(test)]
     Simulated(crate::simulation::SimulatedNetwork),
 }
@@ -92,6 +94,10 @@ macro_rules! local {
 macro_rules! network {
     ($fabric:expr, $transport:ident => $body:expr, $none:expr) => {
         match &mut $fabric.network {
+            Some(Network::Tcp(transport)) => {
+                let $transport = transport_mut(transport);
+                $body
+            }
             Some(Network::Ucp(transport)) => {
                 let $transport = transport_mut(transport);
                 $body
@@ -140,6 +146,8 @@ pub(crate) struct Fabric {
     id: u64,
     local: Option<Local>,
     network: Option<Network>,
+    /// Which transport between hosts was started, and why.
+    pub choice: Option<NetworkChoice>,
     /// What this context has sent to itself, and the buffers of earlier such messages.
     loopback: VecDeque<(Header, Vec<u8>)>,
     spare: Vec<Vec<u8>>,
@@ -205,8 +213,38 @@ impl Fabric {
             return self.send_local(link, header, payload, staged);
         }
         let sent = self.send_control(route, lane, header, payload) == Sent::Done;
-        self.statistics.ucp_messages += u64::from(sent && route.is_network());
+        self.count_network_message(sent && route.is_network());
         sent
+    }
+
+    /// Sends a piece over the network, or returns `None` if that cannot be done now. If there is a transfer, the
+    /// caller ends it before it ends the operation that the bytes belong to.
+    #[inline]
+    pub fn send_borrowed(
+        &mut self,
+        link: Link,
+        header: &Header,
+        piece: RawBuf<'static>,
+    ) -> Option<Option<Transfer>> {
+        // SAFETY: the bytes stay readable and unchanged until their operation has ended.
+        let (sent, transfer) = unsafe {
+            network!(self, it => it.try_send_borrowed(link, header, piece.as_slice()), (Sent::Failed, None))
+        };
+        self.count_network_message(sent == Sent::Done);
+        (sent == Sent::Done).then_some(transfer)
+    }
+
+    #[inline(always)]
+    fn count_network_message(&mut self, sent: bool) {
+        match self.network {
+            Some(Network::Tcp(_)) => self.statistics.tcp_messages += u64::from(sent),
+            _ => self.statistics.ucp_messages += u64::from(sent),
+        }
+    }
+
+    #[inline(always)]
+    pub fn expect(&mut self, link: Link) {
+        network!(self, it => it.expect(link), ())
     }
 
     #[inline(always)]

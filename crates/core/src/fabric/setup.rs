@@ -1,11 +1,14 @@
 //! What lies outside the transports' common interface: creating them, describing them, and shared allocations.
 
 use std::io;
+use std::net::IpAddr;
 
 use allhands_tl_shm as shm;
 pub(crate) use allhands_tl_shm::{Address as LocalAddress, LivenessLock, host_key};
 
-use super::{Fabric, Local, Network, Route, SharedBuffer, SharedRegion, ucp};
+use super::{
+    Fabric, Local, Network, NetworkChoice, NetworkKind, Route, SharedBuffer, SharedRegion, tcp, ucp,
+};
 use crate::settings::Values;
 
 /// How a rank is reached.
@@ -23,6 +26,11 @@ pub enum Path {
         /// The transport and device, once the endpoint is connected.
         lanes: Option<String>,
     },
+    /// Through our own sockets.
+    Tcp {
+        /// This host's interface, once there is a connection.
+        device: Option<String>,
+    },
 }
 
 /// What a context has done so far.
@@ -34,6 +42,8 @@ pub struct Statistics {
     pub single_copies: u64,
     /// Pieces of data and whole zero-copy messages sent over UCX.
     pub ucp_messages: u64,
+    /// Pieces of data sent over our own sockets.
+    pub tcp_messages: u64,
     /// Reductions that were shared among threads.
     pub split_reductions: u64,
     /// The most bytes of unexpected messages that were held at one time.
@@ -46,6 +56,8 @@ pub struct Statistics {
     pub peers: usize,
     /// The endpoints and workers, if UCX is in use.
     pub ucp: Option<ucp::Stats>,
+    /// The connections, if our own sockets are.
+    pub tcp: Option<tcp::Stats>,
 }
 
 impl Local {
@@ -89,6 +101,11 @@ fn ucp_config(settings: &Values) -> ucp::Config {
     ucp::Config { transports, devices, service, ..Default::default() }
 }
 
+fn tcp_config(id: u64, settings: &Values) -> tcp::Config {
+    let devices = settings.devices.clone().or_else(|| Some(ucp::user_setting("NET_DEVICES")?.value));
+    tcp::Config { id, devices, ports: settings.ports.clone(), peer_timeout: settings.peer_timeout }
+}
+
 /// Attaches one transport to another of this process, and returns whether it can read that one's memory.
 pub(crate) fn probe_local(id: u64) -> Result<bool, String> {
     let create = |id| shm::Transport::new(id, true).map(|(shm, _)| shm).map_err(|cause| cause.to_string());
@@ -97,8 +114,13 @@ pub(crate) fn probe_local(id: u64) -> Result<bool, String> {
     Ok(fabric.can_read(route))
 }
 
-/// Starts the transport between hosts, and returns its warnings.
-pub(crate) fn probe_network(settings: &Values) -> Result<Vec<String>, String> {
+/// Starts our own sockets, and returns the interfaces and addresses at which they listen.
+pub(crate) fn probe_sockets(settings: &Values) -> Result<Vec<(String, IpAddr)>, String> {
+    Ok(tcp::Tcp::new(&tcp_config(0, settings))?.listeners().map(|(it, _)| (it.name.clone(), it.ip)).collect())
+}
+
+/// Starts UCX, and returns its warnings.
+pub(crate) fn probe_ucx(settings: &Values) -> Result<Vec<String>, String> {
     ucp::Transport::new(&ucp_config(settings))
         .map(|ucp| ucp.warnings().to_vec())
         .map_err(|cause| cause.to_string())
@@ -109,12 +131,20 @@ impl Fabric {
     /// its warnings.
     pub fn start_network(
         &mut self,
+        choice: NetworkChoice,
         settings: &Values,
         ranks: Option<usize>,
     ) -> Result<(Vec<u8>, Vec<String>), String> {
+        if self.choice.insert(choice).kind == NetworkKind::Tcp {
+            let tcp = tcp::Tcp::new(&tcp_config(self.id, settings))?;
+            let address = tcp.address().to_vec();
+            self.network = Some(Network::Tcp(tcp));
+            return Ok((address, Vec::new()));
+        }
         let (peer_timeout, rendezvous) = (settings.peer_timeout, settings.rendezvous);
         let config = ucp::Config { id: self.id, ranks, peer_timeout, rendezvous, ..ucp_config(settings) };
-        let ucp = ucp::Transport::new(&config).map_err(|cause| cause.to_string())?;
+        let ucp = ucp::Transport::new(&config)
+            .map_err(|cause| format!("{cause}. ALLHANDS_NETWORK=tcp does without UCX"))?;
         let started = (ucp.address().to_vec(), ucp.warnings().to_vec());
         self.network = Some(Network::Ucp(ucp));
         Ok(started)
@@ -155,6 +185,8 @@ impl Fabric {
             (Route::Myself | Route::Unknown, _) => Path::Myself,
             (Route::Local(_), _) => Path::Shm { single_copy: self.can_read(route) },
             (Route::Network(link), Some(Network::Ucp(ucp))) => Path::Ucp { lanes: ucp.lanes(link) },
+            (Route::Network(link), Some(Network::Tcp(tcp))) => Path::Tcp { device: tcp.device(link) },
+            (Route::Network(_), _) if self.statistics.tcp.is_some() => Path::Tcp { device: None },
             (Route::Network(_), _) => Path::Ucp { lanes: None },
         }
     }
@@ -162,6 +194,7 @@ impl Fabric {
     pub fn statistics(&self) -> Statistics {
         match &self.network {
             Some(Network::Ucp(ucp)) => Statistics { ucp: Some(ucp.stats()), ..self.statistics },
+            Some(Network::Tcp(tcp)) => Statistics { tcp: Some(tcp.stats()), ..self.statistics },
             _ => self.statistics.clone(),
         }
     }

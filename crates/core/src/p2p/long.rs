@@ -7,7 +7,7 @@ use allhands_transport::Hints;
 use super::PointToPoint;
 use crate::base::Base;
 use crate::buffer::{RawBuf, RawBufMut};
-use crate::channel::{Channel, Envelope, Fault, LastPiece, Peer, PeerId, Receive, Send};
+use crate::channel::{Channel, DirectPiece, Envelope, Fault, LastPiece, Peer, PeerId, Receive, Send};
 use crate::fabric::{Fabric, Route};
 use crate::parts::{Cause, Part};
 use crate::wire::{Header, Key, Kind, LongRts, Packet};
@@ -189,6 +189,12 @@ impl PointToPoint {
                 receive.deliver(&mut base.channel, from, header, piece, into)
             },
         )
+    }
+
+    /// As [`Receive::place`].
+    pub fn place(&mut self, base: &Base, piece: &DirectPiece) -> Option<RawBufMut> {
+        let mut open = self.peers.get(piece.from).long.receiving.iter_mut().filter(|it| it.outcome.is_none());
+        open.find_map(|Active { state: (receive, into), .. }| receive.place(&base.channel, piece, *into))
     }
 
     /// Whether a key is that of a long message.

@@ -8,7 +8,7 @@ use rustix::process::{DumpableBehavior, dumpable_behavior};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::digest::digest;
-use crate::fabric::{probe_local, probe_network, ucp};
+use crate::fabric::{NetworkChoice, Preference, probe_local, probe_sockets, probe_ucx, ucp};
 use crate::wait::block_on;
 use crate::{Context, Error, Path, Result, Settings};
 
@@ -20,6 +20,10 @@ pub struct Survey {
     pub single_copy: Result<()>,
     /// Whether UCX starts with the chosen transports and devices, and if so, its warnings.
     pub network: Result<Vec<String>>,
+    /// Whether our own sockets start, and if so, on which interfaces and addresses.
+    pub sockets: Result<Vec<(String, std::net::IpAddr)>>,
+    /// Which of the two this host would choose.
+    pub choice: NetworkChoice,
 }
 
 impl Survey {
@@ -50,7 +54,9 @@ impl Survey {
         Self {
             shared_memory,
             single_copy,
-            network: probe_network(&settings.values).map_err(Error::transport),
+            network: probe_ucx(&settings.values).map_err(Error::transport),
+            sockets: probe_sockets(&settings.values).map_err(Error::transport),
+            choice: Preference::of(&settings.values).choice(&settings.values),
         }
     }
 }

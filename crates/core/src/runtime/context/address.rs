@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::digest::digest_words;
-use crate::fabric::{LocalAddress, host_key};
+use crate::fabric::{LocalAddress, Preference, host_key};
 use crate::host::Cores;
 use crate::process::Process;
 use crate::settings::{AGREED, Values};
@@ -27,7 +27,8 @@ pub(super) struct ContextAddress {
     pub intended_host: u64,
     pub shm: LocalAddress,
     pub cores: Cores,
-    pub single_copy: u32,
+    pub single_copy: u16,
+    network: u16,
     agreed: [u32; AGREED],
     pub process: Process,
 }
@@ -47,9 +48,14 @@ impl ContextAddress {
             shm: shm.unwrap_or_default(),
             cores,
             single_copy: settings.wants_single_copy().into(),
+            network: Preference::of(settings) as u16,
             agreed: settings.agreed().map(|(_, digest)| digest),
             process: Process::current(),
         }
+    }
+
+    pub fn network(&self) -> Preference {
+        Preference::decode(self.network)
     }
 
     /// Reads the fixed part at the start of rank `rank`'s bytes, and returns what follows it too.

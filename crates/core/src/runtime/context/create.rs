@@ -1,7 +1,7 @@
 //! Creating a context.
 //!
 //! With an out-of-band channel, ranks exchange addresses, attach their local peers, and exchange proof that this
-//! worked. Only if some pair does not share memory do they start UCX and exchange its addresses. All ranks
+//! worked. Only if some pair does not share memory do they start a network and exchange its addresses. All ranks
 //! decide from the same data, so they all succeed or all fail with the same cause.
 
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::channel::PeerId;
 use crate::digest::digest_words;
 use crate::dispatch::Subsystems;
 use crate::engine::Engine;
-use crate::fabric::{Fabric, Local, Route};
+use crate::fabric::{Fabric, Local, NetworkChoice, Preference, Route};
 use crate::host::Cores;
 use crate::process::Identity;
 use crate::runtime::handlers::IN_HANDLER;
@@ -66,7 +66,9 @@ impl Context {
         }
 
         if addresses.iter().any(|other| other.host != addresses[0].host) {
-            let own = open.shared.enter()?.update(|sub, _| start_network(sub, Some(size)));
+            let preferences: Vec<_> = addresses.iter().map(ContextAddress::network).collect();
+            let choice = Preference::agree(&preferences, rank, values)?;
+            let own = open.shared.enter()?.update(|sub, _| start_network(sub, choice, Some(size)));
             let all = exchange.allgather_unequal(own).await?;
             let all = all
                 .iter()
@@ -96,7 +98,7 @@ impl Context {
         let (own, network) = open.shared.enter()?.update(|sub, _| {
             let own = sub.base.channel.enter(address.id);
             sub.base.channel.set_route(own, Route::Myself, address.window as usize);
-            (own, start_network(sub, None))
+            (own, start_network(sub, address.network().choice(&settings.values), None))
         });
         let group = Group::new(&settings.values, &[address], &[own], false, false);
         Self::assemble(
@@ -146,7 +148,7 @@ impl Open {
             .map_err(|cause| lack(cause.into()))?;
         let id = u64::from_ne_bytes(id);
         let without = |cause: &std::io::Error| {
-            settings.log.warn(format_args!("shared memory is not available ({cause}); this rank reaches its host's others through UCX, which is slower"));
+            settings.log.warn(format_args!("shared memory is not available ({cause}); this rank reaches its host's others through the network, which is slower"));
         };
         let local =
             has_peers.then(|| Local::create(id, settings).inspect_err(without).ok()).flatten().flatten();
@@ -183,7 +185,7 @@ fn warn_of_degradation(settings: &Values, addresses: &[ContextAddress], proofs: 
         .position(|(address, proof)| address.single_copy != 0 && proof & (ATTACHED | READS_ALL) == ATTACHED);
     if let Some((a, b)) = apart {
         settings.log.warn(format_args!(
-            "ranks {a} and {b} are on one machine but cannot share memory, so they use UCX, which is slower. \
+            "ranks {a} and {b} are on one machine but cannot share memory, so they use the network, which is slower. \
              Give them the same user and the same IPC and network namespaces, or different ALLHANDS_NODE_IDs"
         ));
     } else if let Some(rank) = denied {
@@ -274,8 +276,8 @@ fn keep_proven_links(sub: &mut Subsystems, addresses: &[ContextAddress], rank: u
 }
 
 /// Starts the transport between hosts, and returns what peers need to know of the outcome.
-fn start_network(sub: &mut Subsystems, ranks: Option<usize>) -> Vec<u8> {
-    match sub.fabric.start_network(&sub.base.settings, ranks) {
+fn start_network(sub: &mut Subsystems, choice: NetworkChoice, ranks: Option<usize>) -> Vec<u8> {
+    match sub.fabric.start_network(choice, &sub.base.settings, ranks) {
         Ok((address, warnings)) => {
             warnings.iter().for_each(|warning| sub.base.settings.log.warn(warning));
             write_network_address(Ok(&address))
@@ -301,7 +303,7 @@ pub(super) fn add_network_peer(
 pub(super) fn usable_address(bytes: &[u8], rank: usize) -> Result<&[u8]> {
     read_network_address(bytes).map_err(|cause| {
         Error::transport(format!(
-            "some ranks do not share memory and so need UCX, which rank {rank} cannot use: {cause}"
+            "some ranks do not share memory and so need the network, which rank {rank} cannot use: {cause}"
         ))
     })
 }

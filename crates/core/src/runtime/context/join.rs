@@ -12,7 +12,7 @@ use super::create::{add_network_peer, attach, note_oversubscription, usable_addr
 use super::exchange::OobExchange;
 use crate::channel::PeerId;
 use crate::digest::digest_words;
-use crate::fabric::Route;
+use crate::fabric::{Preference, Route};
 use crate::teams::Group;
 use crate::{Error, Result, Set, Team};
 
@@ -104,6 +104,9 @@ impl Context {
             )));
         }
         let spread = addresses.iter().any(|address| address.host != own.host);
+        if spread {
+            Preference::check_alike(addresses.iter().map(ContextAddress::network))?;
+        }
         let usable = |(rank, bytes)| if spread { usable_address(bytes, rank) } else { Ok(&[][..]) };
         let networks = networks.iter().copied().enumerate().map(usable).collect::<Result<Vec<_>>>()?;
 

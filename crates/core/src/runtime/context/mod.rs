@@ -104,6 +104,11 @@ impl Context {
         engine.revoke(slots, FailureKind::Revoked, |rank| format!("rank {rank} revoked the team: {reason}"));
     }
 
+    /// The transport between hosts, if one was started.
+    pub fn network(&self) -> Option<crate::NetworkChoice> {
+        self.0.shared.enter().ok()?.subsystems().fabric.choice.clone()
+    }
+
     /// What it has done so far. This still works after closing.
     pub fn statistics(&self) -> Statistics {
         let Ok(engine) = self.0.shared.enter() else { return Statistics::default() };
