@@ -326,7 +326,7 @@ impl Shared {
     /// Repeats `look` until it finds something, for events that wake nobody. The engine runs meanwhile.
     pub async fn repeat<T>(&self, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         const SHORTEST: Duration = Duration::from_micros(100);
-        const LONGEST: Duration = Duration::from_millis(5);
+        const LONGEST: Duration = Duration::from_millis(25);
         let start = Instant::now();
         std::future::poll_fn(|context| {
             self.enter()?.sweep();

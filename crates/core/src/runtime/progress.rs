@@ -24,6 +24,8 @@ const WATCH: Duration = Duration::from_millis(4);
 const WATCH_CLOSELY: Duration = Duration::from_micros(250);
 /// The longest sleep while the application is away.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+/// Once nothing has happened for this long, the thread sleeps from one tick to the next instead.
+const QUIET_AFTER: Duration = Duration::from_millis(100);
 /// The sleep after asking peers to ring. One that has just missed the request has published by its end.
 const SECOND_LOOK: Duration = Duration::from_micros(200);
 /// How long the progress thread goes on looking after something has happened, while a thread waits for it.
@@ -87,7 +89,7 @@ fn serve(shared: &Shared) {
     let mut calls = shared.calls.load(Relaxed);
     let mut next_tick = Instant::now() + TICK;
     let (mut descriptors, mut timeout) = (Descriptors::new(), WATCH);
-    let mut needed = false;
+    let (mut needed, mut moved_at) = (false, Instant::now());
     while !shared.stopping.load(Acquire) {
         let rung = os::poll(shared.doorbell.as_fd(), &descriptors, timeout)
             && rustix::io::read(&shared.doorbell, &mut [0; 8]).is_ok();
@@ -107,13 +109,17 @@ fn serve(shared: &Shared) {
             engine.fire_timers(Instant::now());
             next_tick = Instant::now() + TICK;
         }
-        let mut idle = if away { drive(shared, engine, calls, next_tick) } else { None };
+        let mut idle = if away { drive(shared, engine, calls, next_tick, &mut moved_at) } else { None };
         if let Some(engine) = &mut idle {
             shared.listening.store(true, Relaxed);
-            let next_timer = engine.fire_timers(Instant::now());
-            let settled = engine.prepare_to_sleep(&mut descriptors);
-            timeout =
-                if settled { LONGEST_SLEEP } else { SECOND_LOOK }.min(next_timer.unwrap_or(LONGEST_SLEEP));
+            let now = Instant::now();
+            let next_timer = engine.fire_timers(now);
+            timeout = match engine.prepare_to_sleep(&mut descriptors) {
+                false => SECOND_LOOK,
+                true if now - moved_at < QUIET_AFTER => LONGEST_SLEEP,
+                true => next_tick.saturating_duration_since(now),
+            }
+            .min(next_timer.unwrap_or(TICK));
             needed = engine.is_awaited();
         } else if away {
             timeout = if needed { Duration::ZERO } else { WATCH_CLOSELY };
@@ -122,8 +128,13 @@ fn serve(shared: &Shared) {
 }
 
 /// Runs the engine until it is idle, and returns it then; or until the application or the next tick wants it.
-fn drive<'a>(shared: &'a Shared, mut engine: Locked<'a>, calls: u32, until: Instant) -> Option<Locked<'a>> {
-    let mut moved_at = None;
+fn drive<'a>(
+    shared: &'a Shared,
+    mut engine: Locked<'a>,
+    calls: u32,
+    until: Instant,
+    moved_at: &mut Instant,
+) -> Option<Locked<'a>> {
     loop {
         let now = Instant::now();
         let moved = engine.sweep();
@@ -134,8 +145,8 @@ fn drive<'a>(shared: &'a Shared, mut engine: Locked<'a>, calls: u32, until: Inst
             false => LINGER_ALONE,
         };
         if moved {
-            moved_at = Some(now);
-        } else if moved_at.is_none_or(|at| now - at >= linger) {
+            *moved_at = now;
+        } else if now - *moved_at >= linger {
             return Some(engine);
         }
         drop(engine);
