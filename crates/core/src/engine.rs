@@ -11,19 +11,18 @@ use std::time::{Duration, Instant};
 use allhands_algorithms::Rank;
 
 use crate::base::{Base, System};
-use crate::call::Call;
-use crate::coll::{Collectives, Pool, SpinBudget};
+use crate::coll::{Collectives, Pool};
 use crate::dispatch::Subsystems;
 use crate::error::FailureKind;
 use crate::fabric::Fabric;
 use crate::fault::{Faults, Purpose};
 use crate::operation::Arguments;
 use crate::p2p::Handlers;
-use crate::parts::{Awaits, Cause, Part};
+use crate::parts::{Awaits, Cause};
 use crate::requests::{Notify, RequestId, Requests, Subject};
-use crate::rma::{Alltoall, RemoteMemory, check_alltoall};
+use crate::rma::RemoteMemory;
 use crate::settings::Values;
-use crate::teams::{Group, Team, TeamSlot, no_such_rank};
+use crate::teams::{Group, Team, TeamSlot};
 use crate::transfer::{RecvArgs, TransferArgs};
 use crate::{Error, Result};
 
@@ -120,7 +119,7 @@ impl Engine {
         let id = self.base().teams[slot].id;
         self.sub.p2p.shut_team(&mut self.sub.base, id);
         self.sub.base.teams.drop_handle(slot);
-        self.advance_transfers();
+        self.sub.advance_transfers();
         self.settle();
     }
 
@@ -158,26 +157,6 @@ impl Engine {
         }
     }
 
-    /// Finds what would make the start of a transfer fail.
-    #[inline(always)]
-    pub fn check_transfer(&self, slot: TeamSlot, transfer: &TransferArgs) -> Result<()> {
-        let team = &self.base().teams[slot];
-        let exists = |rank: Option<usize>| {
-            rank.filter(|&rank| rank >= team.members.len())
-                .map_or(Ok(()), |rank| Err(no_such_rank(rank, team.members.len())))
-        };
-        let checked = match *transfer {
-            TransferArgs::Send(send) => exists(Some(send.to)),
-            TransferArgs::Receive(RecvArgs { from: rank, .. }) | TransferArgs::Flush(rank) => exists(rank),
-            TransferArgs::SendReceive(send, receive) => exists(Some(send.to)).and(exists(receive.from)),
-            TransferArgs::Access(access) => access.check(team.id),
-            TransferArgs::Alltoall { window, extents, .. } => check_alltoall(team, window, extents),
-        };
-        checked.map_err(|cause| {
-            Error::invalid(format!("{} was refused: {cause}", team.subject(transfer.summary(), None)))
-        })
-    }
-
     /// Starts a transfer. Without a request, it has finished already. A `blocking` caller takes the result at once.
     #[inline(always)]
     pub fn start_transfer(
@@ -187,39 +166,12 @@ impl Engine {
         timeout: Option<Duration>,
         blocking: bool,
     ) -> Result<Option<RequestId>> {
-        self.sub.expects_packets = true;
-        self.sub.base.admit(slot, || transfer.summary())?;
-        self.check_transfer(slot, transfer).inspect_err(|_| {
-            if let TransferArgs::Alltoall { collective, .. } = *transfer {
-                self.sub.base.teams[slot].record(Call::refused(collective));
-            }
-        })?;
-        let Subsystems { base, fabric, coll, p2p, rma, .. } = &mut self.sub;
-        let is_done = base.requests.observer.is_none()
-            && match transfer {
-                TransferArgs::Send(send) => p2p.send_at_once(base, fabric, slot, send),
-                TransferArgs::Access(access) => rma.put_at_once(base, fabric, slot, access),
-                TransferArgs::Receive(receive)
-                    if blocking
-                        && base.parts.running == 0
-                        && !p2p.has_work()
-                        && !base.channel.has_control() =>
-                {
-                    let budget = if base.oversubscribed || coll.len() > 0 {
-                        SpinBudget::NONE
-                    } else {
-                        SpinBudget::SPINNING
-                    };
-                    p2p.receive_at_once(base, fabric, slot, receive, budget.polls)
-                }
-                _ => false,
-            };
-        if !is_done {
+        if !self.sub.transfer_at_once(slot, transfer, blocking)? {
             return self.open_transfer(slot, transfer, timeout, blocking).map(Some);
         }
         // What this rank sends to itself must be read at once, or a sleeping receiver would be late.
         if self.sub.poll_loopback() {
-            self.advance_transfers();
+            self.sub.advance_transfers();
             self.settle();
         }
         Ok(None)
@@ -243,66 +195,14 @@ impl Engine {
         }
         let whole = self.sub.base.open_parts(slot, summary, timeout.or(self.base().teams[slot].timeout));
         self.sub.p2p.open(whole.request, blocking);
-        let added = self.add_parts(slot, whole, transfer, timeout);
+        let added = self.sub.add_parts(slot, whole, transfer, timeout);
         self.sub.base.parts.end(whole, Ok(()));
         if added.is_err() {
             self.requests().notify(whole.request, Notify::Drop(None));
         }
-        self.advance_transfers();
+        self.sub.advance_transfers();
         self.settle();
         added.map(|()| whole.request)
-    }
-
-    #[inline(always)]
-    fn add_parts(
-        &mut self,
-        slot: TeamSlot,
-        whole: Part,
-        transfer: &TransferArgs,
-        timeout: Option<Duration>,
-    ) -> Result<()> {
-        let Subsystems { base, fabric, coll, p2p, rma, .. } = &mut self.sub;
-        match *transfer {
-            TransferArgs::Send(send) => p2p.send(base, slot, whole, &send, transfer.summary())?,
-            TransferArgs::Receive(receive) => p2p.receive(base, whole, receive),
-            TransferArgs::SendReceive(send, receive) => {
-                p2p.send(base, slot, whole, &send, transfer.summary())?;
-                p2p.receive(base, whole, receive);
-            }
-            TransferArgs::Access(access) => rma.access(base, slot, whole, &access),
-            TransferArgs::Flush(only) => {
-                for rank in rma.flushed_ranks(whole.team, only) {
-                    // Stores to a dead rank's memory succeed, so only the flush can tell.
-                    self.sub.check_liveness(self.base().teams[slot].members[rank as usize]);
-                    self.sub.rma.flush(&mut self.sub.base, slot, whole, rank);
-                }
-            }
-            TransferArgs::Alltoall { window, input, extents, .. } => {
-                let mut alltoall = Alltoall::new(&base.teams[slot], whole, window, input, extents);
-                let operation = crate::Operation { timeout, ..Alltoall::first_stage() };
-                let first_stage =
-                    coll.start(base, fabric, slot, &alltoall.arguments(&operation), Call::ONESIDED, false)?;
-                alltoall.whole = base.parts.fork(whole, Awaits::Nobody);
-                base.parts.set_collective(whole.request);
-                rma.expect_signals(base, slot, &alltoall, extents);
-                match first_stage {
-                    Some(id) => {
-                        rma.await_first_stage(id, alltoall);
-                        base.requests.notify(id, Notify::Continue);
-                    }
-                    None => self.continue_alltoall(alltoall),
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn continue_alltoall(&mut self, alltoall: Alltoall) {
-        let Subsystems { base, rma, .. } = &mut self.sub;
-        if let Some((slot, failure)) = rma.put_blocks(base, alltoall) {
-            base.revoke(slot, failure);
-        }
-        self.advance_transfers();
     }
 
     /// Whether a blocking transfer must wait before it starts, as [`crate::p2p::PointToPoint::must_wait_for_room`] says.
@@ -445,7 +345,7 @@ impl Engine {
         if all_peers || sub.base.requests.pending() > sub.coll.ready() {
             moved |= sub.poll_local(false);
         }
-        moved |= self.advance_transfers();
+        moved |= self.sub.advance_transfers();
         // A message at the head of a queue that nobody has taken hides those behind it. It is copied aside only if
         // nothing else can be done, since its receive may be about to be posted.
         let sub = &mut self.sub;
@@ -467,15 +367,6 @@ impl Engine {
         let passed = self.pass(true);
         let drained = self.sub.poll_local(true);
         (drained && self.pass(false)) | passed | drained
-    }
-
-    /// Moves queued packets and long messages.
-    #[inline(always)]
-    fn advance_transfers(&mut self) -> bool {
-        let Subsystems { base, fabric, p2p, rma, .. } = &mut self.sub;
-        let moved =
-            (p2p.has_work() && p2p.progress(base, fabric)) | (rma.has_work() && rma.progress(base, fabric));
-        self.sub.poll_loopback() | moved
     }
 
     /// Acts on all events, and returns whether there were any.
@@ -546,7 +437,7 @@ impl Engine {
             base.end_parts(id, p2p.parts_ended(id));
         } else if let Some(id) = base.requests.continued.pop() {
             base.requests.take(id);
-            rma.take_alltoall(id).into_iter().for_each(|alltoall| self.continue_alltoall(alltoall));
+            rma.take_alltoall(id).into_iter().for_each(|alltoall| self.sub.continue_alltoall(alltoall));
         } else if let Some(slot) = base.teams.released.pop() {
             if let Some(team) = base.teams.retire(slot) {
                 coll.reset_team(slot);

@@ -8,7 +8,7 @@
 //! | `runtime` | The public handles, the lock, threads, waiting, bootstrap and close. Only it has a clock. |
 //! | `engine` | Starts operations, makes progress, and passes events between the subsystems. |
 //! | `fault` | The watchdog, the stall protocol, agreement and the FIN handshake. |
-//! | `dispatch` | Hands each incoming message to its subsystem. |
+//! | `dispatch`, `starting` | Hand each incoming message, and each new transfer, to its subsystem. |
 //! | `coll`, `p2p`, `rma` | Collectives, tagged and active messages, and remote memory. |
 //! | `base`, `parts` | The state that those share, and operations that consist of several parts. |
 //! | `requests`, `teams` | The completion table; groups, sequence numbers and call history. |
@@ -44,6 +44,7 @@ mod settings;
 #[cfg(test)]
 #[path = "../tests/simulation/mod.rs"]
 mod simulation;
+mod starting;
 mod teams;
 mod transfer;
 mod wire;

@@ -71,22 +71,16 @@ pub(crate) enum Network {
 
 /// Evaluates an expression with the transport within the host, or gives `$none` if there is none or it is shut.
 macro_rules! local {
-    ($fabric:expr, $view:ident($($borrow:tt)*), $transport:ident => $body:expr, $none:expr) => {
-        match $($borrow)* $fabric.local {
-            Some(Local::Shm(transport)) => {
-                let $transport = $view(transport);
-                $body
-            }
+    (&$($mut:ident)?, $fabric:expr, $transport:ident => $body:expr, $none:expr) => {
+        match &$($mut)? $fabric.local {
+            Some(Local::Shm($transport)) => $body,
             #[cfg(test)]
-            Some(Local::Simulated(transport)) => {
-                let $transport = $view(transport);
-                $body
-            }
+            Some(Local::Simulated($transport)) => $body,
             None => $none,
         }
     };
     ($fabric:expr, $transport:ident => $body:expr, $none:expr) => {
-        local!($fabric, in_place_mut(&mut), $transport => $body, $none)
+        local!(&mut, $fabric, $transport => $body, $none)
     };
 }
 
@@ -94,19 +88,10 @@ macro_rules! local {
 macro_rules! network {
     ($fabric:expr, $transport:ident => $body:expr, $none:expr) => {
         match &mut $fabric.network {
-            Some(Network::Tcp(transport)) => {
-                let $transport = transport_mut(transport);
-                $body
-            }
-            Some(Network::Ucp(transport)) => {
-                let $transport = transport_mut(transport);
-                $body
-            }
+            Some(Network::Tcp($transport)) => $body,
+            Some(Network::Ucp($transport)) => $body,
             #[cfg(test)]
-            Some(Network::Simulated(transport)) => {
-                let $transport = transport_mut(transport);
-                $body
-            }
+            Some(Network::Simulated($transport)) => $body,
             None => $none,
         }
     };
@@ -121,22 +106,6 @@ macro_rules! routed {
             Route::Myself | Route::Unknown => $none,
         }
     };
-}
-
-// These hide all of a transport but its interface.
-#[inline(always)]
-fn in_place(transport: &impl InPlace) -> &impl InPlace {
-    transport
-}
-
-#[inline(always)]
-fn in_place_mut(transport: &mut impl InPlace) -> &mut impl InPlace {
-    transport
-}
-
-#[inline(always)]
-fn transport_mut(transport: &mut impl Transport) -> &mut impl Transport {
-    transport
 }
 
 /// The methods that are not described are those of [`Transport`] and [`InPlace`].
@@ -292,17 +261,17 @@ impl Fabric {
 
     #[inline(always)]
     pub fn has_sent(&self, link: Link) -> bool {
-        local!(self, in_place(&), it => it.has_sent(link), false)
+        local!(&, self, it => it.has_sent(link), false)
     }
 
     #[inline(always)]
     pub fn look(&self, link: Link, polls: &mut u32, len: usize) -> bool {
-        local!(self, in_place(&), it => it.look(link, polls, len), false)
+        local!(&, self, it => it.look(link, polls, len), false)
     }
 
     #[inline(always)]
     pub fn peek(&self, link: Link) -> Option<(&Header, Payload<'_>)> {
-        local!(self, in_place(&), it => it.peek(link), None)
+        local!(&, self, it => it.peek(link), None)
     }
 
     #[inline(always)]

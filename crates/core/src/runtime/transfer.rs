@@ -217,7 +217,7 @@ impl Team {
     /// Finds what would make a start fail, without counting as a call.
     pub fn check_transfer(&self, transfer: &Transfer) -> Result<()> {
         // SAFETY: the transfer is not started.
-        self.shared.enter()?.check_transfer(self.slot, &unsafe { transfer.arguments() })
+        self.shared.enter()?.subsystems().check_transfer(self.slot, &unsafe { transfer.arguments() })
     }
 
     /// The oldest message that a receive would take now, if there is one.

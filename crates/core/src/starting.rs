@@ -1,0 +1,134 @@
+//! Starting transfers: their checks, the attempt to finish without a request, and the parts of a request.
+
+use std::time::Duration;
+
+use crate::call::Call;
+use crate::coll::SpinBudget;
+use crate::dispatch::Subsystems;
+use crate::parts::{Awaits, Part};
+use crate::requests::Notify;
+use crate::rma::{Alltoall, check_alltoall};
+use crate::teams::{TeamSlot, no_such_rank};
+use crate::transfer::{RecvArgs, TransferArgs};
+use crate::{Error, Result};
+
+impl Subsystems {
+    /// Finds what would make the start of a transfer fail.
+    #[inline(always)]
+    pub fn check_transfer(&self, slot: TeamSlot, transfer: &TransferArgs) -> Result<()> {
+        let team = &self.base.teams[slot];
+        let exists = |rank: Option<usize>| {
+            rank.filter(|&rank| rank >= team.members.len())
+                .map_or(Ok(()), |rank| Err(no_such_rank(rank, team.members.len())))
+        };
+        let checked = match *transfer {
+            TransferArgs::Send(send) => exists(Some(send.to)),
+            TransferArgs::Receive(RecvArgs { from: rank, .. }) | TransferArgs::Flush(rank) => exists(rank),
+            TransferArgs::SendReceive(send, receive) => exists(Some(send.to)).and(exists(receive.from)),
+            TransferArgs::Access(access) => access.check(team.id),
+            TransferArgs::Alltoall { window, extents, .. } => check_alltoall(team, window, extents),
+        };
+        checked.map_err(|cause| {
+            Error::invalid(format!("{} was refused: {cause}", team.subject(transfer.summary(), None)))
+        })
+    }
+
+    /// Admits and checks a transfer, and returns whether it could be finished at once.
+    #[inline(always)]
+    pub fn transfer_at_once(
+        &mut self,
+        slot: TeamSlot,
+        transfer: &TransferArgs,
+        blocking: bool,
+    ) -> Result<bool> {
+        self.expects_packets = true;
+        self.base.admit(slot, || transfer.summary())?;
+        self.check_transfer(slot, transfer).inspect_err(|_| {
+            if let TransferArgs::Alltoall { collective, .. } = *transfer {
+                self.base.teams[slot].record(Call::refused(collective));
+            }
+        })?;
+        let Self { base, fabric, coll, p2p, rma, .. } = self;
+        Ok(base.requests.observer.is_none()
+            && match transfer {
+                TransferArgs::Send(send) => p2p.send_at_once(base, fabric, slot, send),
+                TransferArgs::Access(access) => rma.put_at_once(base, fabric, slot, access),
+                TransferArgs::Receive(receive)
+                    if blocking
+                        && base.parts.running == 0
+                        && !p2p.has_work()
+                        && !base.channel.has_control() =>
+                {
+                    let budget = if base.oversubscribed || coll.len() > 0 {
+                        SpinBudget::NONE
+                    } else {
+                        SpinBudget::SPINNING
+                    };
+                    p2p.receive_at_once(base, fabric, slot, receive, budget.polls)
+                }
+                _ => false,
+            })
+    }
+
+    /// Adds the parts of a transfer to its request.
+    #[inline(always)]
+    pub fn add_parts(
+        &mut self,
+        slot: TeamSlot,
+        whole: Part,
+        transfer: &TransferArgs,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let Self { base, fabric, coll, p2p, rma, .. } = self;
+        match *transfer {
+            TransferArgs::Send(send) => p2p.send(base, slot, whole, &send, transfer.summary())?,
+            TransferArgs::Receive(receive) => p2p.receive(base, whole, receive),
+            TransferArgs::SendReceive(send, receive) => {
+                p2p.send(base, slot, whole, &send, transfer.summary())?;
+                p2p.receive(base, whole, receive);
+            }
+            TransferArgs::Access(access) => rma.access(base, slot, whole, &access),
+            TransferArgs::Flush(only) => {
+                for rank in rma.flushed_ranks(whole.team, only) {
+                    // Stores to a dead rank's memory succeed, so only the flush can tell.
+                    self.check_liveness(self.base.teams[slot].members[rank as usize]);
+                    self.rma.flush(&mut self.base, slot, whole, rank);
+                }
+            }
+            TransferArgs::Alltoall { window, input, extents, .. } => {
+                let mut alltoall = Alltoall::new(&base.teams[slot], whole, window, input, extents);
+                let operation = crate::Operation { timeout, ..Alltoall::first_stage() };
+                let first_stage =
+                    coll.start(base, fabric, slot, &alltoall.arguments(&operation), Call::ONESIDED, false)?;
+                alltoall.whole = base.parts.fork(whole, Awaits::Nobody);
+                base.parts.set_collective(whole.request);
+                rma.expect_signals(base, slot, &alltoall, extents);
+                match first_stage {
+                    Some(id) => {
+                        rma.await_first_stage(id, alltoall);
+                        base.requests.notify(id, Notify::Continue);
+                    }
+                    None => self.continue_alltoall(alltoall),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the blocks of a one-sided alltoall whose first stage has ended.
+    pub fn continue_alltoall(&mut self, alltoall: Alltoall) {
+        if let Some((slot, failure)) = self.rma.put_blocks(&mut self.base, alltoall) {
+            self.base.revoke(slot, failure);
+        }
+        self.advance_transfers();
+    }
+
+    /// Moves queued packets and long messages.
+    #[inline(always)]
+    pub fn advance_transfers(&mut self) -> bool {
+        let Self { base, fabric, p2p, rma, .. } = self;
+        let moved =
+            (p2p.has_work() && p2p.progress(base, fabric)) | (rma.has_work() && rma.progress(base, fabric));
+        self.poll_loopback() | moved
+    }
+}
