@@ -44,6 +44,13 @@ pub(crate) struct Connection {
     pub is_shut: bool,
 }
 
+impl Connection {
+    /// What epoll is to report.
+    pub fn events(&self) -> EventFlags {
+        if self.awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN }
+    }
+}
+
 /// Whose socket an event is for. It may be stale, so an event is only ever a reason to try.
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
@@ -80,13 +87,17 @@ impl Poller {
         epoll::add(&self.0, socket, token.data(), events)
     }
 
-    /// This allocates nothing in the kernel, so it does not fail for a socket that was added.
+    /// This allocates nothing in the kernel, so it fails only for a socket that is not in the set.
     pub fn change(&self, socket: &Socket, token: Token, events: EventFlags) {
         let _ = epoll::modify(&self.0, socket, token.data(), events);
     }
 
+    pub fn remove(&self, socket: &Socket) {
+        let _ = epoll::delete(&self.0, socket);
+    }
+
     /// A child that is about to `exec` may still have the socket, so closing alone would not remove it.
     pub fn close(&self, socket: Socket) {
-        let _ = epoll::delete(&self.0, &socket);
+        self.remove(&socket);
     }
 }

@@ -31,6 +31,8 @@ const READ_DIRECTLY: usize = 2;
 const EPOLL_EVERY: u32 = 64;
 /// The same if other connections are not read meanwhile.
 const EPOLL_FOR_OTHERS_EVERY: u32 = 8;
+/// After this many such polls the few connections leave the epoll set, since each arrival pays for being in it.
+const LEAVE_EPOLL_AFTER: u32 = 1024;
 /// How much is queued for a peer that is not connected yet.
 const QUEUE_WHILE_DIALLING: usize = 64 << 10;
 /// The most connections whose silence one tick looks into.
@@ -63,6 +65,10 @@ pub struct Tcp {
     expected: Vec<usize>,
     /// How many polls have done without epoll.
     since_epoll: u32,
+    /// How many polls have read all connections directly, since the last sleep.
+    direct_polls: u32,
+    /// The connected peers that are not in the epoll set.
+    outside_epoll: Vec<usize>,
     pub(crate) timeout: Duration,
     /// Advances with each tick, except for time in which this process was stopped. It starts at `timeout`.
     pub(crate) clock: Duration,
@@ -101,6 +107,8 @@ impl Tcp {
             buffers: Buffers::default(),
             expected: Vec::with_capacity(READ_DIRECTLY + 1),
             since_epoll: EPOLL_EVERY,
+            direct_polls: 0,
+            outside_epoll: Vec::with_capacity(READ_DIRECTLY),
             timeout,
             clock: timeout,
             last_tick: Instant::now(),
@@ -142,6 +150,7 @@ impl Tcp {
         if let Some(connection) = self.peers[index].connection.take() {
             self.connected.retain(|&other| other != index);
             self.watched.retain(|&other| other != index);
+            self.outside_epoll.retain(|&other| other != index);
             connection.socket.discard_input();
             self.poller.close(connection.socket);
         }
@@ -176,8 +185,7 @@ impl Tcp {
         }
         if connection.awaits_room == writer.is_empty() {
             connection.awaits_room = !writer.is_empty();
-            let room = if connection.awaits_room { EventFlags::OUT } else { EventFlags::empty() };
-            self.poller.change(&connection.socket, Token::Peer(index), EventFlags::IN | room);
+            self.poller.change(&connection.socket, Token::Peer(index), connection.events());
         }
         if self.is_closing && writer.is_empty() && !std::mem::replace(&mut connection.is_shut, true) {
             let _ = net::shutdown(&connection.socket, Shutdown::Write);
@@ -225,6 +233,24 @@ impl Tcp {
             self.lose(index, &cause);
             true
         })
+    }
+
+    #[cold]
+    fn leave_epoll(&mut self) {
+        self.outside_epoll.clone_from(&self.connected);
+        for connection in self.connected.iter().flat_map(|&index| &self.peers[index].connection) {
+            self.poller.remove(&connection.socket);
+        }
+    }
+
+    fn rejoin_epoll(&mut self) {
+        self.direct_polls = 0;
+        while let Some(index) = self.outside_epoll.pop() {
+            let Some(connection) = &self.peers[index].connection else { continue };
+            if let Err(cause) = self.poller.add(&connection.socket, Token::Peer(index), connection.events()) {
+                self.lose(index, &cause.into());
+            }
+        }
     }
 
     fn poll_events(&mut self, sink: &mut impl Sink) -> bool {
@@ -367,20 +393,26 @@ impl Transport for Tcp {
         if self.connected.len() <= READ_DIRECTLY {
             self.expected.clone_from(&self.connected);
             limit = EPOLL_EVERY;
+            self.direct_polls = self.direct_polls.saturating_add(1);
+            if self.direct_polls == LEAVE_EPOLL_AFTER {
+                self.leave_epoll();
+            }
+        } else {
+            self.rejoin_epoll();
         }
         if self.since_epoll < limit
             && (1..=READ_DIRECTLY).contains(&self.expected.len())
             && self.candidates.is_empty()
         {
             self.since_epoll += 1;
-            while let Some(index) = self.expected.pop() {
-                moved |= !self.peers[index].writer.is_empty() && self.flush(index);
-                moved |= self.read(index, sink);
-            }
         } else {
             self.since_epoll = 0;
-            self.expected.clear();
             moved = self.poll_events(sink);
+            self.expected.clone_from(&self.outside_epoll);
+        }
+        while let Some(index) = self.expected.pop() {
+            moved |= !self.peers[index].writer.is_empty() && self.flush(index);
+            moved |= self.read(index, sink);
         }
         if !self.failed.is_empty() {
             self.report_failures(sink);
@@ -440,6 +472,7 @@ impl Transport for Tcp {
 
     fn arm(&mut self, _waiting: bool, descriptors: &mut impl Extend<RawFd>) -> bool {
         self.since_epoll = EPOLL_EVERY;
+        self.rejoin_epoll();
         descriptors.extend([self.poller.0.as_raw_fd()]);
         self.failed.is_empty()
     }
