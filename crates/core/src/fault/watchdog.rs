@@ -17,7 +17,7 @@ use crate::wire::{CallState, Key};
 /// How long an operation makes no progress before it probes its peers.
 const PROBE_AFTER: Duration = Duration::from_millis(200);
 /// The most operations and unexpected messages that one tick examines, and about the most probes that it sends.
-const EXAMINED_PER_TICK: usize = 1024;
+const EXAMINED_PER_TICK: usize = 512;
 const PROBES_PER_TICK: usize = 32;
 /// The most teams that log a long wait within one `ALLHANDS_LONG_WAIT`. Each logs one line in that time.
 const LOGGING_TEAMS: usize = 8;
