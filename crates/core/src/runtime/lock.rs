@@ -44,6 +44,8 @@ pub(crate) struct Shared {
     pub handed_over: AtomicBool,
     /// Whether the progress thread wants to hear of the next operation that is left running.
     pub listening: AtomicBool,
+    /// Set when that operation is a long one, with the count of calls at its start.
+    pub left_at: Mutex<Option<u32>>,
     pub stopping: AtomicBool,
 }
 
@@ -125,6 +127,7 @@ impl Shared {
             doorbell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             handed_over: AtomicBool::new(false),
             listening: AtomicBool::new(true),
+            left_at: Mutex::new(None),
             stopping: AtomicBool::new(false),
         })
     }
@@ -195,6 +198,14 @@ impl Shared {
     #[inline]
     pub fn leave_running(&self) {
         if self.listening.load(Relaxed) && self.listening.swap(false, Relaxed) {
+            self.ring();
+        }
+    }
+
+    /// The same for a long collective, which the progress thread takes over as soon as it has woken.
+    pub fn leave_long_running(&self) {
+        if self.listening.swap(false, Relaxed) {
+            *self.left_at.lock() = Some(self.calls.load(Relaxed));
             self.ring();
         }
     }

@@ -94,6 +94,11 @@ fn serve(shared: &Shared) {
         let rung = os::poll(shared.doorbell.as_fd(), &descriptors, timeout)
             && rustix::io::read(&shared.doorbell, &mut [0; 8]).is_ok();
         needed |= shared.handed_over.swap(false, Relaxed);
+        if let Some(left_at) = rung.then(|| shared.left_at.lock().take()).flatten() {
+            // If this thread has taken the application's core, the application has yet to show whether it stays.
+            thread::yield_now();
+            calls = left_at;
+        }
         let away = mem::replace(&mut calls, shared.calls.load(Relaxed)) == calls || needed;
         // An application that starts operations and stays gets to ring only once in each long watch.
         if !rung && (away || timeout >= WATCH) {

@@ -13,6 +13,9 @@ use crate::coll::PlanKey;
 use crate::requests::{Notify, RequestId};
 use crate::{Operation, Request, Result, Team};
 
+/// A collective of this many bytes takes long enough to be worth waking the progress thread in any case.
+const LONG: usize = 2 << 20;
+
 /// Keeps the plan of an operation that will be started again, until it is dropped.
 pub struct Prepared {
     shared: Arc<Shared>,
@@ -92,7 +95,7 @@ impl Team {
         // SAFETY: the caller makes the same promises.
         let id = unsafe { self.start_then(operation, 0, false, |_, id| Ok(id)) }?;
         if id.is_some() {
-            self.shared.leave_running();
+            self.leave_running(operation, false);
         }
         Ok(Request::new(&self.shared, id))
     }
@@ -112,10 +115,17 @@ impl Team {
         engine.requests().notify(id, Notify::Report(token));
         self.shared.reporting.store(true, Relaxed);
         // Once the lock is released, another thread may end the operation and drop this team.
-        if !will_wait {
+        self.leave_running(operation, will_wait);
+        Ok(false)
+    }
+
+    #[inline(always)]
+    fn leave_running(&self, operation: &Operation, will_wait: bool) {
+        if operation.bytes >= LONG {
+            self.shared.leave_long_running();
+        } else if !will_wait {
             self.shared.leave_running();
         }
-        Ok(false)
     }
 
     /// The algorithm that an operation would use, or why it would be refused. It uses up no call number.
