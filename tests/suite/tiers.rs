@@ -49,11 +49,12 @@ fn unaligned_buffers_are_right_at_the_edges_of_every_tier() {
 }
 
 #[test]
-fn by_default_the_kernel_copies_except_on_amd_processors() {
+fn by_default_the_kernel_copies_where_that_is_measured_to_be_faster() {
     Job::new(2, Net::Shm).env("ALLHANDS_SINGLE_COPY", "").run(|world| {
         exercise(world, &mut vec![0; 1 << 19], &mut vec![0; 1 << 19], 1 << 18);
-        let is_amd = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("AuthenticAMD");
-        assert_eq!(count(world, "single_copies") == 0, is_amd);
+        let mut is_faster = [u8::from(allhands::discovery::discover().single_copy.is_ok())];
+        world.allreduce(&mut is_faster, allhands::Min).unwrap();
+        assert_eq!(count(world, "single_copies") > 0, is_faster == [1]);
     });
 }
 
@@ -79,7 +80,7 @@ fn shared_buffers_are_read_in_place_and_freed_everywhere() {
     Job::new(3, Net::Shm).env("ALLHANDS_SINGLE_COPY", "off").run(|world| {
         let segments = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("/SYSV").count();
         let before = segments();
-        for len in [0, 1, 10_001, 300_001] {
+        for len in [0, 1, 10_001, 300_001, 800_001] {
             let (mut input, mut output) = (world.alloc(3 * len).unwrap(), world.alloc(3 * len).unwrap());
             assert!(output.iter().all(|&it| it == 0));
             let staged = count(world, "shm_messages");

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use hashbrown::HashMap;
 
-use crate::Rank;
+use crate::{Machine, Rank};
 
 /// The most ranks in a cell, which bounds the fan-in within a host.
 pub(crate) const CELL_LIMIT: u32 = 16;
@@ -29,6 +29,7 @@ pub struct Topology {
     largest_host: u32,
     oversubscribed: bool,
     single_copy: bool,
+    link_speed: Option<u32>,
 }
 
 impl Topology {
@@ -88,6 +89,23 @@ impl Topology {
     #[must_use]
     pub fn single_copy(self, single_copy: bool) -> Self {
         Self { single_copy, ..self }
+    }
+
+    /// Says that hosts are joined by Ethernet links of so many Mbit/s, as opposed to RDMA or loopback.
+    #[must_use]
+    pub fn link_speed(self, link_speed: Option<u32>) -> Self {
+        Self { link_speed, ..self }
+    }
+
+    /// The costs that selection assumes.
+    pub fn machine(&self) -> Machine {
+        self.link_speed.map_or_else(Machine::default, Machine::ethernet)
+    }
+
+    /// Whether an Ethernet link takes longer to carry this many bytes than a message takes to cross it.
+    pub(crate) fn is_bound_by_link(&self, bytes: usize) -> bool {
+        let link = self.machine().between;
+        self.link_speed.is_some() && link.occupancy(bytes as f64) > link.latency + 2.0 * link.overhead
     }
 
     /// The number of ranks.
@@ -172,6 +190,7 @@ impl Topology {
             largest_host: 1,
             oversubscribed: false,
             single_copy: false,
+            link_speed: None,
         }
     }
 

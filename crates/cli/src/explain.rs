@@ -39,6 +39,10 @@ pub struct Args {
     #[arg(long, value_name = "K", conflicts_with = "per_node", value_parser = clap::value_parser!(u32).range(1..))]
     nodes: Option<u32>,
 
+    /// The speed of the Ethernet links between the hosts [default: RDMA of 100 Gbit/s]
+    #[arg(long, value_name = "MBIT/S", value_parser = clap::value_parser!(u32).range(1..))]
+    link_speed: Option<u32>,
+
     /// The size of the vector, or of one rank's block, such as 8, 64k or 1M
     #[arg(long, default_value = "1k", value_parser = size)]
     bytes: usize,
@@ -81,14 +85,14 @@ fn size(text: &str) -> Result<usize, String> {
 }
 
 pub fn main(args: Args) -> Outcome {
-    let topology = topology(&args)?.single_copy(true);
+    let topology = topology(&args)?.single_copy(true).link_speed(args.link_speed);
     let call = TeamCall::new(shape(&args)?, &topology);
     let tuning = match args.tune {
         Some(tuning) => tuning,
         None => Tuning::parse(&std::env::var("ALLHANDS_TUNE").unwrap_or_default())
             .map_err(|error| format!("ALLHANDS_TUNE: {error}"))?,
     };
-    let machine = Machine::default();
+    let machine = topology.machine();
     let budget = args.budget.min(memory::of_process() / BYTES_PER_MESSAGE);
     if budget < args.budget {
         writeln!(

@@ -7,6 +7,8 @@
 use std::marker::PhantomData;
 use std::{ptr, slice};
 
+use allhands_transport::{copy, in_fast_parts};
+
 /// Bytes that the engine reads.
 #[derive(Clone, Copy)]
 pub(crate) struct RawBuf<'a> {
@@ -114,31 +116,18 @@ impl RawBufMut {
     /// Copies a payload, which lies in a transport's or the engine's memory, to `offset`.
     #[inline(always)]
     pub fn write(self, offset: usize, payload: &[u8]) {
-        let (from, len) = (payload.as_ptr(), payload.len());
-        let into = self.slice(offset, len).start;
-        // SAFETY: `into` is writable for `len` bytes, and so is not the target of the shared reference `payload`.
-        // Short lengths are copied as their first and last words, which saves a call.
-        unsafe {
-            let ends = |word: usize| {
-                ptr::copy_nonoverlapping(from, into, word);
-                ptr::copy_nonoverlapping(from.add(len - word), into.add(len - word), word);
-            };
-            match len {
-                0 => {}
-                4..8 => ends(4),
-                8..16 => ends(8),
-                16..=32 => ends(16),
-                _ => ptr::copy_nonoverlapping(from, into, len),
-            }
-        }
+        let into = self.slice(offset, payload.len()).start;
+        // SAFETY: `into` is writable for that many bytes, and so is not the target of the shared reference `payload`.
+        unsafe { copy(payload.as_ptr(), into, payload.len()) };
     }
 
     /// Copies bytes to the start. They may overlap it, since C callers can pass one buffer as input and output.
     #[inline(always)]
     pub fn copy_from(self, from: RawBuf) {
         if !from.is_empty() {
-            // SAFETY: `from` is readable, and the checked range is writable.
-            unsafe { ptr::copy(from.start, self.slice(0, from.len).start, from.len) };
+            // SAFETY: `from` is readable, the checked range is writable, and each part lies within them.
+            let copy = |from, into, len| unsafe { ptr::copy(from, into, len) };
+            in_fast_parts(from.start, self.slice(0, from.len).start, from.len, copy);
         }
     }
 }

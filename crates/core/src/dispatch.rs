@@ -7,9 +7,9 @@ use allhands_transport::{Link, Payload, PeerState, Rts, Sink};
 use crate::base::Base;
 use crate::buffer::RawBufMut;
 use crate::channel::{DirectPiece, Gone, PeerId};
-use crate::coll::Collectives;
+use crate::coll::{Collectives, SpinBudget};
 use crate::fabric::Fabric;
-use crate::p2p::PointToPoint;
+use crate::p2p::{Closure, Event, PointToPoint};
 use crate::rma::RemoteMemory;
 use crate::wire::{Header, Packet, RawHeader};
 
@@ -191,6 +191,37 @@ impl Subsystems {
         }
         self.is_streaming = if all { self.is_streaming | moved } else { moved };
         moved
+    }
+
+    /// Whether the engine has nothing to do but wait for one active message from this host.
+    #[inline]
+    pub fn only_awaits_active(&self) -> bool {
+        let Self { base, fabric, p2p, rma, is_streaming, .. } = self;
+        let is_busy = base.requests.pending() + p2p.handlers.due() > 0
+            || p2p.has_work()
+            || rma.has_work()
+            || base.channel.has_control()
+            || base.closing;
+        p2p.handlers.exist()
+            && !(is_busy
+                || *is_streaming && self.next_sender().is_some()
+                || base.oversubscribed
+                || fabric.has_network())
+    }
+
+    #[inline(always)]
+    fn next_sender(&self) -> Option<(PeerId, Link)> {
+        let has_message = |link| self.fabric.has_sent(link) && self.fabric.look(link, &mut 1, 0);
+        self.base.channel.local.iter().copied().find(|&(_, link)| has_message(link))
+    }
+
+    /// Waits about a microsecond for a local message, and returns its handler's call if it can skip the queue.
+    #[inline]
+    pub fn await_active(&mut self, packet: &mut Vec<u8>) -> Option<(Closure, Event)> {
+        let polls = SpinBudget::SPINNING.polls as usize / self.base.channel.local.len().max(1);
+        let (poll, sender) = (0..polls).find_map(|poll| Some((poll, self.next_sender()?)))?;
+        self.is_streaming = poll == 0;
+        self.p2p.call_at_once(&mut self.base, &mut self.fabric, sender, packet)
     }
 
     /// Notices if a local peer has died or left, after taking all that it has sent.

@@ -1,7 +1,6 @@
-//! The cores that a rank may use, which decide how it waits, how it copies, and whom it is grouped with.
+//! The cores that a rank may use, which decide how it waits and whom it is grouped with.
 
 use std::fs;
-use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -19,15 +18,6 @@ pub(crate) struct Cores {
     quota: u32,
     /// Equal on ranks that are bound to one last-level cache and NUMA node; 0 on unbound ones.
     pub domain: u32,
-}
-
-/// Whether two copies through shared memory beat the kernel's one. That was measured on AMD's EPYC. Other
-/// processors keep the thresholds that were set on Intel's Xeon.
-pub(crate) fn stages_faster() -> bool {
-    const AMD: &[u8] = b"cpu:type:x86,ven0002";
-    static IS_AMD: LazyLock<bool> =
-        LazyLock::new(|| fs::read("/sys/devices/system/cpu/modalias").is_ok_and(|it| it.starts_with(AMD)));
-    *IS_AMD
 }
 
 impl Cores {

@@ -35,6 +35,7 @@ pub(crate) struct Values {
     pub single_copy_from: usize,
     pub node_id: Option<String>,
     pub network: Option<NetworkKind>,
+    pub link_speed: u32,
     pub ports: Option<RangeInclusive<u16>>,
     pub transports: Option<String>,
     pub devices: Option<String>,
@@ -82,10 +83,11 @@ macro_rules! settings {
 settings! {
     "FILE" = "", file: optional, "A settings file or tuning table to load";
     "SHM" = "on", shm: switch, "Use shared memory between ranks of one host";
-    "SINGLE_COPY" = "auto", single_copy: automatic, "Let the kernel copy large messages; auto: except on AMD processors";
+    "SINGLE_COPY" = "auto", single_copy: automatic, "Let the kernel copy large messages; auto: if that is measured to be faster";
     "SINGLE_COPY_FROM" = "64 KiB", single_copy_from: size, "The smallest message that is copied so";
     "NODE_ID" = "", node_id: optional, "Ranks with different values count as different hosts";
     "NETWORK" = "auto", network: network, "The transport between hosts: ucx or tcp; auto: UCX for RDMA or its own settings";
+    "LINK_SPEED" = "0", link_speed: number, "The Mbit/s between hosts, for choosing algorithms; 0: what the devices report";
     "PORTS" = "", ports: ports, "The ports on which the TCP transport listens, such as 7800-7863";
     "TRANSPORTS" = "", transports: list, "UCX transports, as in UCX_TLS";
     "DEVICES" = "", devices: list, "Network devices, as in UCX_NET_DEVICES";
@@ -116,7 +118,7 @@ pub(crate) const AGREED: usize = 6;
 impl Values {
     /// Whether the kernel is to copy large messages. Threads need longer pieces than chunks are.
     pub fn wants_single_copy(&self) -> bool {
-        self.single_copy.unwrap_or_else(|| self.threads > 1 || !crate::host::stages_faster())
+        self.single_copy.unwrap_or_else(|| self.threads > 1 || crate::fabric::kernel_copies_faster())
     }
 
     /// The settings that all ranks must agree on: each one's name, and a digest of its value.

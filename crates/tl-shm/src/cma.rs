@@ -1,6 +1,8 @@
 //! Cross-memory attach (CMA): one copy, by the kernel, between two processes' private memory.
 
-use std::{fs, io, ptr};
+use std::sync::LazyLock;
+use std::time::Instant;
+use std::{fs, hint, io, process, ptr};
 
 use rustix::process::PTracer;
 
@@ -26,6 +28,34 @@ pub(crate) fn probe(peer: &Address) -> bool {
     let mut id = 0u64;
     // SAFETY: `id` is eight writable bytes.
     unsafe { read(peer.pid, peer.probe, ptr::from_mut(&mut id).cast(), 8) }.is_ok() && id == peer.id
+}
+
+/// Whether one copy by the kernel, which has to pin each page, takes less time on this machine than the two that
+/// pass a message through shared memory. That is measured once, in about 2 ms, on more than a core's own cache holds.
+///
+/// It is also true if the kernel refuses, so that the refusal is reported like any other.
+pub fn kernel_copies_faster() -> bool {
+    const LEN: usize = 1 << 20;
+    static IS_FASTER: LazyLock<bool> = LazyLock::new(|| {
+        let (from, mut into) = (vec![1_u8; LEN], vec![1_u8; LEN]);
+        let mut fastest = |copy: &dyn Fn(&mut [u8]) -> io::Result<()>| {
+            let time = |_| {
+                let start = Instant::now();
+                copy(hint::black_box(&mut into)).ok().map(|()| start.elapsed())
+            };
+            (0..3).map(time).min().flatten()
+        };
+        let own = fastest(&|into| {
+            allhands_transport::copy_slice(&from, into);
+            Ok(())
+        });
+        // SAFETY: `into` is that long.
+        let kernel = fastest(&|into| unsafe {
+            read(process::id() as i32, from.as_ptr() as u64, into.as_mut_ptr(), LEN)
+        });
+        kernel.zip(own).is_none_or(|(kernel, own)| kernel < 2 * own)
+    });
+    *IS_FASTER
 }
 
 /// Copies from an address of another process.

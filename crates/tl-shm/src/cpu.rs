@@ -1,33 +1,4 @@
-//! Short copies and prefetches.
-
-use std::ptr;
-
-/// [`ptr::copy_nonoverlapping`], without a call for the shortest lengths. An empty copy may have any address.
-///
-/// # Safety
-/// As for that function.
-#[inline(always)]
-pub unsafe fn copy(from: *const u8, into: *mut u8, len: usize) {
-    /// Copies the first and the last `N` bytes, which is all of `N` to `2 N`.
-    #[inline(always)]
-    unsafe fn ends<const N: usize>(from: *const u8, into: *mut u8, len: usize) {
-        // SAFETY: both ranges lie within `len` bytes.
-        unsafe {
-            ptr::copy_nonoverlapping(from, into, N);
-            ptr::copy_nonoverlapping(from.add(len - N), into.add(len - N), N);
-        }
-    }
-    // SAFETY: both ranges are valid for `len` bytes and do not overlap.
-    unsafe {
-        match len {
-            0 => {}
-            4..8 => ends::<4>(from, into, len),
-            8..16 => ends::<8>(from, into, len),
-            16..=32 => ends::<16>(from, into, len),
-            _ => ptr::copy_nonoverlapping(from, into, len),
-        }
-    }
-}
+//! Prefetches.
 
 /// Defines a function that prefetches some bytes' cache lines, by an instruction for each processor.
 macro_rules! prefetch {

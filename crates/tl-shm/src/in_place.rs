@@ -1,9 +1,9 @@
 //! The inline and eager protocols: sending messages, and reading them where they lie.
 
+use std::slice;
 use std::sync::atomic::Ordering::Acquire;
-use std::{ptr, slice};
 
-use allhands_transport::{Header, InPlace, Link, Payload, ReadError, Rts, Staged};
+use allhands_transport::{Header, InPlace, Link, Payload, ReadError, Rts, Staged, copy};
 
 use crate::cpu;
 use crate::layout::{CHUNK, layout};
@@ -98,7 +98,7 @@ impl InPlace for Transport {
         // SAFETY: the slot is ours alone, there is room, and the payload fits in a cell.
         unsafe {
             writer.push(&outbox.queue, payload.len() as u8, |cell| {
-                cpu::copy(payload.as_ptr(), cell.payload.as_mut_ptr().cast(), payload.len());
+                copy(payload.as_ptr(), cell.payload.as_mut_ptr().cast(), payload.len());
                 cell.header = *header;
             });
         }
@@ -121,6 +121,10 @@ impl InPlace for Transport {
     fn read(&mut self, from: Link, rts: &Rts, offset: usize, into: &mut [u8]) -> Result<(), ReadError> {
         // SAFETY: a mutable slice is valid for writing.
         unsafe { self.copy_from(from, &Descriptor::from(*rts), offset, into) }
+    }
+
+    fn map(&mut self, from: Link, rts: &Rts) -> Option<*const u8> {
+        self.locate_shared(from, &Descriptor::from(*rts))
     }
 
     fn finish(&mut self, from: Link, rts: Rts, complete: bool) {
@@ -180,7 +184,7 @@ impl Transport {
         })?;
         self.last_staged = (payload.len(), Some(to));
         // SAFETY: the payload fits, and only a ping-pong buffer's holder touches it.
-        unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), self.locate(to, buffer), payload.len()) };
+        unsafe { copy(payload.as_ptr(), self.locate(to, buffer), payload.len()) };
         Some((if buffer.own { IN_SENDERS_PING_PONG } else { IN_RECEIVERS_PING_PONG }, buffer.chunk))
     }
 
@@ -201,7 +205,7 @@ impl Transport {
             self.last_staged = (payload.len(), None);
             let place = layout(&self.segment).chunks[chunk as usize].bytes();
             // SAFETY: the payload fits, and no peer reads a free chunk.
-            unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), place, payload.len()) };
+            unsafe { copy(payload.as_ptr(), place, payload.len()) };
             Some(chunk)
         })?;
         let link = &mut self.links[index(to)];

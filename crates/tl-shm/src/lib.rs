@@ -35,10 +35,10 @@ mod transfer;
 mod transport;
 
 pub use buffer::SharedBuffer;
-pub use cpu::copy;
+pub use cma::kernel_copies_faster;
 pub use layout::CHUNK;
 pub use liveness::LivenessLock;
-pub use racy::racy_copy;
+pub use racy::{racy_copy, racy_kernel};
 pub use region::SharedRegion;
 pub use segment::host_key;
 pub use transport::{Address, Transport};

@@ -1,4 +1,6 @@
-//! Copying memory that another thread or process may be writing at the same time.
+//! Reading and writing memory that another thread or process may be writing at the same time.
+
+use allhands_transport::in_fast_parts;
 
 /// Copies as if by relaxed atomic loads and stores of each byte: a race tears values, and does no more.
 ///
@@ -11,6 +13,39 @@
 /// another racy copy, or done by another process. An empty copy may have any address.
 #[inline(always)]
 pub unsafe fn racy_copy(from: *const u8, into: *mut u8, len: usize) {
+    // SAFETY: each part lies within the ranges.
+    in_fast_parts(from, into, len, |from, into, len| unsafe { racy_memmove(from, into, len) });
+}
+
+/// Runs a reduction or copy kernel whose operand may be written meanwhile. As in [`racy_copy`], it is called from
+/// an assembly block, so that to the program around it the loads are relaxed atomic ones. Returns false, without
+/// running it, on other processors.
+///
+/// # Safety
+/// `kernel` only moves and combines numbers: no value that it loads from that operand decides an address or can be
+/// invalid, and it does not unwind.
+pub unsafe fn racy_kernel<F: FnMut()>(mut kernel: F) -> bool {
+    extern "C" fn call<F: FnMut()>(kernel: &mut F) {
+        kernel();
+    }
+    let (function, argument) = (call::<F> as *const (), &raw mut kernel);
+    // SAFETY: the block is a call by the C convention, with the argument that the function takes.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("call {}", in(reg) function, in("rdi") argument, clobber_abi("C"));
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("blr {}", in(reg) function, in("x0") argument, clobber_abi("C"));
+    }
+    cfg!(any(target_arch = "x86_64", target_arch = "aarch64"))
+}
+
+/// # Safety
+/// As for [`racy_copy`].
+#[inline(always)]
+unsafe fn racy_memmove(from: *const u8, into: *mut u8, len: usize) {
     // SAFETY: both ranges are valid. The blocks touch only those, and declare every register that the C calling
     // convention lets `memmove` change. Without `nostack`, the stack is aligned for a call.
     #[cfg(target_arch = "x86_64")]

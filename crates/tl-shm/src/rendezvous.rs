@@ -186,6 +186,12 @@ impl Transport {
         })
     }
 
+    /// The local address of an open message in a shared buffer.
+    pub(crate) fn locate_shared(&mut self, from: Link, rts: &Descriptor) -> Option<*const u8> {
+        (rts.is_shared() && self.confirm(from, rts).is_ok()).then_some(())?;
+        self.peer_buffers.locate(from, rts.segment, rts.address as usize, rts.size()).ok()
+    }
+
     /// Checks that the rendezvous is still open.
     fn confirm(&self, from: Link, rts: &Descriptor) -> Result<(), ReadError> {
         let gone = matches!(self.state_of(from), PeerState::Dead | PeerState::Closed);

@@ -93,6 +93,13 @@ pub(crate) fn select(all: &[Interface], list: &str) -> Result<Vec<Interface>, St
     })
 }
 
+/// The speed in Mbit/s of the fastest listed device that leads to other hosts, or 0 if there is none. A virtual
+/// device often reports no speed, and then counts as 10 Gbit/s.
+pub fn link_speed(devices: Option<&str>) -> u32 {
+    let chosen = Interface::all().and_then(|all| select(&all, devices.unwrap_or("all"))).unwrap_or_default();
+    chosen.iter().find(|it| !it.ip.is_loopback()).map_or(0, |it| it.speed.unwrap_or(10_000))
+}
+
 pub(crate) struct Listener {
     pub socket: Socket,
     pub address: SocketAddr,

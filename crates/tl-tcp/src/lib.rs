@@ -29,7 +29,7 @@ mod writer;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-pub use interfaces::Interface;
+pub use interfaces::{Interface, link_speed};
 pub use transport::Tcp;
 
 /// How to set up a [`Tcp`].

@@ -6,7 +6,7 @@
 
 use std::io::{self, ErrorKind, IoSliceMut, Read};
 
-use allhands_transport::{HEADER, Header, Sink};
+use allhands_transport::{HEADER, Header, Sink, copy_slice};
 use bytemuck::{Pod, Zeroable};
 
 /// The length of what precedes a payload.
@@ -77,7 +77,7 @@ impl Partial {
         let is_cancelled = self.is_direct && self.staged.is_some();
         if !is_cancelled && let Some(destination) = sink.destination(source, &self.header, self.len) {
             if let Some(mut staged) = self.staged.take() {
-                destination[..self.done].copy_from_slice(&staged.bytes()[..self.done]);
+                copy_slice(&staged.bytes()[..self.done], destination);
                 staging.recycle(staged);
             }
             self.is_direct = true;
@@ -161,7 +161,7 @@ impl Reader {
             let partial =
                 self.partial.insert(Partial { header, len, done: 0, is_direct: false, staged: None });
             if !bytes.is_empty() {
-                partial.rest(self.source, staging, sink)[..bytes.len()].copy_from_slice(bytes);
+                copy_slice(bytes, partial.rest(self.source, staging, sink));
                 partial.done = bytes.len();
             }
             break;

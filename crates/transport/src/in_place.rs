@@ -54,6 +54,13 @@ pub trait InPlace: Transport {
     /// Copies a part of a rendezvous message. On success the bytes are the sender's, unchanged.
     fn read(&mut self, link: Link, rts: &Rts, offset: usize, into: &mut [u8]) -> Result<(), ReadError>;
 
+    /// The address of an open rendezvous message, if it lies in memory that this process maps. That stays mapped
+    /// until the next call. The sender may cancel and overwrite it at any moment, so what was read counts only if a
+    /// later [`read`](Self::read), which may be empty, succeeds.
+    fn map(&mut self, _link: Link, _rts: &Rts) -> Option<*const u8> {
+        None
+    }
+
     /// Ends a rendezvous that was read in parts. Unless it is `complete`, the sender sends the message eagerly.
     fn finish(&mut self, link: Link, rts: Rts, complete: bool);
 

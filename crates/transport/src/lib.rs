@@ -7,11 +7,13 @@
 //! No method blocks, and only one thread calls a transport at a time. Flow control, matching and time-outs are the
 //! engine's job.
 
+mod copy;
 mod in_place;
 mod stack;
 
 use std::os::fd::RawFd;
 
+pub use copy::{append, copy, copy_slice, in_fast_parts};
 pub use in_place::{IN_PLACE_PAYLOAD, InPlace, Payload, ReadError, Staged};
 pub use stack::network_stack;
 

@@ -55,6 +55,13 @@ impl Default for Machine {
 const SINGLE_COPY_BYTES: f64 = 65_536.0;
 
 impl Machine {
+    /// The same hosts, joined by TCP over links of so many Mbit/s. The other figures of the link are assumed.
+    pub fn ethernet(speed: u32) -> Self {
+        let between =
+            LogGp { latency: 15_000.0, overhead: 4000.0, gap: 500.0, per_byte: 8000.0 / f64::from(speed) };
+        Self { between, ..Self::default() }
+    }
+
     /// The processor time to offer a message to any number of ranks on the same host.
     pub(crate) fn local_send(&self, bytes: f64, topology: &Topology) -> f64 {
         let is_staged = !topology.has_single_copy() || bytes < SINGLE_COPY_BYTES;

@@ -26,6 +26,8 @@ pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm,
         1 if n <= flat_limit => Some(one_host(shape, n as usize, topology.is_oversubscribed())),
         1 => by_tiers(shape),
         _ if n > NETWORK_LIMIT => None,
+        // The rules below were measured on loopback, where only the processors' time counts.
+        _ if n > 2 && !shape.collective.is_vector() && topology.is_bound_by_link(shape.bytes) => None,
         _ if hosts < n => by_tiers(shape).or(Some(network(shape, n, topology.is_oversubscribed()))),
         _ => Some(network(shape, n, topology.is_oversubscribed())),
     }

@@ -5,7 +5,7 @@ mod defaults;
 use std::fmt;
 
 use crate::tuning::{Bytes, join};
-use crate::{Algorithm, CANONICAL_RADIX, Collective, Machine, Order, Shape, Topology, Tuning, estimate};
+use crate::{Algorithm, CANONICAL_RADIX, Collective, Order, Shape, Topology, Tuning, estimate};
 
 /// The most scratch that one call holds at once, unless even segments of one element need more.
 /// Selection shortens segments until they fit, also those that a rule asks for.
@@ -184,7 +184,7 @@ fn default(shape: &Shape, topology: &Topology) -> (Algorithm, u32) {
 
 fn cheapest(shape: &Shape, topology: &Topology) -> (Algorithm, u32) {
     let bytes = if shape.collective.is_vector() { defaults::ASSUMED_BLOCK } else { shape.bytes };
-    let (shape, machine) = (&Shape { bytes, ..*shape }, Machine::default());
+    let (shape, machine) = (&Shape { bytes, ..*shape }, topology.machine());
     let (_, choice) = usable(shape, topology)
         .filter(|&(algorithm, _)| defaults::scales(algorithm, shape, topology))
         .map(|(algorithm, radix)| Choice::new(algorithm, radix, shape, topology))

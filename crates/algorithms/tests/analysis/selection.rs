@@ -1,7 +1,8 @@
 //! Rules, and what selection makes of them.
 
 use allhands_algorithms::Collective::{self, *};
-use allhands_algorithms::{Order, Shape, Topology, Tuning, candidates, select};
+
+use allhands_algorithms::{Order, Shape, TeamCall, Topology, Tuning, candidates, select, simulate};
 
 use crate::{choose, shape};
 
@@ -123,7 +124,8 @@ fn teams() -> impl Iterator<Item = Topology> {
     let uniform =
         [(1, 1), (2, 2), (2, 1), (6, 1), (6, 3), (12, 12), (40, 40), (40, 1), (300, 12), (100_000, 48)];
     let uniform = uniform.into_iter().map(|(ranks, per_host)| Topology::uniform(ranks, per_host));
-    uniform.chain([Topology::new(&[0, 1, 1, 0]), Topology::uniform(30, 30).oversubscribed(true)])
+    let ethernet = Topology::uniform(6, 2).link_speed(Some(1000));
+    uniform.chain([ethernet, Topology::new(&[0, 1, 1, 0]), Topology::uniform(30, 30).oversubscribed(true)])
 }
 
 #[test]
@@ -164,4 +166,26 @@ fn advice_gives_way_to_a_reductions_order() {
     assert!(select(&ordered, &topology, &rules).is_err());
     assert_eq!(select(&ordered, &topology, &rules.clone().advisory()).unwrap().name(), "flat");
     assert_eq!(select(&shape(Allreduce, 8), &topology, &rules.advisory()).unwrap().name(), "ring");
+}
+
+#[test]
+fn on_a_slow_link_large_calls_send_little_more_than_they_must() {
+    const BYTES: usize = 64 << 20;
+    let fast = Topology::uniform(4, 1);
+    let slow = fast.clone().link_speed(Some(1000));
+    let over_bound = |topology: &Topology, collective, bytes, traffic: f64| {
+        let call = shape(collective, bytes);
+        let time = simulate(&TeamCall::new(call, &slow), choose("", &call, topology), &slow.machine()).time;
+        time / (traffic * BYTES as f64 * slow.machine().between.per_byte)
+    };
+    for (collective, bytes, traffic) in [
+        (Allreduce, BYTES, 1.5),
+        (Allgather, BYTES / 4, 0.75),
+        (Alltoall, BYTES / 4, 0.75),
+        (Bcast, BYTES, 1.0),
+    ] {
+        let ratio = over_bound(&slow, collective, bytes, traffic);
+        assert!(ratio < 1.05, "{collective:?} takes {ratio} times the bound");
+    }
+    assert!(over_bound(&fast, Bcast, BYTES, 1.0) > 1.5, "the choice for loopback would have done as well");
 }

@@ -35,7 +35,7 @@ fn it_leaves_no_trace() {
 
 #[test]
 fn its_verdict_on_single_copy_is_what_two_processes_find() {
-    for setting in ["auto", "on"] {
+    for setting in ["off", "on"] {
         let run = |command| json(&format!("ALLHANDS_SINGLE_COPY={setting} allhands {command} --json"), 0);
         let is_used = run("check")["ranks"][0]["peers"]["shared memory with single copy"].is_array();
         assert_eq!(run("info")["single_copy"]["works"], is_used);

@@ -5,7 +5,7 @@ use allhands_transport::{Link, Payload, Progress, ReadError, Rts, Transfer};
 use super::unexpected::Item;
 use super::{Channel, Envelope, Fault, PeerId, Step};
 use crate::buffer::{RawBufMut, Scratch};
-use crate::fabric::{Fabric, Route};
+use crate::fabric::{Fabric, Mapped, Route};
 use crate::fail_points;
 use crate::wire::{Control, Header};
 
@@ -19,6 +19,16 @@ pub(crate) trait Consumer {
 
     /// Takes the bytes from `offset` on.
     fn consume(&self, offset: usize, piece: &[u8]) -> Step<()>;
+
+    /// Whether it should get a message in a shared buffer through `consume_racy` rather than at its destination.
+    fn wants_racy(&self) -> bool {
+        false
+    }
+
+    /// Takes `len` bytes of a message from `offset` on, while their sender may overwrite them. False if it cannot.
+    fn consume_racy(&self, _message: Mapped, _offset: usize, _len: usize) -> bool {
+        false
+    }
 }
 
 impl Consumer for RawBufMut {
@@ -264,7 +274,9 @@ impl Receive {
         consumer: &impl Consumer,
     ) -> Step<()> {
         let (route, mut staging) = (channel[self.from.peer].route, None);
-        let into = match (consumer.destination(), route.local()) {
+        let is_mapped = |link| consumer.wants_racy() && fabric.map(link, &rts).is_some();
+        let destination = consumer.destination().filter(|_| !route.local().is_some_and(is_mapped));
+        let into = match (destination, route.local()) {
             (Some(into), _) => into,
             (None, Some(link)) => {
                 self.state = State::Reading(link, rts);
@@ -322,7 +334,8 @@ impl Receive {
         Ok(false)
     }
 
-    /// The bytes are copied first, because their sender may change them as soon as it has cancelled the send.
+    /// The sender may change the bytes as soon as it has cancelled the send. So unless the consumer can bear that,
+    /// they are copied first. Either way the read then checks that the send is still open.
     fn read_part(
         &mut self,
         channel: &mut Channel,
@@ -332,15 +345,18 @@ impl Receive {
         consumer: &impl Consumer,
     ) -> Step<Progress> {
         let len = consumer.read_size().min(self.len - self.done);
-        if channel.bounce.reserve(len).is_none() {
+        let is_consumed = fabric.map(link, &rts).is_some_and(|it| consumer.consume_racy(it, self.done, len));
+        let copied = if is_consumed { 0 } else { len };
+        if channel.bounce.reserve(copied).is_none() {
             return Fault::NoMemory { bytes: len }.raise();
         }
-        let part = &mut channel.bounce.as_mut_slice()[..len];
+        let part = &mut channel.bounce.as_mut_slice()[..copied];
         match fabric.read(link, &rts, self.done, part) {
+            Ok(()) if is_consumed => self.count(len),
             Ok(()) => self.consume(consumer, part)?,
             Err(ReadError::Withdrawn) => return Ok(Progress::Withdrawn),
             // Nothing has been reduced yet, so the sender may start over.
-            Err(ReadError::Denied(_)) if self.done == 0 => {
+            Err(ReadError::Denied(_)) if self.done == 0 && !is_consumed => {
                 fabric.finish(link, rts, false);
                 return Ok(Progress::UseEager);
             }

@@ -138,7 +138,7 @@ impl Channel {
         let unexpected = &mut self.unexpected;
         let mut copy = unexpected.spare.pop().unwrap_or_default();
         copy.try_reserve(payload.len()).inspect_err(|_| self.lost.push(team)).ok()?;
-        copy.extend_from_slice(payload);
+        allhands_transport::append(payload, &mut copy);
         unexpected.bytes += payload.len();
         unexpected.most_bytes = unexpected.most_bytes.max(unexpected.bytes);
         Some(copy)

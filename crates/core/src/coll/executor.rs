@@ -6,6 +6,7 @@ use allhands_kernels::Kernel;
 use super::cache::Compiled;
 use crate::buffer::{RawBuf, RawBufMut};
 use crate::channel::{Consumer, Fault, Step};
+use crate::fabric::{Mapped, racy_kernel};
 use crate::operation::UserReduction;
 
 /// The most that is read from a local sender before it is reduced. It should still be in the cache then.
@@ -156,6 +157,30 @@ impl Consumer for Accumulate<'_> {
     fn read_size(&self) -> usize {
         let size = READ_SIZE * if self.reducer.plan.pool.is_some() { 8 } else { 1 };
         size - size % self.reducer.plan.grain as usize
+    }
+
+    fn wants_racy(&self) -> bool {
+        self.target.streams
+    }
+
+    fn consume_racy(&self, message: Mapped, offset: usize, len: usize) -> bool {
+        let (into, from) = (self.target.into.slice(offset, len).as_ptr(), message.part(offset, len));
+        let (left, right) = match self.target.role {
+            Role::Result => {
+                // SAFETY: both hold `len` bytes, and lie in different mappings. The kernel only copies.
+                return unsafe { racy_kernel(|| allhands_kernels::copy_past_cache(into, from, len)) };
+            }
+            Role::After(left) => (start(left.skip(offset), len), from),
+            Role::Before(right) => (from, start(right.skip(offset), len)),
+        };
+        let Compiled { kernel: Some(kernel), pool: None, .. } = self.reducer.plan else { return false };
+        // SAFETY: as in `combine`. A built-in kernel works element by element, on types for which all bits are valid.
+        unsafe {
+            racy_kernel(|| match self.target.streams {
+                true => kernel.combine_past_cache(into, left, right, len),
+                false => kernel.combine(into, left, right, len),
+            })
+        }
     }
 
     #[inline(always)]

@@ -36,7 +36,7 @@ pub struct NetworkChoice {
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, bytemuck::NoUninit, bytemuck::CheckedBitPattern,
 )]
-#[repr(u16)]
+#[repr(u8)]
 pub(crate) enum Preference {
     NamesUcx,
     NamesTcp,
@@ -73,7 +73,7 @@ impl Preference {
     }
 
     /// Reads one from a context's address.
-    pub fn decode(code: u16) -> Self {
+    pub fn decode(code: u8) -> Self {
         bytemuck::checked::try_cast(code).unwrap_or(Self::LacksRdma)
     }
 

@@ -7,10 +7,11 @@ mod choice;
 mod setup;
 
 use std::collections::VecDeque;
+use std::marker::PhantomData;
 use std::os::fd::RawFd;
 
 use allhands_tl_shm as shm;
-pub(crate) use allhands_tl_shm::{SharedBuffer, SharedRegion, racy_copy};
+pub(crate) use allhands_tl_shm::{SharedBuffer, SharedRegion, kernel_copies_faster, racy_copy, racy_kernel};
 use allhands_tl_tcp as tcp;
 pub use allhands_tl_ucp as ucp;
 use allhands_transport::{
@@ -20,7 +21,9 @@ use allhands_transport::{
 
 pub(crate) use self::choice::Preference;
 pub use self::choice::{NetworkChoice, NetworkKind};
-pub(crate) use self::setup::{LivenessLock, LocalAddress, host_key, probe_local, probe_sockets, probe_ucx};
+pub(crate) use self::setup::{
+    LivenessLock, LocalAddress, host_key, link_speed, probe_local, probe_sockets, probe_ucx,
+};
 pub use self::setup::{Path, Statistics};
 use crate::buffer::{RawBuf, RawBufMut};
 
@@ -48,6 +51,21 @@ impl Route {
     #[inline(always)]
     pub fn is_network(self) -> bool {
         matches!(self, Self::Network(_))
+    }
+}
+
+/// A message in its sender's shared buffer, which the sender may overwrite at any moment.
+pub(crate) struct Mapped<'a> {
+    start: *const u8,
+    len: usize,
+    fabric: PhantomData<&'a mut Fabric>,
+}
+
+impl Mapped<'_> {
+    /// The address of a range, which stays mapped as long as `self` lives.
+    pub fn part(&self, offset: usize, len: usize) -> *const u8 {
+        assert!(len <= self.len.saturating_sub(offset), "a range reaches past its message");
+        self.start.wrapping_add(offset)
     }
 }
 
@@ -286,6 +304,11 @@ impl Fabric {
 
     pub fn read(&mut self, link: Link, rts: &Rts, offset: usize, into: &mut [u8]) -> Result<(), ReadError> {
         local!(self, it => it.read(link, rts, offset, into), Err(ReadError::Withdrawn))
+    }
+
+    pub fn map(&mut self, link: Link, rts: &Rts) -> Option<Mapped<'_>> {
+        let start = local!(self, it => it.map(link, rts), None)?;
+        Some(Mapped { start, len: rts.len, fabric: PhantomData })
     }
 
     pub fn finish(&mut self, link: Link, rts: Rts, complete: bool) {

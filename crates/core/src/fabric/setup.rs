@@ -106,6 +106,15 @@ fn tcp_config(id: u64, settings: &Values) -> tcp::Config {
     tcp::Config { id, devices, ports: settings.ports.clone(), peer_timeout: settings.peer_timeout }
 }
 
+/// The speed of this host's Ethernet link in Mbit/s, or 0 if other hosts are reached by RDMA or only by loopback.
+pub(crate) fn link_speed(settings: &Values) -> u32 {
+    match settings.link_speed {
+        0 if settings.network != Some(NetworkKind::Tcp) && ucp::host_has_rdma() => 0,
+        0 => tcp::link_speed(tcp_config(0, settings).devices.as_deref()),
+        given => given,
+    }
+}
+
 /// Attaches one transport to another of this process, and returns whether it can read that one's memory.
 pub(crate) fn probe_local(id: u64) -> Result<bool, String> {
     let create = |id| shm::Transport::new(id, true).map(|(shm, _)| shm).map_err(|cause| cause.to_string());

@@ -6,20 +6,23 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use allhands_algorithms::Rank;
+use allhands_transport::{Link, Payload};
 
 use super::PointToPoint;
 use super::receive::{Arrival, Message};
 use crate::base::Base;
 use crate::buffer::Owned;
+use crate::channel::PeerId;
+use crate::fabric::Fabric;
 use crate::parts::Awaits;
 use crate::requests::{Deferred, RequestId, Requests};
 use crate::teams::TeamSlot;
 use crate::transfer::Summary;
-use crate::wire::Kind;
+use crate::wire::{Header, Kind, Packet};
 use crate::{Error, Map, Result, Set};
 
 /// The runtime's closure, which the engine only hands back.
-type Closure = Arc<dyn Any + Send + Sync>;
+pub(crate) type Closure = Arc<dyn Any + Send + Sync>;
 
 /// What a handler is for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -244,6 +247,28 @@ impl PointToPoint {
             base.parts.end(whole, Ok(()));
             return Some((closure, Event::Message { arrival, fetch: Some(whole.request) }));
         }
+    }
+
+    /// The call for a local peer's next message, if that is a short active one that can be handled now. This takes it
+    /// straight into `packet`, so no other call may be due.
+    #[inline]
+    pub fn call_at_once(
+        &mut self,
+        base: &mut Base,
+        fabric: &mut Fabric,
+        (from, link): (PeerId, Link),
+        packet: &mut Vec<u8>,
+    ) -> Option<(Closure, Event)> {
+        let (header, Payload::Eager(payload)) = fabric.peek(link)? else { return None };
+        let decoded =
+            Packet::decode(&Header::read(header)).filter(|it| it.kind == Kind::Active && !it.long)?;
+        let arrival = self.arrival(from, &decoded, payload.len());
+        let handler = self.handlers.installed.get(&arrival.handler());
+        let closure = Arc::clone(&handler.filter(|it| base.teams[it.slot].failure.is_none())?.closure);
+        payload.clone_into(packet);
+        base.channel.consumed(from, payload.len());
+        fabric.pop(link);
+        Some((closure, Event::Message { arrival, fetch: None }))
     }
 
     /// Takes back a whole message whose handler was removed before it could run. It stays ahead of later ones.

@@ -12,7 +12,7 @@ mod send;
 
 use std::collections::BTreeMap;
 
-pub(crate) use self::active::{Event, Handlers, Trigger};
+pub(crate) use self::active::{Closure, Event, Handlers, Trigger};
 use self::long::LongMessages;
 use self::match_queue::MatchQueue;
 use self::receive::{Message, Posted, Receipt};

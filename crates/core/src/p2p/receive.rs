@@ -156,6 +156,14 @@ impl PointToPoint {
         }
     }
 
+    /// Numbers a message of so many bytes.
+    #[inline(always)]
+    pub(super) fn arrival(&mut self, from: PeerId, packet: &Packet, bytes: usize) -> Arrival {
+        let status = Status { source: packet.index as usize, tag: packet.name, bytes };
+        self.sequence += 1;
+        Arrival { team: packet.team, from, status, sequence: self.sequence, header_len: packet.value }
+    }
+
     #[inline(always)]
     pub(super) fn receive_message(&mut self, base: &mut Base, from: PeerId, packet: &Packet, payload: &[u8]) {
         let (mut payload, mut long) = (payload, None);
@@ -165,11 +173,7 @@ impl PointToPoint {
             self.peers.get(from).long.rts_received(rts);
             (payload, long) = (header, Some(rts));
         }
-        let bytes = long.map_or(payload.len(), |rts| rts.len as usize);
-        let status = Status { source: packet.index as usize, tag: packet.name, bytes };
-        self.sequence += 1;
-        let arrival =
-            Arrival { team: packet.team, from, status, sequence: self.sequence, header_len: packet.value };
+        let arrival = self.arrival(from, packet, long.map_or(payload.len(), |rts| rts.len as usize));
         if packet.kind == Kind::Tagged
             && let Some(posted) =
                 self.teams.get_mut(&packet.team).and_then(|it| it.match_posted(base, &arrival))

@@ -15,7 +15,7 @@ use super::lock::{Locked, Shared};
 use super::{os, wait};
 use crate::error::FailureKind;
 use crate::foreign::contain;
-use crate::p2p::{Event, Trigger};
+use crate::p2p::{self, Event, Trigger};
 use crate::parts::Awaits;
 use crate::transfer::Summary;
 use crate::{Error, Result, Team};
@@ -107,12 +107,19 @@ impl Team {
     pub fn progress(&self) -> Result<usize> {
         let shared = &*self.shared;
         let mut engine = shared.enter()?;
-        // What comes now is ours to run, so the handlers' own thread need not wake.
-        let attended = engine.update(|sub, _| {
+        engine.update(|sub, _| {
             sub.expects_packets = true;
-            sub.base.admit(self.slot, || Summary::named("progress"))?;
-            Ok(std::mem::replace(&mut sub.p2p.handlers.attended, true))
+            sub.base.admit(self.slot, || Summary::named("progress"))
         })?;
+        if engine.subsystems().only_awaits_active()
+            && let Some(mut buffers) = shared.handler_buffers.try_lock()
+            && let Some(next) = engine.update(|sub, _| sub.await_active(&mut buffers.packet))
+        {
+            make_call(shared, engine, next, &mut buffers);
+            return Ok(1);
+        }
+        // What comes now is ours to run, so the handlers' own thread need not wake.
+        let attended = std::mem::replace(&mut engine.handlers().attended, true);
         let should_yield = engine.poll_for_handlers();
         let Some(mut buffers) =
             (engine.handlers().due() > 0).then(|| shared.handler_buffers.try_lock()).flatten()
@@ -166,12 +173,21 @@ fn fail_team(shared: &Shared, team: u64, what: &str) {
     engine.revoke(slot, FailureKind::Peer, |rank| format!("a handler on rank {rank} {what}"));
 }
 
-fn call_next<'a>(shared: &'a Shared, mut engine: Locked<'a>, Buffers { packet, fetched }: &mut Buffers) {
-    let next = engine.update(|sub, _| sub.p2p.next_call(&mut sub.base, packet, fetched));
-    let Some((Ok(closure), event)) = next.map(|(closure, event)| (closure.downcast::<Closure>(), event))
-    else {
-        return;
-    };
+fn call_next<'a>(shared: &'a Shared, mut engine: Locked<'a>, buffers: &mut Buffers) {
+    let next =
+        engine.update(|sub, _| sub.p2p.next_call(&mut sub.base, &mut buffers.packet, &mut buffers.fetched));
+    if let Some(next) = next {
+        make_call(shared, engine, next, buffers);
+    }
+}
+
+fn make_call<'a>(
+    shared: &'a Shared,
+    engine: Locked<'a>,
+    (closure, event): (p2p::Closure, Event),
+    Buffers { packet, fetched }: &mut Buffers,
+) {
+    let Ok(closure) = closure.downcast::<Closure>() else { return };
     let team = closure.team;
     let result = match event {
         Event::Message { fetch: Some(id), .. } => {

@@ -43,7 +43,7 @@ impl Survey {
             Ok(true) => check_tracing().and_then(|()| match settings.values.wants_single_copy() {
                 true => Ok(()),
                 false => Err(Error::unsupported(
-                    "it would work, but is slower on this processor; ALLHANDS_SINGLE_COPY=on uses it",
+                    "it would work, but is measured to be slower on this machine; ALLHANDS_SINGLE_COPY=on uses it",
                 )),
             }),
             _ => Err(Error::transport(

@@ -15,6 +15,8 @@ pub(crate) struct Group {
     /// Whether the ranks of some machine outnumber its cores.
     pub oversubscribed: bool,
     pub single_copy: bool,
+    /// The Mbit/s of the slowest host's Ethernet link.
+    pub link_speed: Option<u32>,
     pub reproducible: bool,
     pub tuning: Arc<Tuning>,
 }

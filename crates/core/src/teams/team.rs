@@ -70,7 +70,8 @@ impl Team {
             members: group.members.iter().map(|member| member.peer).collect(),
             topology: Topology::with_groups(&hosts, &domains)
                 .oversubscribed(group.oversubscribed)
-                .single_copy(group.single_copy),
+                .single_copy(group.single_copy)
+                .link_speed(group.link_speed),
             tuning_digest: if tuned { digest_tuning(&group.tuning, group.reproducible) } else { 0 },
             timeout: settings.timeout,
             failure: None,

@@ -29,6 +29,7 @@ fn world_group(scenario: &Scenario, settings: &Values) -> Group {
     Group {
         members: (0..).zip(&scenario.hosts).map(member).collect(),
         oversubscribed: scenario.oversubscribed,
+        link_speed: None,
         single_copy: scenario.local.rendezvous_from < usize::MAX,
         reproducible: false,
         tuning: Arc::new(settings.tune.clone()),

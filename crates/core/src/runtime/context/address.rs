@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::digest::digest_words;
-use crate::fabric::{LocalAddress, Preference, host_key};
+use crate::fabric::{LocalAddress, Preference, host_key, link_speed};
 use crate::host::Cores;
 use crate::process::Process;
 use crate::settings::{AGREED, Values};
@@ -11,6 +11,8 @@ use crate::wire::PROTOCOL;
 use crate::{Error, Result};
 
 const MAGIC: [u8; 8] = *b"allhands";
+/// In Mbit/s.
+const SPEED_UNIT: u32 = 10;
 
 /// The part of fixed length. Its length and its first two fields are the same in every version.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -27,8 +29,10 @@ pub(super) struct ContextAddress {
     pub intended_host: u64,
     pub shm: LocalAddress,
     pub cores: Cores,
-    pub single_copy: u16,
-    network: u16,
+    pub single_copy: u8,
+    network: u8,
+    /// In units of [`SPEED_UNIT`].
+    link_speed: u16,
     agreed: [u32; AGREED],
     pub process: Process,
 }
@@ -47,11 +51,17 @@ impl ContextAddress {
             intended_host: shared(cores.machine),
             shm: shm.unwrap_or_default(),
             cores,
-            single_copy: settings.wants_single_copy().into(),
-            network: Preference::of(settings) as u16,
+            single_copy: (shm.is_some() && settings.wants_single_copy()).into(),
+            network: Preference::of(settings) as u8,
+            link_speed: link_speed(settings).div_ceil(SPEED_UNIT).try_into().unwrap_or(u16::MAX),
             agreed: settings.agreed().map(|(_, digest)| digest),
             process: Process::current(),
         }
+    }
+
+    /// As [`link_speed`].
+    pub fn link_speed(&self) -> u32 {
+        u32::from(self.link_speed) * SPEED_UNIT
     }
 
     pub fn network(&self) -> Preference {

@@ -179,10 +179,9 @@ fn warn_of_degradation(settings: &Values, addresses: &[ContextAddress], proofs: 
         let first = *first_of_host.entry(address.intended_host).or_insert(rank);
         (addresses[first].host != address.host).then_some((first, rank))
     });
-    let denied = addresses
-        .iter()
-        .zip(proofs)
-        .position(|(address, proof)| address.single_copy != 0 && proof & (ATTACHED | READS_ALL) == ATTACHED);
+    // A rank that does not want single copies gives its peers no permission for them either.
+    let is_wanted = addresses.iter().all(|address| address.single_copy != 0);
+    let denied = proofs.iter().position(|proof| is_wanted && proof & (ATTACHED | READS_ALL) == ATTACHED);
     if let Some((a, b)) = apart {
         settings.log.warn(format_args!(
             "ranks {a} and {b} are on one machine but cannot share memory, so they use the network, which is slower. \
@@ -223,6 +222,7 @@ impl Group {
             members,
             oversubscribed: machines.into_values().any(|ranks| Cores::are_oversubscribed(ranks.into_iter())),
             single_copy: single_copy && addresses.iter().all(|address| address.single_copy != 0),
+            link_speed: addresses.iter().map(ContextAddress::link_speed).filter(|&it| it != 0).min(),
             reproducible: settings.reproducible,
             tuning: Arc::new(settings.tune.clone()),
         }
