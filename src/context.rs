@@ -89,7 +89,7 @@ impl Context {
 
     /// What it has done so far.
     pub fn statistics(&self) -> Statistics {
-        Statistics(self.inner.statistics())
+        Statistics::of(&self.inner)
     }
 
     /// [Revokes](Team::revoke) every team of this context, on all their ranks.

@@ -104,6 +104,11 @@ impl Transport {
 pub struct Statistics(pub(crate) core::Statistics);
 
 impl Statistics {
+    #[doc(hidden)]
+    pub fn of(context: &core::Context) -> Self {
+        Self(context.statistics())
+    }
+
     /// The count with this name.
     pub fn get(&self, name: &str) -> Option<u64> {
         self.iter().find_map(|(known, count)| (known == name).then_some(count))

@@ -73,6 +73,10 @@ impl RacyBuf {
         Self { start, len }
     }
 
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
     /// Zeroed, aligned memory that is never freed.
     #[cfg(test)]
     pub fn leaked(len: usize) -> Self {

@@ -130,6 +130,11 @@ impl Region {
         self.exposed.key.len as usize
     }
 
+    /// The first byte. Other ranks may write to the region at any time.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.exposed.bytes.as_ptr()
+    }
+
     /// What a rank of the team passes to [`Team::unpack`].
     pub fn pack(&self) -> Vec<u8> {
         self.exposed.key.pack()

@@ -84,7 +84,8 @@ impl Request {
         self.abandon(Some(buffers));
     }
 
-    fn abandon(&mut self, buffers: Option<Box<dyn Send>>) {
+    /// As [`detach`](Self::detach), for an owner that is being dropped. The request then counts as ended.
+    pub fn abandon(&mut self, buffers: Option<Box<dyn Send>>) {
         if let State::Running(shared, id) = std::mem::replace(&mut self.0, State::Ended(Ok(()))) {
             match shared.enter() {
                 Ok(mut engine) => engine.detach(id, buffers),

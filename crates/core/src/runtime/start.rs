@@ -100,6 +100,16 @@ impl Team {
         Ok(Request::new(&self.shared, id))
     }
 
+    /// The first half of [`run`](Self::run), for a caller that waits at once but in its own way.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline]
+    pub unsafe fn start_to_wait(&self, operation: &Operation) -> Result<Request> {
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.start_then(operation, 0, true, |_, id| Ok(Request::new(&self.shared, id))) }
+    }
+
     /// Starts an operation whose end [`Context::progress`](crate::Context::progress) reports with `token`. True if it has ended
     /// already; then, as after an error, there is no report. If the caller `will_wait` for it at once, this
     /// may itself wait for a moment.

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use allhands_algorithms::{Collective, Extents};
 
+use super::lock::Locked;
 use crate::buffer::{Grow, RawBuf, RawBufMut, RawCell, RawGrow};
+use crate::requests::RequestId;
 use crate::rma::{Access, AccessKind, Remote, Update};
 use crate::transfer::{Destination, RecvArgs, SendArgs, Status, Summary, TransferArgs};
 use crate::{Region, Request, Result, Team};
@@ -162,10 +164,37 @@ impl Team {
         self.run_transfer(&unsafe { transfer.arguments() }, timeout)
     }
 
+    /// The first half of [`transfer`](Self::transfer), for a caller that waits at once but in its own way.
+    ///
+    /// # Safety
+    /// As for [`start_transfer`](Self::start_transfer).
+    #[inline]
+    pub unsafe fn start_transfer_to_wait(
+        &self,
+        transfer: &Transfer,
+        timeout: Option<Duration>,
+    ) -> Result<Request> {
+        // SAFETY: the caller makes the promises of `start_transfer`.
+        let transfer = unsafe { transfer.arguments() };
+        let id = self.start_blocking_then(&transfer, timeout, |_, id| Ok(Some(id)))?;
+        Ok(Request::new(&self.shared, id))
+    }
+
     #[inline(always)]
     fn run_transfer(&self, transfer: &TransferArgs, timeout: Option<Duration>) -> Result<()> {
+        self.start_blocking_then(transfer, timeout, |engine, id| self.shared.wait(engine, id))
+    }
+
+    /// Starts a transfer as a blocking call does. Unless it has ended already, passes the engine and its request on.
+    #[inline(always)]
+    fn start_blocking_then<'a, T: Default>(
+        &'a self,
+        transfer: &TransferArgs,
+        timeout: Option<Duration>,
+        then: impl FnOnce(Locked<'a>, RequestId) -> Result<T>,
+    ) -> Result<T> {
         if self.access_directly(transfer) {
-            return Ok(());
+            return Ok(T::default());
         }
         self.shared.guarded(
             self.shared.enter()?,
@@ -181,7 +210,7 @@ impl Team {
                 }
                 engine
                     .start_transfer(self.slot, transfer, timeout, true)?
-                    .map_or(Ok(()), |id| self.shared.wait(engine, id))
+                    .map_or(Ok(T::default()), |id| then(engine, id))
             },
         )
     }
@@ -230,6 +259,11 @@ impl Team {
         let found =
             self.shared.guarded(self.shared.enter()?, |mut engine| engine.try_probe(self.slot, probe))?;
         Ok(found.then_some(status))
+    }
+
+    /// The error that a new operation would get at once: the team is revoked, or its context is closed.
+    pub fn check_health(&self) -> Result<()> {
+        self.shared.enter()?.update(|sub, _| sub.base.admit(self.slot, || Summary::named("check")))
     }
 
     /// Orders this rank's earlier puts before its later remote access to the same rank.

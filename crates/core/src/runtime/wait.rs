@@ -94,7 +94,7 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
 }
 
 /// The same, but it gives `None` once the deadline has passed.
-pub(crate) fn block_on_until<F: Future + ?Sized>(
+pub fn block_on_until<F: Future + ?Sized>(
     mut future: Pin<&mut F>,
     deadline: Option<Instant>,
 ) -> Option<F::Output> {

@@ -6,6 +6,7 @@
 //! FINs to be acknowledged, and closes by force. The engine runs throughout.
 
 use std::mem::take;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use allhands_oob::Loss;
@@ -45,11 +46,27 @@ impl Context {
             None => Ok(()),
         }
     }
+
+    /// Closes as the drop of the last handle would, for a language whose handles may outlive the program.
+    pub fn release(&self) {
+        self.0.release();
+    }
+
+    /// Fails all teams as this rank's death would, with the cause "rank N `what`". All its operations end.
+    pub fn abandon(&self, what: &str) {
+        self.0.shared.end_all_operations(what);
+    }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        let Some(open) = self.open.get_mut().take() else { return };
+        self.release();
+    }
+}
+
+impl Inner {
+    fn release(&self) {
+        let Some(open) = self.open.lock().take() else { return };
         if self.shared.enter().is_err() {
             // A forked child must send nothing, not even by closing the channel.
             return std::mem::forget(open);
@@ -57,7 +74,7 @@ impl Drop for Inner {
         let on_progress_thread = open.progress_thread.as_ref().is_some_and(ProgressThread::is_this_thread);
         let (world, unwinding, log) = (self.world.0, std::thread::panicking(), self.settings.log());
         // A waker may have owned the context. Closing needs the progress thread, so it cannot wait for that on its thread.
-        let detachable = on_progress_thread || *self.closes_in_background.get_mut() && !unwinding;
+        let detachable = on_progress_thread || self.closes_in_background.load(Relaxed) && !unwinding;
         let long_wait =
             self.settings.values.long_wait.map(|it| if detachable { it } else { it.min(DROP_LOGS_AFTER) });
         let mut closing: background::Closing = Box::pin(async move {

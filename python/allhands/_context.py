@@ -1,0 +1,193 @@
+"""Contexts: how ranks meet, and what becomes of them when the program ends."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any, Literal, Self, TypeVar, overload
+
+from . import _native
+from ._errors import BootstrapError, InvalidArgument, PeerFailed
+from ._messages import Handler
+from ._request import Request, stop_callbacks, waited
+from ._team import Team
+
+T = TypeVar("T")
+
+_contexts: weakref.WeakSet[Context] = weakref.WeakSet()
+_world: Team | None = None
+_world_lock = threading.Lock()
+
+
+class Context:
+    """A rank's connection to the others. Threads may share it.
+
+    `oob` says how the ranks meet: through the "launcher", on a `rendezvous`, or with None not at all, to make teams
+    from addresses later. `settings` are those that `allhands info` lists, as in `window="16 MiB"` or `timeout=60`,
+    and win over the ALLHANDS_* variables.
+
+    It closes with `close`, at the end of a `with` block, when it and its teams are collected, or when the program ends.
+    An exception that leaves that block, or that nobody catches, first fails its teams on all ranks.
+    """
+
+    def __init__(self, oob: Literal["launcher"] | _native.Channel | None = "launcher", **settings: object) -> None:
+        channel = oob if isinstance(oob, _native.Channel) else None
+        if channel is None and oob not in ("launcher", None):
+            raise InvalidArgument(f'oob is {oob!r}, but must be "launcher", None, or the result of allhands.rendezvous')
+        overrides = [(name, _text_of(value)) for name, value in settings.items() if value is not None]
+        creation = _native.Context.create(overrides, channel, oob == "launcher")
+        self._native: _native.Context = Request[_native.Context](creation).wait()
+        _contexts.add(self)
+
+    @property
+    def world(self) -> Team:
+        """The team of all ranks of the job. Without an out-of-band channel, that is this rank alone."""
+        return Team(self._native.world(), self)
+
+    @property
+    def address(self) -> bytes:
+        """What other contexts need to form a team with this one. Carry it to them by any means."""
+        return self._native.address()
+
+    @overload
+    def team_from_addresses(self, addresses: Iterable[bytes], *, wait: Literal[True] = True) -> Team: ...
+    @overload
+    def team_from_addresses(self, addresses: Iterable[bytes], *, wait: Literal[False]) -> Request[Team]: ...
+    def team_from_addresses(self, addresses: Iterable[bytes], *, wait: bool = True) -> Team | Request[Team]:
+        """The team of the contexts with these addresses, in this order. All of them call it with the same list."""
+        return waited(Request(self._native.team_from_addresses(list(addresses)), self._team), wait)
+
+    def settings(self) -> dict[str, str]:
+        """The value of each setting, by the name of its variable."""
+        return dict(self._native.settings())
+
+    def statistics(self) -> dict[str, int]:
+        """Counts of what it has done so far."""
+        return dict(self._native.statistics())
+
+    def revoke(self, reason: str) -> None:
+        """Revokes every team of this context, on all their ranks."""
+        self._native.revoke(reason)
+
+    def close(self, *, wait: bool = True) -> Request[None]:
+        """Closes it, together with the other ranks if they met out of band. Later calls raise `Closed`.
+
+        It is closed even after an error, which is one that no call has reported.
+        """
+        request: Request[None] = Request(self._native.close())
+        if wait:
+            request.wait()
+        return request
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, SystemExit) and not error.code:
+            self.close()
+        else:
+            self._abandon(error)
+            self._native.release()
+
+    def _abandon(self, error: BaseException) -> None:
+        """Makes the other ranks' calls fail with an error that names this rank and its exception."""
+        text = str(error).partition("\n")[0][:200]
+        self._native.abandon(f"raised {type(error).__name__}{': ' if text else ''}{text}")
+
+    def _team(self, native: _native.Team) -> Team:
+        return Team(native, self)
+
+
+def _text_of(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def world() -> Team:
+    """The team of all ranks of the job that this process was started in. Every call returns the same one.
+
+    It knows `allhands run`, mpirun, mpiexec, srun and torchrun. Without a launcher, the process is a job of one rank.
+    """
+    global _world
+    with _world_lock:
+        if _world is None:
+            _world = Context().world
+        return _world
+
+
+def rendezvous(address: str, rank: int, size: int, *, token: str = "") -> _native.Channel:
+    """An `oob` for ranks without a launcher. They meet at `address`: "host:port", where the host is rank 0's.
+
+    All ranks give the same `token`, a long random secret. It may be left out on the loopback interface.
+    """
+    return _native.Channel.rendezvous(address, rank, size, token)
+
+
+def threads(ranks: int, function: Callable[[Team], T], **settings: object) -> list[T]:
+    """Runs `function(world)` as a job whose ranks are threads of this process, and returns their values in rank order.
+
+    If ranks fail, this raises the exception of one that did not just lose a peer.
+    """
+    if ranks < 1:
+        raise InvalidArgument(f"a job of {ranks} threads was asked for; it needs at least one")
+    values: list[Any] = [None] * ranks
+    errors: list[BaseException] = []
+    contexts: list[Context] = []
+
+    def run(rank: int, channel: _native.Channel) -> None:
+        try:
+            with Context(channel, **settings) as context:
+                contexts.append(context)
+                values[rank] = function(context.world)
+        except BaseException as error:
+            errors.append(error)
+
+    started = [
+        threading.Thread(target=run, args=pair, name=f"rank {pair[0]}", daemon=True)
+        for pair in enumerate(_native.Channel.threads(ranks))
+    ]
+    try:
+        for thread in started:
+            thread.start()
+        for thread in started:
+            thread.join()
+    except BaseException as error:
+        for context in contexts:
+            context._abandon(error)
+        raise
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, (PeerFailed, BootstrapError)))
+    return values
+
+
+def _on_uncaught(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    try:
+        _earlier_hook(kind, error, traceback)
+    finally:
+        # At an interactive prompt the program goes on.
+        if not hasattr(sys, "ps1") and not sys.flags.inspect:
+            for context in list(_contexts):
+                context._abandon(error)
+
+
+@atexit.register
+def _on_exit() -> None:
+    """Stops all that could call Python from the library's threads, while the interpreter still works."""
+    stop_callbacks()
+    for handler in list(Handler.installed):
+        handler.close()
+    for context in list(_contexts):
+        context._native.release()
+
+
+def _after_fork() -> None:
+    global _world_lock
+    _world_lock = threading.Lock()
+
+
+_earlier_hook, sys.excepthook = sys.excepthook, _on_uncaught
+os.register_at_fork(after_in_child=_after_fork)
