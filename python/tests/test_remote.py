@@ -66,7 +66,7 @@ def test_a_region_is_a_file(world):
 def test_wrong_access_is_refused(world):
     floats, integers = world.window(2, "f64"), world.window(2, "uint32")
     for cause, call in {
-        "16 bytes": lambda: floats[0].put(1, np.ones(2)),
+        "out of bounds": lambda: floats[0].put(1, np.ones(2)),
         "the index is -1": lambda: floats[0].get(-1, np.ones(1)),
         "`data` is i64, but the region is f64": lambda: floats[0].put(0, np.ones(1, "i8")),
         "atomics need": lambda: floats[0].atomic(0, "add", 1),
