@@ -53,6 +53,7 @@ mod context;
 pub mod discovery;
 mod element;
 mod inspect;
+mod joining;
 mod messages;
 mod operation;
 mod operator;
@@ -77,9 +78,10 @@ pub use collectives::{
 pub use context::Context;
 pub use element::{Complex, Element, Located};
 pub use inspect::{Algorithm, Network, Statistics, Transport};
+pub use joining::Listener;
 pub use messages::{
     ANY_RANK, ANY_TAG, ActiveMessage, Departure, Handler, Probe, RecvFrom, RecvVec, SendActive, SendRecv,
-    SendTo, Status,
+    SendTo, Status, Stream,
 };
 pub use operation::Operation;
 pub use operator::{

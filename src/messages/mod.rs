@@ -1,7 +1,9 @@
 //! Messages between two ranks.
 
 mod active;
+mod stream;
 mod tagged;
 
 pub use active::{ActiveMessage, Departure, Handler, SendActive};
+pub use stream::Stream;
 pub use tagged::{ANY_RANK, ANY_TAG, Probe, RecvFrom, RecvVec, SendRecv, SendTo, Status};

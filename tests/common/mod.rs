@@ -26,7 +26,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allhands::{Team, Transport};
+use allhands::{Context, Listener, Team, Transport};
 #[allow(unused_imports, reason = "as above")]
 pub use {
     job::{Job, Outcome},
@@ -115,6 +115,26 @@ pub fn lookup(name: &str) -> Vec<u8> {
             Err(_) => std::thread::sleep(Duration::from_millis(2)),
         }
     }
+}
+
+/// The token of the listener that [`listen`] makes.
+pub const TOKEN: &str = "a secret";
+
+/// A context that belongs to no job.
+pub fn stranger() -> Context {
+    Context::builder().without_oob().devices("lo").build().unwrap()
+}
+
+/// Listens on loopback, and tells the job's other ranks where.
+pub fn listen(context: &Context) -> Listener {
+    let listener = context.listen("127.0.0.1:0", TOKEN).unwrap();
+    publish("listener", listener.address().to_string());
+    listener
+}
+
+/// Waits until a rank has called [`listen`], and returns the address.
+pub fn listener_address() -> String {
+    String::from_utf8(lookup("listener")).unwrap()
 }
 
 /// One of the statistics of a team's context.

@@ -85,14 +85,20 @@ impl Base {
         }
     }
 
-    /// Fails if the team or the context takes no more operations.
+    /// Fails if the team or the context takes no more collectives.
     #[inline(always)]
-    pub fn admit<D: Display>(&mut self, slot: TeamSlot, call: impl FnOnce() -> D) -> Result<()> {
+    pub fn admit_collective<D: Display>(&mut self, slot: TeamSlot, call: impl FnOnce() -> D) -> Result<()> {
         if self.teams[slot].failure.is_some() || self.closing {
             Err(self.refusal(slot, &call()))
         } else {
             Ok(())
         }
+    }
+
+    /// The same for any other operation.
+    #[inline(always)]
+    pub fn admit<D: Display>(&mut self, slot: TeamSlot, call: impl FnOnce() -> D) -> Result<()> {
+        if self.teams[slot].is_revoked() || self.closing { Err(self.refusal(slot, &call())) } else { Ok(()) }
     }
 
     #[cold]
@@ -148,11 +154,14 @@ impl Base {
         self.teams.release(slot);
     }
 
-    /// Marks a team as failed and tells its other members. The first cause stays. Only the engine and the fault
-    /// subsystem call this; the engine then has the other subsystems end the team's operations.
+    /// Marks a team as failed and tells its other members. The first cause stays, unless a farm has survived it.
+    /// Only the engine and the fault subsystem call this; the engine then has the other subsystems end the team's operations.
     pub fn revoke(&mut self, slot: TeamSlot, failure: Failure) {
         let team = &mut self.teams[slot];
-        if team.failure.is_some() {
+        if team.survives(&failure) && failure == Failure::panic_of(failure.rank) {
+            self.needs_review |= team.failed.insert(failure.rank);
+        }
+        if team.is_revoked() || team.failure.is_some() && team.survives(&failure) {
             return;
         }
         // The ranks at distances that are powers of two pass it on, so it reaches all in few steps and few new

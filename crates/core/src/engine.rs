@@ -444,6 +444,7 @@ impl Engine {
                 p2p.retire_team(base, team.id);
                 rma.retire_team(team.id);
                 self.faults.retire_team(team.id);
+                base.announce_retirement(&team);
                 base.channel.release(&team.members);
             }
             base.teams.expired.drain(..).for_each(|team| self.faults.forget_agreements(team));

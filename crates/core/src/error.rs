@@ -9,6 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// touched. After any other failure of an operation its output is unspecified, it may have succeeded on
 /// other ranks, and its team is revoked: later operations on that team fail at once. A message between two
 /// ranks spares the team if its peer has only left, or if a receive's deadline passes with nothing matched.
+/// On a farm, the loss of a rank spares all messages between the others.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each `message` is the error's text")]
@@ -136,6 +137,10 @@ impl FailureKind {
 impl Failure {
     pub fn dropped_by(rank: u32) -> Self {
         FailureKind::Peer.of(rank, format!("rank {rank} dropped the team without making this call"))
+    }
+
+    pub fn panic_of(rank: u32) -> Self {
+        FailureKind::Peer.of(rank, format!("rank {rank} panicked"))
     }
 
     /// The failure as other ranks are told it.

@@ -65,8 +65,8 @@ pub use fabric::{NetworkChoice, NetworkKind, Path, Statistics, ucp};
 pub use operation::{Combine, Operation, Reduction};
 pub use rma::{Remote, Update, UpdateKind};
 pub use runtime::{
-    Context, Finished, Handler, Incoming, Memory, Notice, Outgoing, Prepared, RecvBuffer, Region, Request,
-    Survey, Team, Transfer, wait,
+    Context, Finished, Handler, Incoming, Listener, Memory, Notice, Outgoing, Prepared, RecvBuffer, Region,
+    Request, Survey, Team, Transfer, wait,
 };
 pub use settings::{Origin, Setting, Settings};
 pub use transfer::Status;

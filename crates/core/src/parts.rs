@@ -169,16 +169,28 @@ impl Base {
     pub fn part_for(&mut self, slot: TeamSlot, whole: Part, rank: Rank) -> Option<(Part, PeerId)> {
         let (part, peer) =
             (self.parts.fork(whole, Awaits::Rank(rank)), self.teams[slot].members[rank as usize]);
-        if self.channel[peer].gone().is_some() {
+        if self.channel[peer].gone().is_some() || self.teams[slot].is_farm_without(peer) {
             self.parts.end(part, Err(Cause::Left(Some(rank))));
             return None;
         }
         Some((part, peer))
     }
 
+    /// Whether an operation fails because its team has.
+    pub fn is_revoked_for(&self, id: RequestId) -> bool {
+        let team = &self.teams[self.requests[id].team];
+        team.is_revoked() || team.failure.is_some() && !self.is_between_two(id)
+    }
+
+    /// Whether the other ranks do not wait for an operation.
+    fn is_between_two(&self, id: RequestId) -> bool {
+        matches!(self.requests[id].subject, Subject::Transfer(_))
+            && !self.parts.records[id.index()].collective
+    }
+
     /// Why a part that needs this peer can no longer succeed. A closing peer still replies to remote access.
     pub fn obstacle(&self, part: Part, peer: PeerId, needs_only_reply: bool) -> Option<Cause> {
-        if self.teams[self.requests[part.request].team].failure.is_some() {
+        if self.is_revoked_for(part.request) {
             return Some(Cause::Revoked);
         }
         self.channel[peer]
@@ -198,8 +210,8 @@ impl Base {
         self.end(id, error);
     }
 
-    /// The failure that a part's failure is for the whole team: if the cause is a crash, or if other ranks wait for
-    /// the operation.
+    /// The failure that a part's failure is for the whole team: if other ranks wait for the operation, or if the
+    /// cause is a crash and the team is no farm.
     #[cold]
     pub fn escalate(&self, id: RequestId, cause: &Cause) -> Option<Failure> {
         let (slot, summary) = (self.requests[id].team, self.requests[id].subject);
@@ -207,6 +219,7 @@ impl Base {
             (self.teams[slot].rank, |rank| self.peer(slot, rank).gone().filter(|it| it.crashed));
         let peer_failure = |rank: Rank, what: &str| FailureKind::Peer.of(rank, format!("rank {rank} {what}"));
         Some(match *cause {
+            _ if self.teams[slot].group.is_farm && self.is_between_two(id) => return None,
             Cause::Left(Some(rank)) | Cause::Broken(rank, _) if crash(rank).is_some() => {
                 peer_failure(rank, &crash(rank)?.cause)
             }
@@ -224,8 +237,13 @@ impl Base {
     fn error(&mut self, id: RequestId, cause: Cause) -> Error {
         let slot = self.requests[id].team;
         let subject = self.requests[id].subject.describe(&self.teams[slot]);
-        if let Some(error) = self.team_error(slot, &subject) {
+        if self.is_revoked_for(id)
+            && let Some(error) = self.team_error(slot, &subject)
+        {
             return error;
+        }
+        if let Cause::Broken(rank, _) = cause {
+            self.teams[slot].failed.insert(rank);
         }
         let team = &self.teams[slot];
         let failed = |text: String| format!("{subject} failed: {text}");
@@ -253,6 +271,16 @@ impl Base {
             Refusal::NoDestination => "the region that it was to fill has been dropped; flush first".into(),
         };
         match cause {
+            Cause::Left(Some(rank)) | Cause::Broken(rank, _) if self.has_failed(slot, rank) => {
+                let what = match (self.peer(slot, rank).gone().filter(|it| it.crashed), &cause) {
+                    (Some(gone), _) => gone.cause.clone(),
+                    (None, Cause::Broken(_, why)) => format!("broke off a transfer ({why})"),
+                    (None, _) => "has failed".into(),
+                };
+                let message =
+                    failed(format!("rank {rank} {what}{}. The other ranks go on", team.locate([rank])));
+                Error::PeerFailed { rank: rank as usize, message }
+            }
             Cause::Left(Some(rank)) | Cause::Broken(rank, _) => left(rank, false),
             Cause::Declined { rank, closing } => left(rank, closing),
             Cause::Left(None) => Error::PeerFailed {

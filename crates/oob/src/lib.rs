@@ -11,6 +11,12 @@ pub use env::{VARIABLES, from_env};
 pub use tcp::{Loss, Rendezvous};
 pub use threads::Threads;
 
+/// Connections between processes that were started apart.
+pub mod listener {
+    pub use crate::tcp::Server;
+    pub use crate::tcp::listener::{Clients, Connection, Dial, listen};
+}
+
 /// The launcher's side of [`from_env`], for `allhands run`.
 pub mod launcher {
     pub use crate::env::{LIBUCC, check_inherited, check_inherited_size, join_launchers, rank_variables};

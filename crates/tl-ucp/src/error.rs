@@ -39,14 +39,6 @@ pub enum Error {
         /// The peer's value.
         theirs: String,
     },
-    /// The key is not a rank of the context.
-    #[error("peer {key} is out of range: the context has {ranks} ranks")]
-    KeyOutOfRange {
-        /// The key.
-        key: u32,
-        /// The size of the context.
-        ranks: usize,
-    },
     /// The key already stands for another context.
     #[error("peer {0} already has a different address; use a new key for a new context")]
     KeyTaken(u32),

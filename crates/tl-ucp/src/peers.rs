@@ -48,7 +48,7 @@ impl Peer {
     }
 }
 
-/// The endpoint store: an array for the ranks of an out-of-band channel, and otherwise a hash table.
+/// The endpoint store: an array for the ranks of an out-of-band channel and any later peers, and otherwise a hash table.
 pub(crate) enum Peers {
     ByRank(Vec<Option<Peer>>),
     ByKey(HashMap<u32, Peer>),
@@ -78,8 +78,8 @@ impl Peers {
         };
         match self {
             Self::ByRank(peers) => {
-                let ranks = peers.len();
-                *peers.get_mut(key as usize).ok_or(Error::KeyOutOfRange { key, ranks })? = Some(peer);
+                peers.resize_with(peers.len().max(key as usize + 1), || None);
+                peers[key as usize] = Some(peer);
             }
             Self::ByKey(peers) => drop(peers.insert(key, peer)),
         }

@@ -7,6 +7,8 @@ mod deadlines;
 mod deaths;
 mod diagnostics;
 mod dropped_teams;
+mod farms;
+mod growing;
 mod leaving;
 mod losses;
 mod mismatches;

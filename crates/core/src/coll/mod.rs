@@ -132,7 +132,7 @@ impl Collectives {
         will_wait: bool,
     ) -> Result<Option<RequestId>> {
         let call = Call::new(arguments, base.teams[slot].tuning_digest, flags);
-        base.admit(slot, || call)?;
+        base.admit_collective(slot, || call)?;
         let found = self.teams[slot.0].cache.plan(call, arguments, || Planner {
             base,
             slot,

@@ -63,12 +63,18 @@ fn ucx_setting(settings: &Values) -> Option<&'static str> {
 impl Preference {
     pub fn of(settings: &Values) -> Self {
         match settings.network {
-            Some(NetworkKind::Ucx) => Self::NamesUcx,
-            Some(NetworkKind::Tcp) => Self::NamesTcp,
+            Some(kind) => Self::naming(kind),
             None if ucx_setting(settings).is_some() => Self::ConfiguresUcx,
             None if std::env::var_os(UCX_PATH).is_some_and(|path| path == "none") => Self::DisablesUcx,
             None if ucp::host_has_rdma() => Self::HasRdma,
             None => Self::LacksRdma,
+        }
+    }
+
+    pub fn naming(kind: NetworkKind) -> Self {
+        match kind {
+            NetworkKind::Ucx => Self::NamesUcx,
+            NetworkKind::Tcp => Self::NamesTcp,
         }
     }
 

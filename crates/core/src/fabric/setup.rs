@@ -159,6 +159,20 @@ impl Fabric {
         Ok(started)
     }
 
+    /// The transport between hosts and its address, if it has been started.
+    pub fn network_address(&self) -> Option<(NetworkKind, &[u8])> {
+        match &self.network {
+            Some(Network::Ucp(ucp)) => Some((NetworkKind::Ucx, ucp.address())),
+            Some(Network::Tcp(tcp)) => Some((NetworkKind::Tcp, tcp.address())),
+            _ => None,
+        }
+    }
+
+    /// Adds the transport within the host to a fabric that has none.
+    pub fn set_local(&mut self, local: Local) {
+        self.local = Some(local);
+    }
+
     fn shm(&mut self) -> Option<&mut shm::Transport> {
         let Some(Local::Shm(shm)) = &mut self.local else { return None };
         Some(shm)

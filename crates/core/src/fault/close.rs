@@ -59,9 +59,10 @@ impl Faults {
             .all(|it| it.fin_acked || it.is_silent() || !it.is_connected())
     }
 
+    /// Only the world's ranks count, since only they come to the closing barrier.
     pub fn has_lost_a_peer(&self, sub: &mut Subsystems) -> bool {
         sub.check_local_peers();
-        sub.base.channel.peer_ids().any(|peer| sub.base.channel[peer].is_silent())
+        sub.base.teams[TeamSlot::WORLD].members.iter().any(|&peer| sub.base.channel[peer].is_silent())
     }
 
     /// Connects to the world's ranks at distances that are powers of two, to notice if they die during the closing

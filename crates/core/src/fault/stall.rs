@@ -21,6 +21,10 @@ use crate::wire::{CallState, Control, Key};
 
 /// The least time between two probes of one rank about one team.
 const PROBE_EVERY: Duration = Duration::from_millis(400);
+/// The same for the messages of a connection, whose peer says by itself when it has left.
+const PROBE_CONNECTION_EVERY: Duration = Duration::from_secs(5);
+/// The call number of a probe about a farm's messages. A revocation for a lost rank would not end those.
+const FROM_FARM: u32 = 1;
 /// How long a peer gets to say what its call was, before the mismatch is reported without that.
 const ANSWER_WITHIN: Duration = Duration::from_millis(600);
 
@@ -107,11 +111,16 @@ impl Faults {
     ) -> usize {
         let team = &base.teams[slot];
         let last = self.stalls.entry(team.id).or_default().probed.entry((awaits, about.is_some()));
-        if matches!(&last, hashbrown::hash_map::Entry::Occupied(at) if now - *at.get() < PROBE_EVERY) {
+        let interval =
+            if team.is_connection && about.is_none() { PROBE_CONNECTION_EVERY } else { PROBE_EVERY };
+        if matches!(&last, hashbrown::hash_map::Entry::Occupied(at) if now - *at.get() < interval) {
             return 0;
         }
         last.insert(now);
-        let (seq, tag) = about.map_or((0, UNKNOWN_RANK), |(_, seq)| (seq, team.rank));
+        let (seq, tag) = about
+            .map_or((if team.group.is_farm { FROM_FARM } else { 0 }, UNKNOWN_RANK), |(_, seq)| {
+                (seq, team.rank)
+            });
         let probe = Control::Probe {
             key: Key { team: team.id, seq, tag },
             call: about.map(|(call, _)| call),
@@ -141,7 +150,12 @@ impl Faults {
         certain: bool,
     ) -> Control {
         let status = |state, latest| Control::Status { key, state, latest };
-        let revoked = |failure: &Failure| Control::Revoke { team: key.team, failure: failure.for_others() };
+        let revoked = |failure: &Failure| match failure.for_others() {
+            Failure { kind: FailureKind::Peer, .. } if theirs.is_none() && key.seq == FROM_FARM => {
+                status(CallState::Dropped, None)
+            }
+            failure => Control::Revoke { team: key.team, failure },
+        };
         let differs =
             |ours: Option<Call>| certain || ours.zip(theirs).is_some_and(|(a, b)| a.agreed() != b.agreed());
         let (running, base) = (running_call(sub, key), &mut sub.base);
@@ -180,7 +194,7 @@ impl Faults {
         let is_sending =
             || theirs.is_none() && (sub.p2p.is_sending_to(from) || sub.rma.is_sending_to(from, key.team));
         let team = &base.teams[slot];
-        match (&team.failure, posted, running) {
+        match (team.failure.as_ref().filter(|_| theirs.is_some() || team.is_revoked()), posted, running) {
             (Some(failure), ..) => revoked(failure),
             (None, false, _) if base.closing && !is_sending() => status(CallState::Closing, team.latest()),
             (None, false, _) if team.dropped && !is_sending() => status(CallState::Dropped, team.latest()),

@@ -101,7 +101,7 @@ impl Faults {
             sub.coll.is_running(id)
         };
         let team = &sub.base.teams[slot];
-        if waits && team.failure.is_none() {
+        if waits && !sub.base.is_revoked_for(id) {
             let before = if let Subject::Collective { seq, .. } = subject {
                 team.calls_before(seq)
             } else {
@@ -115,9 +115,10 @@ impl Faults {
 
     /// Looks into why an operation has not ended. Returns how many probes that took.
     fn examine(&mut self, sub: &mut Subsystems, id: RequestId, now: Instant) -> usize {
+        let is_healthy = !sub.base.is_revoked_for(id);
         let entry = &mut sub.base.requests[id];
         let (slot, subject) = (entry.team, entry.subject);
-        let is_healthy = sub.base.teams[slot].failure.is_none();
+        entry.logged |= sub.base.teams[slot].is_connection && matches!(subject, Subject::Transfer(_));
         // The later collectives of a team wait for the same ranks, or will be examined when their turn comes.
         let (is_examined, about) = match subject {
             Subject::Collective { call, seq } => {

@@ -216,7 +216,7 @@ impl PointToPoint {
                 },
             };
             let handler = self.handlers.installed.get(&message.arrival.handler());
-            let Some(handler) = handler.filter(|it| base.teams[it.slot].failure.is_none() && !base.closing)
+            let Some(handler) = handler.filter(|it| !base.teams[it.slot].is_revoked() && !base.closing)
             else {
                 self.discard(base, message);
                 continue;

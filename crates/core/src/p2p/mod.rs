@@ -12,12 +12,13 @@ mod send;
 
 use std::collections::BTreeMap;
 
+use allhands_algorithms::Rank;
+
 pub(crate) use self::active::{Closure, Event, Handlers, Trigger};
 use self::long::LongMessages;
 use self::match_queue::MatchQueue;
 use self::receive::{Message, Posted, Receipt};
 use self::send::SendQueue;
-use crate::Map;
 use crate::base::Base;
 use crate::buffer::Owned;
 use crate::channel::{PeerId, PerPeer};
@@ -26,6 +27,7 @@ use crate::parts::Cause;
 use crate::requests::RequestId;
 use crate::teams::TeamSlot;
 use crate::wire::{Kind, Packet};
+use crate::{Map, Set};
 
 /// The match queues of one team.
 #[derive(Default)]
@@ -41,6 +43,8 @@ struct TeamQueues {
     is_shut: bool,
     /// Why no message can come from any rank, as of this count of departures.
     silence: (u64, Option<Cause>),
+    /// On a farm, the failed ranks that a receive from any rank has reported. Each is reported once.
+    reported: Set<Rank>,
 }
 
 #[derive(Default)]

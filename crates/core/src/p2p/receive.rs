@@ -118,7 +118,7 @@ impl TeamQueues {
     #[inline]
     fn silence(&mut self, base: &Base, slot: TeamSlot, from: Option<Rank>) -> Option<Cause> {
         let team = &base.teams[slot];
-        let departures = base.channel.departures + team.left.len() as u64;
+        let departures = base.channel.departures + (team.left.len() + team.failed.len()) as u64;
         if departures == 0 || self.returning > 0 {
             return None;
         }
@@ -131,7 +131,15 @@ impl TeamQueues {
         if self.silence.0 != departures {
             // The message that a crashed rank never sent may be the very one that is awaited.
             let mut others = (0..team.members.len() as Rank).filter(|&rank| rank != team.rank);
-            let crashed = others.clone().find(|&rank| base.peer(slot, rank).has_crashed());
+            let crashed = match team.group.is_farm {
+                false => others.clone().find(|&rank| base.peer(slot, rank).has_crashed()),
+                true => others.clone().find(|&rank| {
+                    base.has_failed(slot, rank) && has_left(rank) && self.reported.insert(rank)
+                }),
+            };
+            if team.group.is_farm && crashed.is_some() {
+                return Some(Cause::Left(crashed));
+            }
             let is_silent = crashed.is_some() || team.members.len() > 1 && others.all(has_left);
             self.silence = (departures, is_silent.then_some(Cause::Left(crashed)));
         }
@@ -147,7 +155,7 @@ impl PointToPoint {
             hashbrown::hash_map::Entry::Occupied(queues) => Some(queues.into_mut()),
             hashbrown::hash_map::Entry::Vacant(place) => {
                 let is_shut = match base.teams.find(team).map(|slot| &base.teams[slot]) {
-                    Some(team) => team.dropped || team.failure.is_some(),
+                    Some(team) => team.dropped || team.is_revoked(),
                     None if base.teams.is_retired(team) => return None,
                     None => false,
                 };
@@ -386,13 +394,13 @@ impl PointToPoint {
     /// Ends the team's posted receives that no message can match any more.
     pub fn fail_receives(&mut self, base: &mut Base, team: u64) {
         let slot = base.teams.find(team);
-        let revoked = slot.is_some_and(|slot| base.teams[slot].failure.is_some());
+        let revoked = slot.is_some_and(|slot| base.teams[slot].is_revoked());
         if revoked || base.closing {
             self.shut_team(base, team);
         }
         let Some((slot, queues)) = slot.zip(self.teams.get_mut(&team)) else { return };
         for (number, part) in queues.posted.iter().map(|(number, it)| (number, it.part)).collect::<Vec<_>>() {
-            let cause = match (revoked, base.closing) {
+            let cause = match (base.is_revoked_for(part.request), base.closing) {
                 (true, _) => Some(Cause::Revoked),
                 (_, true) => Some(Cause::Cancelled),
                 _ => queues.silence(base, slot, part.rank()),

@@ -97,6 +97,7 @@ impl PointToPoint {
     ) -> bool {
         let (to, message) = (base.teams[slot].members[send.to], Outgoing::new(base, slot, send));
         base.channel[to].gone().is_none()
+            && !base.teams[slot].is_farm_without(to)
             && self.peers.get(to).queue.is_empty()
             && message.is_short(base, fabric, to)
             && self.send_short(base, fabric, to, &message)

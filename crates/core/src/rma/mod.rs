@@ -159,7 +159,7 @@ impl RemoteMemory {
     pub fn fail_pending(&mut self, base: &mut Base) {
         for (&team, targets) in &self.targets {
             let Some(slot) = base.teams.find(team) else { continue };
-            let is_over = base.closing || base.teams[slot].failure.is_some();
+            let is_over = base.closing || base.teams[slot].is_revoked();
             for (&rank, target) in targets {
                 target.health.broken.fetch_or(is_over || base.peer(slot, rank).gone().is_some(), Relaxed);
             }

@@ -17,7 +17,7 @@ mod transfer;
 pub mod wait;
 mod workers;
 
-pub use self::context::{Context, Finished};
+pub use self::context::{Context, Finished, Listener};
 pub use self::handlers::{Handler, Notice};
 pub use self::memory::Memory;
 pub use self::region::Region;

@@ -24,7 +24,11 @@ impl Team {
     }
 
     /// Starts an agreement, which runs on if the future is dropped.
-    fn agreement(&self, purpose: Purpose, flags: u32) -> impl Future<Output = Result<Verdict>> + Send {
+    pub(crate) fn agreement(
+        &self,
+        purpose: Purpose,
+        flags: u32,
+    ) -> impl Future<Output = Result<Verdict>> + Send {
         let started =
             self.shared.enter().and_then(|mut engine| engine.start_agreement(self.slot, purpose, flags));
         let started = started.map(|id| (id, Request::new(&self.shared, Some(id))));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use allhands_algorithms::{Choice, Collective};
+use allhands_algorithms::{Choice, Collective, Extent, Extents};
 use bytemuck::Pod;
 
 use super::lock::{Locked, Shared};
@@ -166,6 +166,45 @@ impl Team {
         own: T,
         timeout: Option<Duration>,
     ) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
+        let operation = Operation { bytes: size_of::<T>(), timeout, ..Operation::new(Collective::Allgather) };
+        // SAFETY: the vector has a block for each rank.
+        unsafe { self.exchange_in(vec![own; self.size()], operation) }
+    }
+
+    /// The same for data whose length may differ.
+    pub(crate) async fn exchange_unequal(
+        &self,
+        own: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let mut end = 0;
+        let place = |len: usize| {
+            end += len;
+            Extent { offset: end - len, len }
+        };
+        let blocks: Vec<Extent> = self.exchange(own.len(), timeout).await?.into_iter().map(place).collect();
+        let mut all = vec![0; end];
+        all[blocks[self.rank()].offset..][..own.len()].copy_from_slice(own);
+        let all = {
+            let extents = Extents { input: &[], output: &blocks };
+            let operation =
+                Operation { bytes: own.len(), extents, timeout, ..Operation::new(Collective::Allgatherv) };
+            // SAFETY: the vector holds all blocks.
+            unsafe { self.exchange_in(all, operation) }
+        };
+        let all = all.await?;
+        Ok(blocks.iter().map(|block| all[block.offset..][..block.len].to_vec()).collect())
+    }
+
+    /// Starts an operation in place on a vector, which the future gives back.
+    ///
+    /// # Safety
+    /// The vector is as large as the operation says.
+    unsafe fn exchange_in<T: Pod + Send>(
+        &self,
+        mut all: Vec<T>,
+        operation: Operation,
+    ) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
         /// Hands the vector to the engine if the future is dropped early.
         struct Pending<T: Send + 'static>(Option<Request>, Vec<T>);
         impl<T: Send + 'static> Drop for Pending<T> {
@@ -176,11 +215,8 @@ impl Team {
             }
         }
 
-        let mut all = vec![own; self.size()];
-        let (output, bytes) = (all.as_mut_ptr().cast(), size_of::<T>());
-        let operation =
-            Operation { output, bytes, in_place: true, timeout, ..Operation::new(Collective::Allgather) };
-        // SAFETY: the vector has a block for each rank, and `Pending` keeps it until the operation has ended.
+        let operation = Operation { output: all.as_mut_ptr().cast(), in_place: true, ..operation };
+        // SAFETY: the vector is large enough, and `Pending` keeps it until the operation has ended.
         let id = unsafe { self.start_then(&operation, Call::SETUP, false, |_, id| Ok(id)) };
         let pending = id.map(|id| Pending(Some(Request::new(&self.shared, id)), all));
         async move {

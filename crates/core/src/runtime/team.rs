@@ -8,7 +8,7 @@ use allhands_algorithms::{Choice, Collective, Rank, Tuning};
 use super::lock::Shared;
 use crate::call::Call;
 use crate::digest::digest_words;
-use crate::error::{FailureKind, listed};
+use crate::error::{Failure, FailureKind, listed};
 use crate::teams::{Group, TeamSlot, UNKNOWN_RANK, child_id};
 use crate::{Context, Error, Path, Result};
 
@@ -20,7 +20,7 @@ pub struct Team {
     pub(crate) slot: TeamSlot,
     pub(crate) id: u64,
     rank: usize,
-    group: Arc<Group>,
+    pub(crate) group: Arc<Group>,
     /// The world belongs to the context, not to its handles.
     is_world: bool,
     context: Context,
@@ -28,6 +28,10 @@ pub struct Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
+        if self.group.is_farm && std::thread::panicking() {
+            // The others would take this for an orderly end.
+            self.revoke_for_panic();
+        }
         if !self.is_world
             && let Ok(mut engine) = self.shared.enter()
         {
@@ -133,6 +137,37 @@ impl Team {
         }
     }
 
+    pub(crate) fn timeout(&self) -> Result<Option<Duration>> {
+        Ok(self.shared.enter()?.base().teams[self.slot].timeout)
+    }
+
+    /// A team of the same ranks, on which the loss of a rank fails only the operations that need it.
+    pub fn farm(&self) -> Result<Self> {
+        self.copy_as_farm(true)
+    }
+
+    pub(crate) fn copy_as_farm(&self, is_farm: bool) -> Result<Self> {
+        let group = Arc::new(Group { is_farm, ..Group::clone(&self.group) });
+        self.derive(
+            if is_farm { "farm" } else { "duplicate" },
+            "",
+            digest_words("farm", []),
+            self.rank,
+            group,
+        )
+    }
+
+    /// The ranks that are known to have died, been cut off or panicked while they were in the team.
+    pub fn failed(&self) -> Vec<usize> {
+        let Ok(mut engine) = self.shared.enter() else { return Vec::new() };
+        engine.update(|sub, _| {
+            sub.check_local_peers();
+            sub.base.watch_members(self.slot, 0);
+        });
+        engine.sweep();
+        (0..self.size()).filter(|&rank| engine.base().has_failed(self.slot, rank as Rank)).collect()
+    }
+
     /// Fails all operations on the team, running and later ones, on all ranks. Any thread may call this.
     pub fn revoke(&self, reason: &str) {
         self.fail(FailureKind::Revoked, format!("rank {} revoked the team: {reason}", self.rank));
@@ -140,7 +175,7 @@ impl Team {
 
     /// Revokes the team because this rank is unwinding.
     pub fn revoke_for_panic(&self) {
-        self.fail(FailureKind::Peer, format!("rank {} panicked", self.rank));
+        self.fail(FailureKind::Peer, Failure::panic_of(self.rank as Rank).text);
     }
 
     fn fail(&self, kind: FailureKind, text: String) {

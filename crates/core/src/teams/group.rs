@@ -18,6 +18,8 @@ pub(crate) struct Group {
     /// The Mbit/s of the slowest host's Ethernet link.
     pub link_speed: Option<u32>,
     pub reproducible: bool,
+    /// Whether the loss of a rank fails only the operations that need it.
+    pub is_farm: bool,
     pub tuning: Arc<Tuning>,
 }
 

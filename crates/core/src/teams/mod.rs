@@ -1,5 +1,6 @@
 //! The table of teams, and what is remembered of those that were dropped.
 
+mod farm;
 mod group;
 mod team;
 
@@ -25,6 +26,11 @@ pub(crate) const UNKNOWN_RANK: Rank = Rank::MAX;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct TeamSlot(pub usize);
+
+impl TeamSlot {
+    /// The world is a context's first team, and is never retired.
+    pub const WORLD: Self = Self(0);
+}
 
 /// Whether call `seq` was made by a team whose next call is `next`. Numbers wrap.
 pub(crate) fn is_posted(seq: u32, next: u32) -> bool {

@@ -13,7 +13,7 @@ use crate::channel::PeerId;
 use crate::digest::digest_tuning;
 use crate::error::{Failure, FailureKind, MAX_LISTED};
 use crate::settings::Values;
-use crate::{Error, Map};
+use crate::{Error, Map, Set};
 
 /// How many calls a team remembers.
 const HISTORY: usize = 64;
@@ -38,6 +38,10 @@ pub(crate) struct Team {
     pub failure_seen: bool,
     /// The members that will send nothing more on it, and whether each is closing or has dropped the team.
     pub left: Map<PeerId, bool>,
+    /// The members that have panicked or broken off a transfer, which their peer's state does not show.
+    pub failed: Set<Rank>,
+    /// Whether it joins a listener and a client. Its receives may then wait for hours.
+    pub is_connection: bool,
     /// When its last agreement began. If this rank has been stopped since, the others may have excluded it.
     pub agreed_at: Instant,
     /// How many operations, handlers and open questions keep it from being retired.
@@ -77,6 +81,8 @@ impl Team {
             failure: None,
             failure_seen: false,
             left: Map::default(),
+            failed: Set::default(),
+            is_connection: false,
             agreed_at: now,
             holds: 0,
             dropped: false,

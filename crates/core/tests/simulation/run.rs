@@ -32,6 +32,7 @@ fn world_group(scenario: &Scenario, settings: &Values) -> Group {
         link_speed: None,
         single_copy: scenario.local.rendezvous_from < usize::MAX,
         reproducible: false,
+        is_farm: false,
         tuning: Arc::new(settings.tune.clone()),
     }
 }

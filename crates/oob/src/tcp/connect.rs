@@ -30,7 +30,7 @@ pub struct Connector {
     /// How many attempts got no answer.
     unanswered: u32,
     /// Why the last attempt failed.
-    last_error: String,
+    pub last_error: String,
     /// The server, if this rank runs it.
     server: Option<Arc<Server>>,
 }
@@ -83,6 +83,7 @@ impl Connector {
                     {
                         return Ok(Some(link));
                     }
+                    Ok(Some(Message::Failed(_, reason))) => self.retry(reason)?,
                     Ok(Some(_)) => return Err(self.wrong_token()),
                     Err(error) => self.retry(error.to_string())?,
                 }
@@ -104,6 +105,11 @@ impl Connector {
     /// The server, if this rank runs it.
     pub fn server(&self) -> Option<Arc<Server>> {
         self.server.clone()
+    }
+
+    /// Whether all addresses have been tried, and have failed by more than silence.
+    pub fn is_refused(&self) -> bool {
+        self.rounds > self.unanswered
     }
 
     fn terms(&self) -> &'static Terms {

@@ -4,7 +4,8 @@
 //! I/O. On a rank, `endpoint` names the server, `connect` authenticates and
 //! `rendezvous` runs allgathers.
 //! A large result goes to each host once: `fanout` arranges that, and `host_copy` passes it on there.
-//! `launchers` uses the same server to connect the launchers of several hosts.
+//! `launchers` uses the same server to connect the launchers of several hosts, and `listener` for processes that
+//! were started apart.
 
 mod connect;
 mod endpoint;
@@ -12,6 +13,7 @@ mod fanout;
 mod host_copy;
 mod launchers;
 mod link;
+pub(crate) mod listener;
 mod rendezvous;
 mod server;
 mod sessions;

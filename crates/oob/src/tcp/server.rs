@@ -14,9 +14,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::fanout::Fanout;
 use super::link::Link;
+use super::listener::{Clients, Connection};
 use super::sessions::{Losses, Peer, Sessions};
 use super::token::{self, Handshake, Prover, Token};
-use super::wire::{MAX_HANDSHAKE, MAX_PIECE, Message, Nonce, VERSION};
+use super::wire::{Fault, MAX_HANDSHAKE, MAX_PIECE, Message, Nonce, VERSION};
 
 /// How many connections may be unauthenticated at once.
 const MAX_UNAUTHENTICATED: usize = 128;
@@ -59,6 +60,16 @@ impl Server {
 
     /// Serves on at least one listener. The first gives the server's address.
     pub(crate) fn start(listeners: Vec<TcpListener>, token: Token, job: u64) -> io::Result<Server> {
+        Server::start_for(listeners, token, job, None)
+    }
+
+    /// The same. If there are `clients`, they get the messages in place of the sessions.
+    pub(super) fn start_for(
+        listeners: Vec<TcpListener>,
+        token: Token,
+        job: u64,
+        clients: Option<Box<dyn Clients>>,
+    ) -> io::Result<Server> {
         for listener in &listeners {
             listener.set_nonblocking(true)?;
             // All ranks may connect at once. The kernel lowers the backlog to its own limit.
@@ -74,6 +85,7 @@ impl Server {
             wakeup: wakeup.clone(),
             sessions: Sessions::default(),
             fanout: Fanout::default(),
+            clients,
             links: BTreeMap::new(),
             unauthenticated: BTreeMap::new(),
             accepted: 0,
@@ -138,6 +150,7 @@ struct Service {
     wakeup: Arc<OwnedFd>,
     sessions: Sessions,
     fanout: Fanout,
+    clients: Option<Box<dyn Clients>>,
     links: BTreeMap<Peer, Link>,
     /// The connections that have yet to authenticate, oldest first, with their arrival and challenge.
     unauthenticated: BTreeMap<Peer, (Instant, Nonce)>,
@@ -154,8 +167,13 @@ impl Service {
             let pause = Some(self.accept_after).filter(|&at| at > now);
             let wake = deadlines.into_iter().chain([pause]).flatten().min();
             for peer in self.wait(wake.map(|at| at - now), pause.is_none()) {
-                if self.receive(peer).is_err() {
-                    self.close(peer);
+                match self.receive(peer).map_err(|error| error.kind()) {
+                    Ok(()) => {}
+                    Err(io::ErrorKind::PermissionDenied) => self.turn_away(peer, "its token is wrong"),
+                    Err(io::ErrorKind::InvalidData) => {
+                        self.turn_away(peer, "it does not speak the protocol of allhands")
+                    }
+                    Err(_) => self.close(peer),
                 }
             }
             (0..self.listeners.len()).for_each(|listener| self.accept(listener));
@@ -226,6 +244,12 @@ impl Service {
         let limit = if challenge.is_some() { MAX_HANDSHAKE } else { 1 + MAX_PIECE };
         match (link.receive(limit)?, challenge) {
             (None, _) => {}
+            (Some(message), None) if self.clients.is_some() => {
+                let Message::Piece(data) = message else { return Err(io::ErrorKind::InvalidData.into()) };
+                let client = self.links.remove(&peer).zip(self.clients.as_mut());
+                let kept = client.and_then(|(link, clients)| clients.request(peer, data, Connection(link)));
+                self.links.extend(kept.map(|connection| (peer, connection.0)));
+            }
             (Some(Message::Piece(data)), None) if link.backlog() <= MAX_BACKLOG => {
                 if let Some((result, peers)) = self.sessions.piece(peer, data) {
                     self.fanout.distribute(result, &peers);
@@ -245,7 +269,9 @@ impl Service {
                 }
                 link.queue(&Message::Admitted { proof: self.token.prove(Prover::Server, &handshake) });
                 self.unauthenticated.remove(&peer);
-                self.sessions.join(peer, slot, Instant::now());
+                if self.clients.is_none() {
+                    self.sessions.join(peer, slot, Instant::now());
+                }
             }
             (Some(_), _) => return Err(io::ErrorKind::InvalidData.into()),
         }
@@ -257,6 +283,20 @@ impl Service {
         self.unauthenticated.remove(&peer);
         self.fanout.leave(peer);
         self.sessions.leave(peer);
+        self.clients.iter_mut().for_each(|clients| clients.left(peer));
+    }
+
+    /// Closes a connection. A listener tells both ends why.
+    fn turn_away(&mut self, peer: Peer, cause: &str) {
+        if let Some((link, clients)) = self.links.get_mut(&peer).zip(self.clients.as_mut()) {
+            link.stream.peer_addr().into_iter().for_each(|from| clients.turned_away(from, cause));
+            link.queue(&Message::Failed(
+                Fault::Mismatch,
+                format!("the listener closed this connection, because {cause}"),
+            ));
+            link.flush();
+        }
+        self.close(peer);
     }
 
     /// Closes connections that are unauthenticated after `timeout`, and returns when the next one is due.
@@ -266,7 +306,7 @@ impl Service {
             if now < since + timeout {
                 return Some(since + timeout);
             }
-            self.close(peer);
+            self.turn_away(peer, &format!("it has proved no token within {timeout:?}"));
         }
     }
 

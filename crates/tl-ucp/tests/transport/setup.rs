@@ -59,10 +59,6 @@ fn bad_addresses_and_keys_are_refused() {
     for garbage in [&[][..], &[0xab; 200], &one.address()[1..]] {
         assert_eq!(transport.add_peer(1, garbage), Err(Error::BadAddress.to_string()));
     }
-    assert_eq!(
-        transport.add_peer(4, one.address()),
-        Err(Error::KeyOutOfRange { key: 4, ranks: 4 }.to_string())
-    );
     assert!(transport.add_peer(3, serviced.address()).unwrap_err().contains("the same on every rank"));
     transport.add_peer(1, one.address()).unwrap();
     transport.add_peer(1, one.address()).unwrap();

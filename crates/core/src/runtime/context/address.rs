@@ -68,6 +68,10 @@ impl ContextAddress {
         Preference::decode(self.network)
     }
 
+    pub fn set_network(&mut self, preference: Preference) {
+        self.network = preference as u8;
+    }
+
     /// Reads the fixed part at the start of rank `rank`'s bytes, and returns what follows it too.
     pub fn read<'a>(bytes: &'a [u8], rank: usize, settings: &Values) -> Result<(Self, &'a [u8])> {
         let parts = bytes.split_at_checked(size_of::<Self>()).filter(|_| bytes.starts_with(&MAGIC));

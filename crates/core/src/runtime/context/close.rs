@@ -41,6 +41,7 @@ impl Context {
     pub async fn close(&self) -> Result<()> {
         self.0.shared.enter()?;
         let open = self.0.open.lock().take();
+        self.close_listeners();
         match open {
             Some(open) => open.close(self.0.world.0, false, self.0.settings.values.long_wait).await,
             None => Ok(()),
@@ -105,8 +106,12 @@ impl Open {
             [(Loss::Failed, take(&mut sub.base.blamed)), (Loss::Excluded, take(&mut sub.base.excluded))]
         });
         drop(engine);
-        for (loss, peers) in losses.into_iter().filter(|(_, peers)| !peers.is_empty()) {
-            oob.report(loss, &peers.into_iter().map(|peer| peer as usize).collect::<Vec<_>>());
+        for (loss, peers) in losses {
+            let ranks: Vec<_> =
+                peers.into_iter().map(|it| it as usize).filter(|&it| it < oob.size()).collect();
+            if !ranks.is_empty() {
+                oob.report(loss, &ranks);
+            }
         }
     }
 

@@ -89,7 +89,7 @@ impl Context {
         let group = Group::new(values, &addresses, &peers, single_copy, true);
         let id = digest_words("world", addresses.iter().map(|address| address.id));
         open.oob = Some(oob);
-        Self::assemble(open, settings, bytemuck::bytes_of(&address).to_vec(), id, rank, group)
+        Self::assemble(open, settings, bytemuck::bytes_of(&addresses[rank]).to_vec(), id, rank, group)
     }
 
     /// Creates a context by itself. Teams are then made from addresses, or over their own channels.
@@ -132,6 +132,7 @@ impl Context {
             workers: open.workers.clone(),
             closes_in_background: (!has_oob).into(),
             open: Mutex::new(Some(open)),
+            strangers: Mutex::default(),
         })))
     }
 }
@@ -224,6 +225,7 @@ impl Group {
             single_copy: single_copy && addresses.iter().all(|address| address.single_copy != 0),
             link_speed: addresses.iter().map(ContextAddress::link_speed).filter(|&it| it != 0).min(),
             reproducible: settings.reproducible,
+            is_farm: false,
             tuning: Arc::new(settings.tune.clone()),
         }
     }
@@ -276,7 +278,7 @@ fn keep_proven_links(sub: &mut Subsystems, addresses: &[ContextAddress], rank: u
 }
 
 /// Starts the transport between hosts, and returns what peers need to know of the outcome.
-fn start_network(sub: &mut Subsystems, choice: NetworkChoice, ranks: Option<usize>) -> Vec<u8> {
+pub(super) fn start_network(sub: &mut Subsystems, choice: NetworkChoice, ranks: Option<usize>) -> Vec<u8> {
     match sub.fabric.start_network(choice, &sub.base.settings, ranks) {
         Ok((address, warnings)) => {
             warnings.iter().for_each(|warning| sub.base.settings.log.warn(warning));

@@ -24,22 +24,39 @@ impl Context {
 
     /// Calls with the same addresses and number make the same team. With no number, the n-th calls do.
     async fn team_of(&self, addresses: &[impl AsRef<[u8]> + Sync], number: Option<u64>) -> Result<Team> {
-        let settings = &self.0.settings.values;
-        let read = addresses
-            .iter()
-            .enumerate()
-            .map(|(rank, address)| ContextAddress::read(address.as_ref(), rank, settings));
-        let (addresses, networks): (Vec<ContextAddress>, Vec<&[u8]>) = read.collect::<Result<_>>()?;
+        let (contexts, _) = self.read_addresses(addresses)?;
         // Each member may have a world of its own, so the id comes from the list alone.
         let label = if number.is_some() { "channel" } else { "addresses" };
         let make = |(rank, group)| {
-            let recipe = digest_words(label, addresses.iter().map(|address| address.id));
+            let recipe = digest_words(label, contexts.iter().map(|address| address.id));
             let count = number.map_or_else(|| self.world().count_child(recipe), Ok)?;
             self.world().adopt(recipe.wrapping_add(count), &format!("{label} {count}"), rank, group)
         };
         if self.0.has_oob {
-            return make(self.world().select(&self.world_ranks(&addresses)?)?);
+            return make(self.world().select(&self.world_ranks(&contexts)?)?);
         }
+        let team = self.team_of_strangers(addresses, |rank, group| make((rank, Arc::new(group))))?;
+        // Until all have attached, a rank that ended would take its messages with it.
+        team.exchange(0u8, Some(self.settings().bootstrap_timeout())).await?;
+        Ok(team)
+    }
+
+    /// The fixed part of each address, and the network's part.
+    fn read_addresses<'a>(
+        &self,
+        all: &'a [impl AsRef<[u8]>],
+    ) -> Result<(Vec<ContextAddress>, Vec<&'a [u8]>)> {
+        let settings = &self.0.settings.values;
+        all.iter().enumerate().map(|(rank, it)| ContextAddress::read(it.as_ref(), rank, settings)).collect()
+    }
+
+    /// Adds a route to each of these contexts, and has `make` form a team of this rank's place and their group.
+    pub(super) fn team_of_strangers(
+        &self,
+        addresses: &[impl AsRef<[u8]>],
+        make: impl FnOnce(usize, Group) -> Result<Team>,
+    ) -> Result<Team> {
+        let (addresses, networks) = self.read_addresses(addresses)?;
         // The peers must not be freed before the team holds them.
         let peers = self.0.shared.enter()?.update(|sub, _| {
             let peers: Vec<PeerId> =
@@ -47,12 +64,9 @@ impl Context {
             sub.base.channel.hold(&peers);
             peers
         });
-        let team = self.join(&addresses, &networks, &peers).and_then(make);
+        let team = self.add_routes(&addresses, &networks, &peers).and_then(|(rank, group)| make(rank, group));
         self.0.shared.enter()?.update(|sub, _| sub.base.channel.release(&peers));
-        let team = team?;
-        // Until all have attached, a rank that ended would take its messages with it.
-        team.exchange(0u8, Some(settings.bootstrap_timeout)).await?;
-        Ok(team)
+        team
     }
 
     /// The team of all ranks of a channel, in its order. The channel is not needed afterwards.
@@ -85,18 +99,20 @@ impl Context {
     }
 
     /// Finds the way to each of these contexts. Returns this rank's place among them, and their group.
-    fn join(
+    fn add_routes(
         &self,
         addresses: &[ContextAddress],
         networks: &[&[u8]],
         peers: &[PeerId],
-    ) -> Result<(usize, Arc<Group>)> {
+    ) -> Result<(usize, Group)> {
         let settings = &self.0.settings.values;
         let (own, _) = ContextAddress::read(&self.0.address, 0, settings)?;
         let ids: Vec<u64> = addresses.iter().map(|address| address.id).collect();
         let absent =
             || Error::invalid("this context's own address is not in the list; only members create a team");
         let rank = ids.iter().position(|&id| id == own.id).ok_or_else(absent)?;
+        // A lone rank may have gained shared memory since it was created.
+        let own = addresses[rank];
         let mut seen = Set::default();
         if let Some(twice) = ids.iter().position(|id| !seen.insert(id)) {
             return Err(Error::invalid(format!(
@@ -124,7 +140,7 @@ impl Context {
                     _ => {}
                 }
             }
-            Ok((rank, Arc::new(Group::new(settings, addresses, peers, true, false))))
+            Ok((rank, Group::new(settings, addresses, peers, true, false)))
         })
     }
 }

@@ -3,9 +3,13 @@
 mod address;
 mod background;
 mod close;
+mod connect;
 mod create;
 mod exchange;
+mod grow;
 mod join;
+mod listener;
+mod strangers;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -14,6 +18,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use allhands_oob::Oob;
 use parking_lot::Mutex;
 
+pub use self::listener::Listener;
+use self::strangers::Strangers;
 use super::lock::Shared;
 use super::progress::ProgressThread;
 use super::workers::Workers;
@@ -37,6 +43,7 @@ struct Inner {
     closes_in_background: AtomicBool,
     /// Until it is closed.
     open: Mutex<Option<Open>>,
+    strangers: Mutex<Strangers>,
 }
 
 /// What closing consumes.
