@@ -119,7 +119,8 @@ unsafe impl<B: BufferMut> BufferMut for &mut B {
     }
 }
 
-/// A collective's buffers: one [`BufferMut`] to work in place, or a pair `(input, output)`.
+/// A collective's buffers: one [`BufferMut`] or a [`Fused`](crate::Fused) list to work in place, or a pair
+/// `(input, output)`.
 ///
 /// ```
 /// # use allhands::{Allreduce, Sum};
@@ -143,12 +144,19 @@ pub trait Buffers: sealed::Sealed {
     /// What they hold.
     type Element: Element;
 
+    /// Comes before `sides` at each start. A fused list packs itself, and says where the result belongs.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn pack(&mut self) -> Result<Option<allhands_core::Pieces>, String> {
+        Ok(None)
+    }
+
     /// The input, unless in place, and the output.
     #[doc(hidden)]
     fn sides(&mut self) -> (Option<&[Self::Element]>, &mut [Self::Element]);
 }
 
-mod sealed {
+pub(crate) mod sealed {
     pub trait Sealed {}
     impl<B: super::BufferMut> Sealed for B {}
     impl<I, O> Sealed for (I, O) {}

@@ -46,13 +46,19 @@
 #[doc = include_str!("../docs/guide.md")]
 struct Guide;
 
+#[cfg(all(doctest, feature = "serde"))]
+#[doc = include_str!("../docs/irregular.md")]
+struct Irregular;
+
 mod buffer;
 mod builder;
 mod collectives;
 mod context;
 pub mod discovery;
 mod element;
+mod fused;
 mod inspect;
+mod irregular;
 mod joining;
 mod messages;
 mod operation;
@@ -72,16 +78,23 @@ pub use half::{bf16, f16};
 pub use buffer::{Buffer, BufferMut, Buffers};
 pub use builder::{Builder, threads};
 pub use collectives::{
-    Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Exscan, Fanin, Fanout, Gather,
-    Gatherv, Layout, Reduce, ReduceScatter, ReduceScatterv, Scan, Scatter, Scatterv,
+    Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, BcastFused, Exscan, Fanin, Fanout,
+    Gather, Gatherv, Layout, Reduce, ReduceScatter, ReduceScatterv, Scan, Scatter, Scatterv,
 };
 pub use context::Context;
 pub use element::{Complex, Element, Located};
+pub use fused::Fused;
 pub use inspect::{Algorithm, Network, Statistics, Transport};
+#[cfg(feature = "serde")]
+pub use irregular::value;
+pub use irregular::{
+    AllgatherVec, AlltoallVec, BcastVec, Blocks, GatherVec, Graph, Grid, Neighbour, NeighbourExchange,
+    Placement, SparseExchange, Strided,
+};
 pub use joining::Listener;
 pub use messages::{
     ANY_RANK, ANY_TAG, ActiveMessage, Departure, Handler, Probe, RecvFrom, RecvVec, SendActive, SendRecv,
-    SendTo, Status, Stream,
+    SendTo, Shift, Status, Stream,
 };
 pub use operation::Operation;
 pub use operator::{
@@ -93,7 +106,8 @@ pub use remote::{
     Word,
 };
 pub use request::{
-    Failed, Pending, Persistent, Request, Scope, ScopedRequest, wait_all, wait_any, wait_next,
+    Failed, Pending, Persistent, Request, Scope, ScopedRequest, Startable, start_all, wait_all, wait_any,
+    wait_next,
 };
 pub use shared::Shared;
 pub use team::Team;

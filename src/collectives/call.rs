@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use allhands_core::{self as core, Collective, Extent, Extents};
+use allhands_core::{self as core, Collective, Extent, Extents, Pieces};
 
 use super::Layout;
 use crate::{Buffers, Error, Operator, Result, Team};
@@ -24,7 +24,12 @@ thread_local! {
 #[inline]
 pub(super) fn run<D: Describe>(collective: &mut D, team: &Team) -> Result<()> {
     // SAFETY: `Call` has checked the lengths, the borrows keep the buffers apart, and they outlast this call.
-    let run = |operation: &core::Operation| unsafe { team.inner.run(operation) };
+    let run = |operation: &core::Operation, pieces| unsafe {
+        match pieces {
+            None => team.inner.run(operation),
+            Some(pieces) => team.inner.start_fused(operation, pieces, true).map(drop),
+        }
+    };
     described(collective, team, run).unwrap_or_else(|cause| Err(team.inner.refuse(D::COLLECTIVE, &cause)))
 }
 
@@ -33,13 +38,18 @@ pub(super) fn run<D: Describe>(collective: &mut D, team: &Team) -> Result<()> {
 #[inline]
 pub(super) unsafe fn start<D: Describe>(collective: &mut D, team: &Team) -> Result<core::Request> {
     // SAFETY: `Call` has checked the lengths, the borrows keep the buffers apart, and the caller keeps them.
-    let start = |operation: &core::Operation| unsafe { team.inner.start(operation) };
+    let start = |operation: &core::Operation, pieces| unsafe {
+        match pieces {
+            None => team.inner.start(operation),
+            Some(pieces) => team.inner.start_fused(operation, pieces, false),
+        }
+    };
     described(collective, team, start).unwrap_or_else(|cause| Err(team.inner.refuse(D::COLLECTIVE, &cause)))
 }
 
 pub(super) fn prepare<D: Describe>(collective: &mut D, team: &Team) -> Result<core::Prepared> {
     // SAFETY: the operator is borrowed during this call.
-    let prepare = |operation: &core::Operation| unsafe { team.inner.prepare(operation) };
+    let prepare = |operation: &core::Operation, _| unsafe { team.inner.prepare(operation) };
     described(collective, team, prepare).unwrap_or_else(|cause| {
         let (name, rank, size) = (D::COLLECTIVE.name(), team.rank(), team.size());
         Err(Error::invalid(format!("{name} on rank {rank} of {size} was refused: {cause}")))
@@ -50,7 +60,7 @@ pub(super) fn prepare<D: Describe>(collective: &mut D, team: &Team) -> Result<co
 fn described<D: Describe, T>(
     collective: &mut D,
     team: &Team,
-    then: impl FnOnce(&core::Operation) -> T,
+    then: impl FnOnce(&core::Operation, Option<Pieces>) -> T,
 ) -> Checked<T> {
     let is_vector = const { D::COLLECTIVE.is_vector() };
     let mut extents =
@@ -58,12 +68,12 @@ fn described<D: Describe, T>(
     extents.iter_mut().for_each(Vec::clear);
     let [sent, received] = &mut extents;
     let operation = core::Operation::new(D::COLLECTIVE);
-    let mut call = Call { rank: team.rank(), size: team.size(), operation, sent, received };
+    let mut call = Call { rank: team.rank(), size: team.size(), operation, pieces: None, sent, received };
     collective.describe(&mut call)?;
-    let outcome = then(&core::Operation {
-        extents: Extents { input: call.sent, output: call.received },
-        ..call.operation
-    });
+    let outcome = then(
+        &core::Operation { extents: Extents { input: call.sent, output: call.received }, ..call.operation },
+        call.pieces,
+    );
     if is_vector {
         // While the thread ends, there is no next call.
         let _ = SPARE.try_with(|spare| spare.set(extents));
@@ -76,6 +86,8 @@ pub(super) struct Call<'a> {
     rank: usize,
     size: usize,
     operation: core::Operation<'static>,
+    /// Where a fused list's result belongs.
+    pieces: Option<Pieces>,
     sent: &'a mut Vec<Extent>,
     received: &'a mut Vec<Extent>,
 }
@@ -100,6 +112,7 @@ impl Call<'_> {
     /// A rank that only gives: its input, or else its one buffer.
     #[inline(always)]
     pub fn give(&mut self, buffers: &mut impl Buffers) -> Checked {
+        buffers.pack()?;
         let (input, output) = buffers.sides();
         let input = input.unwrap_or(output);
         (self.operation.input, self.operation.bytes) = (input.as_ptr().cast(), size_of_val(input));
@@ -109,6 +122,7 @@ impl Call<'_> {
     /// A rank that only takes.
     #[inline(always)]
     pub fn take(&mut self, buffers: &mut impl Buffers) -> Checked {
+        self.pieces = buffers.pack()?;
         let (_, output) = buffers.sides();
         (self.operation.bytes, self.operation.output) = (size_of_val(output), output.as_mut_ptr().cast());
         Ok(())
@@ -117,14 +131,14 @@ impl Call<'_> {
     /// A vector in, and a vector out.
     #[inline(always)]
     pub fn one_to_one<B: Buffers>(&mut self, buffers: &mut B) -> Checked {
-        let (input, output) = self.lend(buffers);
+        let (input, output) = self.lend(buffers)?;
         self.count::<B>(same_length(input, output)?)
     }
 
     /// A block for each rank in, and one from each rank out.
     #[inline(always)]
     pub fn all_to_all<B: Buffers>(&mut self, buffers: &mut B) -> Checked {
-        let (input, output) = self.lend(buffers);
+        let (input, output) = self.lend(buffers)?;
         self.count::<B>(self.divide(same_length(input, output)?)?)
     }
 
@@ -142,14 +156,14 @@ impl Call<'_> {
 
     /// One block in, and the blocks of `layout` out.
     pub fn one_to_layout<B: Buffers>(&mut self, buffers: &mut B, layout: &impl Layout) -> Checked {
-        let (input, output) = self.lend(buffers);
+        let (input, output) = self.lend(buffers)?;
         let own = self.lay_out::<B>(Side::Receive, layout, output)?;
         self.own_block::<B>(own, input, "input")
     }
 
     /// The blocks of `layout` in, and one out.
     pub fn layout_to_one<B: Buffers>(&mut self, buffers: &mut B, layout: &impl Layout) -> Checked {
-        let (input, output) = self.lend(buffers);
+        let (input, output) = self.lend(buffers)?;
         let own = self.lay_out::<B>(Side::Send, layout, input.unwrap_or(output))?;
         self.own_block::<B>(own, input.map(|_| output), "output")
     }
@@ -161,7 +175,7 @@ impl Call<'_> {
         sent: Option<&impl Layout>,
         received: &impl Layout,
     ) -> Checked {
-        let (input, output) = self.lend(buffers);
+        let (input, output) = self.lend(buffers)?;
         if let Some((layout, input)) = sent.zip(input) {
             self.lay_out::<B>(Side::Send, layout, input)?;
         }
@@ -170,13 +184,14 @@ impl Call<'_> {
 
     /// Points the operation at the buffers, and returns their lengths.
     #[inline(always)]
-    fn lend(&mut self, buffers: &mut impl Buffers) -> (Option<usize>, usize) {
+    fn lend(&mut self, buffers: &mut impl Buffers) -> Checked<(Option<usize>, usize)> {
+        self.pieces = buffers.pack()?;
         let (input, output) = buffers.sides();
         let lengths = (input.map(<[_]>::len), output.len());
         self.operation.in_place = input.is_none();
         self.operation.input = input.map_or(std::ptr::null(), |input| input.as_ptr().cast());
         self.operation.output = output.as_mut_ptr().cast();
-        lengths
+        Ok(lengths)
     }
 
     #[inline(always)]
@@ -192,7 +207,7 @@ impl Call<'_> {
         buffers: &mut B,
         sort: impl FnOnce(usize, usize) -> (usize, usize, [&'static str; 2]),
     ) -> Checked {
-        let (input, output) = self.lend(buffers);
+        let (input, output) = self.lend(buffers)?;
         let Some(input) = input else { return self.count::<B>(self.divide(output)?) };
         let (one, all, names) = sort(input, output);
         if one.checked_mul(self.size) != Some(all) {

@@ -9,15 +9,18 @@ mod vectors;
 
 pub use layout::Layout;
 pub(crate) use layout::place_blocks;
-pub use moves::{Allgather, Alltoall, Bcast, Gather, Scatter};
+pub use moves::{Allgather, Alltoall, Bcast, BcastFused, Gather, Scatter};
 pub use reductions::{Allreduce, Exscan, Reduce, ReduceScatter, ReduceScatterv, Scan};
 pub use signals::{Barrier, Fanin, Fanout};
 pub use vectors::{Allgatherv, Alltoallv, Gatherv, Scatterv};
 
 /// Implements [`Operation`](crate::Operation) for a type with a field `buffers`, given how it fills in a call.
 macro_rules! collective {
+    ($name:ident<$($parameter:ident: $bound:path),*> holds $($rest:tt)*) => {
+        $crate::collectives::collective!($name<$($parameter: $bound),*> as $name holds $($rest)*);
+    };
     (
-        $name:ident<$($parameter:ident: $bound:path),*> holds $buffers:ty,
+        $name:ident<$($parameter:ident: $bound:path),*> as $collective:ident holds $buffers:ty,
         |$this:ident, $call:ident| $describe:expr
     ) => {
         const _: () = {
@@ -27,7 +30,7 @@ macro_rules! collective {
             use $crate::{Result, Team};
 
             impl<$($parameter: $bound),*> call::Describe for $name<$($parameter),*> {
-                const COLLECTIVE: Collective = Collective::$name;
+                const COLLECTIVE: Collective = Collective::$collective;
 
                 #[inline(always)]
                 fn describe(&mut self, $call: &mut Call<'_>) -> Checked {
@@ -36,7 +39,7 @@ macro_rules! collective {
                 }
             }
 
-            impl<$($parameter),*> $crate::operation::Sealed for $name<$($parameter),*> {}
+            impl<$($parameter: $bound),*> $crate::operation::Sealed for $name<$($parameter),*> {}
 
             impl<$($parameter: $bound),*> $crate::Operation for $name<$($parameter),*> {
                 type Buffers = $buffers;

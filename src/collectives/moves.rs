@@ -1,7 +1,7 @@
 //! The collectives that move blocks of one length.
 
 use super::collective;
-use crate::{BufferMut, Buffers};
+use crate::{BufferMut, Buffers, Fused};
 
 /// Copies the root's buffer to all ranks.
 ///
@@ -27,6 +27,25 @@ impl<B: BufferMut> Bcast<B> {
 }
 
 collective!(Bcast<B: BufferMut> holds B, |this, call| call.root(this.root).and_then(|_| call.one_to_one(&mut this.buffers)));
+
+/// A [`Bcast`] of a [`Fused`] list. The other collectives take such a list as their buffers.
+#[derive(Debug)]
+#[must_use = "an operation does nothing until a team runs it"]
+pub struct BcastFused<B: BufferMut> {
+    buffers: Fused<B>,
+    root: usize,
+}
+
+impl<B: BufferMut> BcastFused<B> {
+    /// The list has the same total length on all ranks.
+    pub fn new(buffers: Fused<B>, root: usize) -> Self {
+        Self { buffers, root }
+    }
+}
+
+collective!(BcastFused<B: BufferMut> as Bcast holds Fused<B>, |this, call| {
+    call.root(this.root).and_then(|_| call.one_to_one(&mut this.buffers))
+});
 
 /// Gives every rank each rank's block, in rank order.
 ///

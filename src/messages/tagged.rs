@@ -30,7 +30,7 @@ impl Status {
     }
 
     #[inline]
-    fn of(core::Status { source, tag, bytes }: core::Status) -> Self {
+    pub(super) fn of(core::Status { source, tag, bytes }: core::Status) -> Self {
         Self { source, tag, bytes }
     }
 }
@@ -58,6 +58,7 @@ pub struct SendTo<B> {
     buffers: B,
     to: usize,
     tag: u64,
+    synchronous: bool,
     slot: Boxed<()>,
 }
 
@@ -65,7 +66,14 @@ impl<B: Buffer> SendTo<B> {
     /// The rank may be this one.
     #[inline]
     pub fn new(buffer: B, to: usize, tag: u64) -> Self {
-        Self { buffers: buffer, to, tag, slot: None }
+        Self { buffers: buffer, to, tag, synchronous: false, slot: None }
+    }
+
+    /// Makes it end only once a receive has matched the message, however short that is. A probe is no receive.
+    ///
+    /// Such a message to this rank itself needs a receive that was started before, or by another thread.
+    pub fn synchronous(self) -> Self {
+        Self { synchronous: true, ..self }
     }
 }
 
@@ -74,7 +82,8 @@ impl<B: Buffer> Describe for SendTo<B> {
 
     #[inline(always)]
     fn describe<T>(&mut self, _: &Team, _: *mut (), then: impl FnOnce(&Transfer) -> Result<T>) -> Result<T> {
-        then(&Transfer::Send(Outgoing { to: self.to, tag: self.tag, data: bytes(&self.buffers) }))
+        let outgoing = Outgoing { to: self.to, tag: self.tag, data: bytes(&self.buffers) };
+        then(&if self.synchronous { Transfer::SynchronousSend(outgoing) } else { Transfer::Send(outgoing) })
     }
 }
 
@@ -254,6 +263,11 @@ impl Team {
     #[inline]
     pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u64) -> Result<()> {
         self.run(SendTo::new(data, to, tag)).map(drop)
+    }
+
+    /// Sends a message, and returns when a receive has matched it. See [`SendTo::synchronous`].
+    pub fn ssend<T: Element>(&self, data: &[T], to: usize, tag: u64) -> Result<()> {
+        self.run(SendTo::new(data, to, tag).synchronous()).map(drop)
     }
 
     /// Receives a message into the start of a buffer. See [`RecvFrom`].

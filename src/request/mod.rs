@@ -15,7 +15,7 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 pub use failed::Failed;
 pub use owned::Request;
 pub use pending::{Pending, wait_all, wait_any, wait_next};
-pub use persistent::Persistent;
+pub use persistent::{Persistent, Startable, start_all};
 pub use scope::{Scope, ScopedRequest};
 
 /// An operation that the engine may point into.

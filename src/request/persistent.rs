@@ -165,6 +165,51 @@ impl<O: Operation + Send + 'static> Persistent<O> {
     }
 }
 
+/// A [`Persistent`] operation of any type. As `&mut dyn Startable`, different ones fit in one slice.
+pub trait Startable: Pending {
+    /// As [`Persistent::start`].
+    #[doc(hidden)]
+    fn start_run(&mut self) -> Result<()>;
+}
+
+impl<O: Operation + Send + 'static> Startable for Persistent<O> {
+    fn start_run(&mut self) -> Result<()> {
+        self.start().map(drop)
+    }
+}
+
+impl<S: Startable + ?Sized> Startable for &mut S {
+    fn start_run(&mut self) -> Result<()> {
+        S::start_run(self)
+    }
+}
+
+/// Starts a run of each persistent operation, in the slice's order, and returns the error of the first that failed to.
+///
+/// The others start all the same, so the ranks' calls stay in step.
+///
+/// ```
+/// use allhands::{Allreduce, Bcast, Startable, Sum, start_all, wait_all};
+///
+/// # allhands::threads(2, |world| {
+/// let mut sum = world.prepare(Allreduce::new(vec![1], Sum))?;
+/// let mut bcast = world.prepare(Bcast::new(vec![world.rank()], 1))?;
+/// let mut both: [&mut dyn Startable; 2] = [&mut sum, &mut bcast];
+/// for _ in 0..3 {
+///     start_all(&mut both)?;
+///     wait_all(&mut both)?;
+/// }
+/// assert_eq!((sum.buffers()[0], bcast.buffers()[0]), (8, 1));
+/// # Ok(()) }).unwrap();
+/// ```
+pub fn start_all<S: Startable>(operations: &mut [S]) -> Result<()> {
+    let mut first = Ok(());
+    for operation in operations {
+        first = first.and(operation.start_run());
+    }
+    first
+}
+
 const CONSUMED: &str = "only consuming the value takes its operation";
 
 fn no_run(cause: &Option<Error>) -> Error {

@@ -2,8 +2,12 @@
 
 use crate::common::{Job, Net};
 
+#[path = "../../examples/bfs.rs"]
+mod bfs;
 #[path = "../../examples/conjugate_gradient.rs"]
 mod conjugate_gradient;
+#[path = "../../examples/halo_2d.rs"]
+mod halo_2d;
 #[path = "../../examples/sort.rs"]
 mod sort;
 #[path = "../../examples/train.rs"]
@@ -25,6 +29,16 @@ fn training_finds_the_weights() {
 #[test]
 fn conjugate_gradients_converge() {
     run(conjugate_gradient::main, "solved");
+}
+
+#[test]
+fn the_search_finds_the_distances() {
+    run(bfs::main, "as a serial search does");
+}
+
+#[test]
+fn heat_flows_between_tiles() {
+    run(halo_2d::main, "of exact");
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod endpoints;
 mod examples;
 mod failures;
 mod foreign_code;
+mod irregular;
 mod large;
 mod launching;
 mod messages;

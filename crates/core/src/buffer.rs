@@ -78,6 +78,8 @@ impl<'a> From<&'a [u8]> for RawBuf<'a> {
 }
 
 impl RawBufMut {
+    pub const EMPTY: Self = Self { start: ptr::null_mut(), len: 0 };
+
     /// # Safety
     /// Until the operation has ended, any thread may read and write the bytes that it names, and nothing else
     /// accesses them.
@@ -192,6 +194,29 @@ impl RawGrow {
     pub fn grow(self, len: usize) -> Option<RawBufMut> {
         // SAFETY: the constructor's caller has promised that nothing else uses the value.
         unsafe { (*self.0).grow(len) }.map(|start| RawBufMut { start, len })
+    }
+}
+
+/// A buffer, and the list of buffers that it was packed from.
+#[derive(Clone, Copy)]
+pub(crate) struct RawPieces(RawBuf<'static>, *const [*mut [u8]]);
+
+impl RawPieces {
+    /// # Safety
+    /// `packed` and the list are valid as for [`RawBuf::new`], and each piece as for [`RawBufMut::new`].
+    pub unsafe fn new(packed: *const [u8], pieces: *const [*mut [u8]]) -> Self {
+        // SAFETY: the caller has promised that.
+        Self(unsafe { RawBuf::new(packed) }, pieces)
+    }
+
+    /// Copies the buffer back to the pieces.
+    pub fn unpack(self) {
+        let mut rest = self.0;
+        // SAFETY: the constructor's caller has promised that the list is readable.
+        for &piece in unsafe { &*self.1 } {
+            RawBufMut { start: piece.cast(), len: piece.len() }.copy_from(rest.slice(0, piece.len()));
+            rest = rest.skip(piece.len());
+        }
     }
 }
 

@@ -9,6 +9,7 @@
 //! | `engine` | Starts operations, makes progress, and passes events between the subsystems. |
 //! | `fault` | The watchdog, the stall protocol, agreement and the FIN handshake. |
 //! | `dispatch`, `starting` | Hand each incoming message, and each new transfer, to its subsystem. |
+//! | `irregular` | Collectives of several steps, and exchanges on graphs. |
 //! | `coll`, `p2p`, `rma` | Collectives, tagged and active messages, and remote memory. |
 //! | `base`, `parts` | The state that those share, and operations that consist of several parts. |
 //! | `requests`, `teams` | The completion table; groups, sequence numbers and call history. |
@@ -32,6 +33,7 @@ mod foreign;
 #[cfg(any(test, feature = "faults"))]
 pub mod fuzz;
 mod host;
+mod irregular;
 pub mod log;
 mod operation;
 mod p2p;
@@ -60,14 +62,17 @@ pub use allhands_kernels::{self as kernels, Datatype, Op};
 pub use allhands_oob::{self as oob, Oob};
 
 pub use buffer::Grow;
+pub use call::Irregular;
 pub use error::{Error, Result};
 pub use fabric::{NetworkChoice, NetworkKind, Path, Statistics, ucp};
+pub use irregular::{Block, Edge, Graph, NeighbourPlan, Strided};
 pub use operation::{Combine, Operation, Reduction};
 pub use rma::{Remote, Update, UpdateKind};
 pub use runtime::{
     Context, Finished, Handler, Incoming, Listener, Memory, Notice, Outgoing, Prepared, RecvBuffer, Region,
     Request, Survey, Team, Transfer, wait,
 };
+pub use runtime::{Pieces, Vectors};
 pub use settings::{Origin, Setting, Settings};
 pub use transfer::Status;
 

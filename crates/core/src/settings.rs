@@ -46,6 +46,7 @@ pub(crate) struct Values {
     pub service_devices: Option<String>,
     pub service_throttle: u32,
     pub window: usize,
+    pub length_limit: usize,
     /// All rules: those of `TUNE`, then further ones, then the file's.
     pub tune: Tuning,
     pub first_rules: Tuning,
@@ -98,6 +99,7 @@ settings! {
     "SERVICE_DEVICES" = "", service_devices: optional, "That worker's network devices";
     "SERVICE_THROTTLE" = "100", service_throttle: number, "That worker is progressed once in this many calls";
     "WINDOW" = "4 MiB", window: window, "How far a peer may send ahead of this rank's calls";
+    "LENGTH_LIMIT" = "1 GiB", length_limit: size, "The most that one collective receives in vectors of unknown length";
     "TUNE" = "", first_rules: tuning, "Rules that choose algorithms, such as allreduce:0-4k:@knomial";
     "REPRODUCIBLE" = "off", reproducible: switch, "Reduce in one order, whatever the length and placement";
     "WIDE_HALVES" = "on", wide_halves: switch, "Accumulate f16 and bf16 in f32";

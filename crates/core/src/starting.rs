@@ -25,6 +25,7 @@ impl Subsystems {
             TransferArgs::Send(send) => exists(Some(send.to)),
             TransferArgs::Receive(RecvArgs { from: rank, .. }) | TransferArgs::Flush(rank) => exists(rank),
             TransferArgs::SendReceive(send, receive) => exists(Some(send.to)).and(exists(receive.from)),
+            TransferArgs::Nothing => Ok(()),
             TransferArgs::Access(access) => access.check(team.id),
             TransferArgs::Alltoall { window, extents, .. } => check_alltoall(team, window, extents),
         };
@@ -87,6 +88,7 @@ impl Subsystems {
                 p2p.send(base, slot, whole, &send, transfer.summary())?;
                 p2p.receive(base, whole, receive);
             }
+            TransferArgs::Nothing => {}
             TransferArgs::Access(access) => rma.access(base, slot, whole, &access),
             TransferArgs::Flush(only) => {
                 for rank in rma.flushed_ranks(whole.team, only) {

@@ -26,6 +26,8 @@ pub(crate) struct SendArgs {
     /// Only an active message has one, though it may be empty.
     pub header: Option<RawBuf<'static>>,
     pub data: RawBuf<'static>,
+    /// Whether it ends only after a receive has matched it.
+    pub synchronous: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +56,7 @@ pub(crate) enum TransferArgs<'a> {
     SendReceive(SendArgs, RecvArgs),
     Access(Access<'a>),
     Flush(Option<usize>),
+    Nothing,
     Alltoall { collective: Collective, window: &'a [Remote], input: RawBuf<'static>, extents: Extents<'a> },
 }
 
@@ -85,6 +88,7 @@ impl TransferArgs<'_> {
         let sent = |it: &SendArgs, meaning| (Some(("to", it.to)), Some((meaning, it.tag)));
         let (name, (rank, number)) = match self {
             Self::Send(send) if send.header.is_some() => ("send_active", sent(send, "id")),
+            Self::Send(send) if send.synchronous => ("ssend", sent(send, "tag")),
             Self::Send(send) => ("send", sent(send, "tag")),
             Self::SendReceive(send, _) => ("sendrecv", sent(send, "tag")),
             Self::Receive(RecvArgs { from, tag, into, .. }) => (
@@ -99,6 +103,7 @@ impl TransferArgs<'_> {
                 };
                 (name, (Some((role, remote.rank())), Some(("byte", *offset as u64))))
             }
+            Self::Nothing => ("shift", (None, None)),
             Self::Flush(rank) => ("flush", (rank.map(|rank| ("to", rank)), None)),
             Self::Alltoall { collective, .. } => (collective.name(), (None, None)),
         };

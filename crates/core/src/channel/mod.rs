@@ -66,6 +66,8 @@ pub(crate) enum Fault {
     NoMemory {
         bytes: usize,
     },
+    /// A call of several steps cannot go on. The text completes the sentence "Rank 3 ...".
+    GaveUp(String),
 }
 
 /// The error is boxed to keep the result in registers.

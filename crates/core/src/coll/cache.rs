@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use allhands_algorithms::{
-    self as algorithms, Algorithm, Choice, Collective, Extent, Extents, Order, Schedule, Shape,
+    self as algorithms, Algorithm, Choice, Collective, Extent, Extents, Order, Plan, Schedule, Shape, Stage,
 };
 use allhands_kernels::{Kernel, Op};
 
@@ -13,7 +13,7 @@ use super::checked::{Checked, Limits};
 use super::executor::Pool;
 use super::inline::InlinePlan;
 use crate::base::Base;
-use crate::call::Call;
+use crate::call::{Call, Phase};
 use crate::channel::PeerId;
 use crate::digest::digest_words;
 use crate::log::Level;
@@ -32,6 +32,8 @@ const THREADED_SEGMENT: usize = 2 << 20;
 const LEAD: usize = 64 << 10;
 /// The segment number of the barrier that checking mode puts first.
 const CHECK_SEGMENT: usize = 0xffff;
+/// How far apart the segment numbers of a call's phases start.
+const SEGMENTS_PER_PHASE: usize = 0x4000;
 
 /// All that repeated calls have in common.
 pub(super) struct Compiled {
@@ -65,10 +67,15 @@ impl Compiled {
 }
 
 /// Names a prepared call's plan in its team's cache.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct PlanKey(u64);
 
 impl PlanKey {
+    /// For a plan that no algorithm has written, with a number that no other such plan has.
+    pub fn numbered(number: u64) -> Self {
+        Self(digest_words("numbered plan", [number]))
+    }
+
     fn of(call: Call, Extents { input, output }: Extents) -> Self {
         let extents = input.iter().chain(output).flat_map(|it| [it.offset as u64, it.len as u64]);
         Self(digest_words("plan", <[u64; 3]>::from(call.words()).into_iter().chain(extents)))
@@ -116,8 +123,16 @@ impl Cache {
             Rc::clone(self.plan(call, arguments, || planner)?),
             PlanKey::of(call, arguments.operation.extents),
         );
-        self.prepared.entry(key).or_insert((plan, 0)).1 += 1;
+        self.keep(key, plan);
         Ok(key)
+    }
+
+    pub fn keep(&mut self, key: PlanKey, plan: Rc<Compiled>) {
+        self.prepared.entry(key).or_insert((plan, 0)).1 += 1;
+    }
+
+    pub fn prepared(&self, key: PlanKey) -> Option<Rc<Compiled>> {
+        self.prepared.get(&key).map(|(plan, _)| Rc::clone(plan))
     }
 
     pub fn release(&mut self, key: PlanKey) {
@@ -188,26 +203,14 @@ impl Planner<'_> {
             shape(team, call, operation, settings).map_err(|cause| Error::invalid(refusal(&cause)))?;
         // The user's rules must not be able to switch off what the library itself needs.
         let no_rules = algorithms::Tuning::default();
-        let tuning = if call.has(Call::SETUP | Call::ONESIDED) { &no_rules } else { &team.group.tuning };
-        let select = |shape, tuning| {
-            algorithms::select(shape, topology, tuning).map_err(|cause| Error::unsupported(refusal(&cause)))
-        };
-        let mut choice = select(&shape, tuning)?;
+        let is_own = call.has(Call::SETUP | Call::ONESIDED) || call.phase() == Phase::Lengths as u8;
+        let tuning = if is_own { &no_rules } else { &team.group.tuning };
+        let mut choice = algorithms::select(&shape, topology, tuning)
+            .map_err(|cause| Error::unsupported(refusal(&cause)))?;
         let threaded = settings.threads > 1 && kernel.is_some() && !topology.is_oversubscribed();
         if threaded && choice.algorithm == Algorithm::FlatSra && choice.segment > 0 && !shape.widen {
             choice.segment = choice.segment.max(THREADED_SEGMENT);
         }
-        let barrier = Shape {
-            collective: Collective::Barrier,
-            root: 0,
-            bytes: 0,
-            element: 1,
-            in_place: false,
-            order: Order::Any,
-            widen: false,
-            average: false,
-        };
-        let check = if settings.check { Some(select(&barrier, &no_rules)?) } else { None };
 
         let reuse = |old: &mut Compiled| {
             old.call = Call::refused(operation.collective);
@@ -215,17 +218,7 @@ impl Planner<'_> {
         };
         let (mut schedule, mut inline, mut extents) = old.map(reuse).unwrap_or_default();
         algorithms::build(&shape, operation.extents, topology, team.rank, choice, &mut schedule);
-        if let Some(choice) = check {
-            // Nobody leaves a barrier before hearing from all, in messages that carry the call's signature.
-            let mut first = Schedule::default();
-            algorithms::build(&barrier, Extents::default(), topology, team.rank, choice, &mut first);
-            schedule.stages.splice(
-                0..0,
-                first.stages.into_iter().map(|it| algorithms::Stage { first: CHECK_SEGMENT, ..it }),
-            );
-            schedule.depth = 1;
-        }
-        schedule.depth = schedule.depth.max(1);
+        self.complete(call, &mut schedule);
         let grain = shape.element * if shape.widen { 2 } else { 1 };
         let limits = Limits {
             input: arguments.input.len(),
@@ -263,6 +256,64 @@ impl Planner<'_> {
         self.base
             .log(Level::Info, |base| format!("{} runs {choice}", base.teams[self.slot].subject(call, None)));
         Ok(compiled)
+    }
+
+    /// Compiles a plan that no algorithm has written and that reduces nothing, for buffers of these lengths.
+    pub fn adopt(self, call: Call, plan: Plan, [input, output]: [usize; 2]) -> Result<Rc<Compiled>> {
+        let team = &self.base.teams[self.slot];
+        let stage = (!plan.steps.is_empty()).then_some(Stage { plan, first: 0, segments: 1, stride: 0 });
+        *self.built += u64::from(stage.is_some());
+        let mut schedule = Schedule { stages: stage.into_iter().collect(), depth: 1 };
+        self.complete(call, &mut schedule);
+        let limits = Limits { input, output, ranks: team.members.len(), element: 0, has_kernel: false };
+        let schedule = Checked::new(schedule, limits).map_err(|cause| {
+            Error::unsupported(format!(
+                "the plan of {} {cause}. That is a bug in allhands",
+                team.subject(call, None)
+            ))
+        })?;
+        Ok(Rc::new(Compiled {
+            call,
+            signature: call.signature(),
+            schedule,
+            inline: InlinePlan::default(),
+            kernel: None,
+            pool: None,
+            members: Rc::clone(&team.members),
+            grain: 1,
+            streams: false,
+            oversubscribed: team.topology.is_oversubscribed(),
+            lead: usize::MAX,
+            choice: Choice { algorithm: Algorithm::Flat, radix: 0, segment: 0, depth: 1 },
+            extents: Default::default(),
+        }))
+    }
+
+    /// Gives a step's segments the numbers of its phase, and in checking mode puts a barrier ahead of a call.
+    fn complete(&self, call: Call, schedule: &mut Schedule) {
+        let (team, phase) = (&self.base.teams[self.slot], usize::from(call.phase()));
+        schedule.stages.iter_mut().for_each(|stage| stage.first += phase * SEGMENTS_PER_PHASE);
+        schedule.depth = schedule.depth.max(1);
+        if !self.base.settings.check || phase > 0 {
+            return;
+        }
+        // Nobody leaves a barrier before hearing from all, in messages that carry the call's signature.
+        let barrier = Shape {
+            collective: Collective::Barrier,
+            root: 0,
+            bytes: 0,
+            element: 1,
+            in_place: false,
+            order: Order::Any,
+            widen: false,
+            average: false,
+        };
+        let choice = algorithms::select(&barrier, &team.topology, &algorithms::Tuning::default())
+            .expect("only rules leave a call without an algorithm");
+        let mut first = Schedule::default();
+        algorithms::build(&barrier, Extents::default(), &team.topology, team.rank, choice, &mut first);
+        schedule.stages.splice(0..0, first.stages.into_iter().map(|it| Stage { first: CHECK_SEGMENT, ..it }));
+        schedule.depth = 1;
     }
 }
 

@@ -8,6 +8,7 @@ mod cache;
 mod checked;
 mod executor;
 mod inline;
+mod procedure;
 mod task;
 
 use std::collections::VecDeque;
@@ -21,6 +22,8 @@ use self::cache::{Cache, Planner};
 use self::executor::Buffers;
 pub(crate) use self::executor::Pool;
 pub(crate) use self::inline::SpinBudget;
+use self::procedure::Sequel;
+pub(crate) use self::procedure::{Outcome, Steps, Work};
 pub(crate) use self::task::Awaited;
 use self::task::{Job, Position, Task};
 use crate::base::Base;
@@ -50,6 +53,7 @@ enum State {
 #[derive(Default)]
 struct Entry {
     task: Task,
+    sequel: Option<Sequel>,
     id: RequestId,
     state: State,
     is_ready: bool,
@@ -201,7 +205,8 @@ impl Collectives {
         (entry.id, entry.state, entry.is_ready, entry.older, entry.newer) =
             (id, State::Running, false, older, None);
         let begun = entry.task.begin(&mut base.channel, job, from, &mut self.inline_scratch);
-        match begun.and_then(|()| entry.task.advance(&mut base.channel, fabric)) {
+        let outcome = begun.and_then(|()| entry.task.advance(&mut base.channel, fabric));
+        match self.follow_up(base, fabric, id, outcome) {
             Ok(true) => {
                 self.end(base, id);
                 base.requests.take(id);
@@ -225,6 +230,7 @@ impl Collectives {
     fn end(&mut self, base: &mut Base, id: RequestId) {
         let (entry, slot) = (&mut self.tasks[id.index()], base.requests[id].team);
         entry.task.end(&mut base.channel);
+        entry.sequel = None;
         let (older, newer, failed) = (entry.older, entry.newer, entry.state == State::Failing);
         let team = &mut self.teams[slot.0];
         *older.map_or(&mut team.oldest, |older| &mut self.tasks[older.index()].newer) = newer;
@@ -256,11 +262,13 @@ impl Collectives {
                 State::Running => entry.task.advance(&mut base.channel, fabric),
                 state => Ok(entry.task.stop(&mut base.channel, fabric) && state == State::Failing),
             };
+            let outcome = self.follow_up(base, fabric, id, outcome);
             self.ready.pop_front();
             moved |= base.channel.moved || !matches!(outcome, Ok(false));
             match outcome {
                 Ok(true) => {
-                    entry.task.job.as_ref().map(|job| self.by_call.remove(&(job.key.team, job.key.seq)));
+                    let job = self.tasks[id.index()].task.job.as_ref();
+                    job.map(|job| self.by_call.remove(&(job.key.team, job.key.seq)));
                     self.end(base, id);
                     continue;
                 }

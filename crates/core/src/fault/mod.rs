@@ -136,6 +136,7 @@ impl Faults {
             Fault::Panicked => {
                 FailureKind::Peer.of(own, format!("the reduction's closure panicked on rank {own}"))
             }
+            Fault::GaveUp(cause) => FailureKind::Transport.of(own, format!("rank {own} {cause}")),
             Fault::NoMemory { bytes } => FailureKind::Transport
                 .of(own, format!("rank {own} has no memory for {bytes} bytes of scratch")),
         };

@@ -73,9 +73,11 @@ impl LongMessages {
         self.sending.is_empty() && self.receiving.is_empty() && self.matched.is_empty()
     }
 
-    pub fn next_rts(&self, peer: &Peer, len: usize) -> LongRts {
-        let needs_cts =
-            peer.route == Route::Myself || peer.credit <= 0 || self.sending.len() >= SENDS_WITHOUT_CTS;
+    pub fn next_rts(&self, peer: &Peer, len: usize, synchronous: bool) -> LongRts {
+        let needs_cts = synchronous
+            || peer.route == Route::Myself
+            || peer.credit <= 0
+            || self.sending.len() >= SENDS_WITHOUT_CTS;
         LongRts { len: len as u64, number: self.next[0], needs_cts: needs_cts.into() }
     }
 

@@ -29,6 +29,8 @@ struct Outgoing {
     packet: Packet,
     header: RawBuf<'static>,
     data: RawBuf<'static>,
+    /// Whether its data waits for a CTS, which shows that a receive has matched it.
+    synchronous: bool,
 }
 
 impl Outgoing {
@@ -37,14 +39,16 @@ impl Outgoing {
         let (team, header) = (&base.teams[slot], send.header.unwrap_or(RawBuf::EMPTY));
         let kind = if send.header.is_some() { Kind::Active } else { Kind::Tagged };
         let packet = Packet { name: send.tag, value: header.len(), ..Packet::new(kind, team.id, team.rank) };
-        Self { packet, header, data: send.data }
+        Self { packet, header, data: send.data, synchronous: send.synchronous }
     }
 
     /// Whether it may go in one packet now.
     #[inline(always)]
     fn is_short(&self, base: &Base, fabric: &mut Fabric, to: PeerId) -> bool {
         let peer = &base.channel[to];
-        peer.credit > 0 && self.header.len() + self.data.len() <= fabric.max_payload(peer.route)
+        !self.synchronous
+            && peer.credit > 0
+            && self.header.len() + self.data.len() <= fabric.max_payload(peer.route)
     }
 }
 
@@ -72,7 +76,7 @@ impl SendQueue {
 /// The receiver of a send that cannot wait for its receive, and so is copied: this rank may be the only one to
 /// receive what it sends to itself, and a handler could wait for a peer's handler that does the same.
 fn buffered_receiver(base: &Base, slot: TeamSlot, send: &SendArgs) -> Option<PeerId> {
-    let peer = *base.teams[slot].members.get(send.to)?;
+    let peer = *base.teams[slot].members.get(send.to).filter(|_| !send.synchronous)?;
     let from_handler =
         || send.header.is_some() && (base.system.in_handler)() && base.channel[peer].gone().is_none();
     (base.channel[peer].route == Route::Myself || from_handler()).then_some(peer)
@@ -223,7 +227,7 @@ impl PointToPoint {
                     .then(|| base.parts.end(part, Ok(())))
                     .is_some(),
                 Some(&Queued::Message(part, message)) => {
-                    let rts = state.long.next_rts(&base.channel[to], message.data.len());
+                    let rts = state.long.next_rts(&base.channel[to], message.data.len(), message.synchronous);
                     let payload =
                         join(&mut self.staging, bytemuck::bytes_of(&rts), message.header.as_slice());
                     let sent = base.channel.send_packet(

@@ -2,6 +2,7 @@
 
 mod context;
 mod handlers;
+mod irregular;
 mod lock;
 mod memory;
 mod os;
@@ -19,6 +20,7 @@ mod workers;
 
 pub use self::context::{Context, Finished, Listener};
 pub use self::handlers::{Handler, Notice};
+pub use self::irregular::{Pieces, Vectors};
 pub use self::memory::Memory;
 pub use self::region::Region;
 pub use self::request::Request;

@@ -23,6 +23,12 @@ pub struct Prepared {
     key: PlanKey,
 }
 
+impl Prepared {
+    pub(super) fn new(team: &Team, key: PlanKey) -> Self {
+        Self { shared: Arc::clone(&team.shared), team: team.id, key }
+    }
+}
+
 impl Drop for Prepared {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.shared.enter()
@@ -157,7 +163,7 @@ impl Team {
         let arguments = unsafe { operation.arguments(self.rank(), self.size()) };
         let key =
             self.shared.enter()?.update(|sub, _| sub.coll.prepare(&mut sub.base, self.slot, &arguments))?;
-        Ok(Prepared { shared: Arc::clone(&self.shared), team: self.id, key })
+        Ok(Prepared::new(self, key))
     }
 
     /// Starts an allgather for setting up a team, which the service worker carries if there is one.

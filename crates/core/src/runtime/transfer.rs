@@ -60,10 +60,14 @@ pub struct Incoming {
 pub enum Transfer<'a> {
     /// Ends when the bytes are no longer needed.
     Send(Outgoing),
+    /// Ends when, besides, a receive has matched the message.
+    SynchronousSend(Outgoing),
     /// Ends when a message has been received or probed.
     Receive(Incoming),
     /// Both at once.
     SendReceive(Outgoing, Incoming),
+    /// Neither, for a rank that has no neighbours. It fails only if the team has.
+    Nothing,
     /// A message for the handler `id` of rank `to`. Ends like a send.
     Active { to: usize, id: u32, header: *const [u8], payload: *const [u8] },
     /// Ends when the bytes are at the target or, if `implicit`, when they are no longer needed.
@@ -112,10 +116,19 @@ impl<'a> Transfer<'a> {
         // SAFETY: the caller has promised that all that the pointers name is valid. An alltoall's input holds all its
         // extents.
         unsafe {
-            let send =
-                |Outgoing { to, tag, data }| SendArgs { to, tag, header: None, data: RawBuf::new(data) };
+            let send = |Outgoing { to, tag, data }| SendArgs {
+                to,
+                tag,
+                header: None,
+                data: RawBuf::new(data),
+                synchronous: false,
+            };
             match *self {
                 Self::Send(outgoing) => TransferArgs::Send(send(outgoing)),
+                Self::SynchronousSend(outgoing) => {
+                    TransferArgs::Send(SendArgs { synchronous: true, ..send(outgoing) })
+                }
+                Self::Nothing => TransferArgs::Nothing,
                 Self::Receive(incoming) => TransferArgs::Receive(incoming.arguments()),
                 Self::SendReceive(outgoing, incoming) => {
                     TransferArgs::SendReceive(send(outgoing), incoming.arguments())
@@ -125,6 +138,7 @@ impl<'a> Transfer<'a> {
                     tag: id.into(),
                     header: Some(RawBuf::new(header)),
                     data: RawBuf::new(payload),
+                    synchronous: false,
                 }),
                 Self::Put { remote, offset, data, implicit } => {
                     access(remote, offset, AccessKind::Put { data: RawBuf::new(data), implicit })

@@ -1,6 +1,6 @@
 //! The checks that need to see all ranks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::buffer::Released;
@@ -29,6 +29,8 @@ pub struct Ledger {
     pub released: Vec<Released>,
     /// How many ranks have entered each barrier, by team and step.
     pub barriers: BTreeMap<(u64, u64), usize>,
+    /// The receives that have been posted for synchronous sends, by team and tag.
+    pub receives: BTreeSet<(u64, u64)>,
     /// How many have come to the out-of-band barrier of the close.
     pub closing: usize,
     /// By team and the agreement's number.

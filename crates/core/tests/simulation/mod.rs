@@ -56,11 +56,15 @@ const COVERED: &[&str] = &[
     "dropped receives",
     "full local queues",
     "full sockets",
+    "fused collectives",
     "local rendezvous",
+    "neighbour exchanges",
     "network rendezvous",
     "rejections",
+    "synchronous sends",
     "teams that shrank",
     "turns with parked collectives",
+    "vectors of unknown length",
 ];
 
 fn run_seed(seed: u64) -> World {

@@ -86,7 +86,7 @@ impl Blocks {
         self.words(from, to, self.len(from, to))
     }
 
-    fn sum(&self, ranks: Range<usize>, to: usize) -> Vec<u32> {
+    pub fn sum(&self, ranks: Range<usize>, to: usize) -> Vec<u32> {
         let mut sum = vec![0u32; self.len(0, to)];
         for from in ranks {
             let words = self.words(from, to, sum.len());

@@ -31,7 +31,13 @@ pub(super) fn send<'a>(
 ) -> Result<Request<'a>> {
     let mut buffer = Buffer::of(&content(Status { source: team.own, tag, bytes: 4 * len }));
     let (all, split) = (buffer.input(), 4 * header.unwrap_or(0));
-    let send = SendArgs { to, tag, header: header.map(|_| all.slice(0, split)), data: all.skip(split) };
+    let send = SendArgs {
+        to,
+        tag,
+        header: header.map(|_| all.slice(0, split)),
+        data: all.skip(split),
+        synchronous: false,
+    };
     team.transfer(TransferArgs::Send(send), false, vec![buffer])
 }
 
@@ -152,6 +158,35 @@ pub(super) async fn tagged(mut step: Step<'_, '_>) -> Result<()> {
             request.expect("there is one").wait().await?;
         }
         team.barrier().await?;
+    }
+    Ok(())
+}
+
+/// Some synchronous sends, none of which may end before its receive has been posted.
+pub(super) async fn synchronous(mut step: Step<'_, '_>) -> Result<()> {
+    let (team, first_tag) = (Rc::clone(&step.team), step.rng.u64(1 << 60..1 << 61));
+    let messages = step.draw_messages(|index| first_tag + index);
+    for &(to, status) in messages.iter().filter(|(_, status)| status.source == team.own) {
+        let (mut buffer, key) = (Buffer::of(&content(status)), (team.name(), status.tag));
+        let send = SendArgs { to, tag: status.tag, header: None, data: buffer.input(), synchronous: true };
+        step.keep_or_drop(team.transfer(TransferArgs::Send(send), false, vec![buffer])?.checking(
+            move |_| {
+                world::with(|world| {
+                    // After a time-out another receive may have taken it.
+                    let is_matched = world.ledger.receives.contains(&key) || world.may_have_timed_out();
+                    assert!(is_matched, "a synchronous send has ended before its receive was posted");
+                    world.count("synchronous sends");
+                })
+            },
+        ));
+    }
+    team.rank.pause(Duration::from_micros(300)).await;
+    for &(_, status) in messages.iter().filter(|(to, _)| *to == team.own) {
+        world::with(|world| world.ledger.receives.insert((team.name(), status.tag)));
+        let pattern = (Some(status.source), Some(status.tag));
+        step.phase
+            .outstanding
+            .push(receive(&team, pattern, LONGEST, false, move |it| assert_eq!(it, status))?);
     }
     Ok(())
 }

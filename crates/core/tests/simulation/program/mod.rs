@@ -8,6 +8,7 @@
 //! To add an operation, give it a line in [`STEPS`].
 
 pub mod collectives;
+mod irregular;
 mod messages;
 mod remote_memory;
 
@@ -40,6 +41,14 @@ const STEPS: &[(u32, &str, Action)] = &[
     (1, "a one-sided alltoall", |step| Box::pin(remote_memory::alltoall(step))),
     (2, "a split", |step| Box::pin(split(step))),
     (1, "the drop of a team", |step| Box::pin(drop_team(step))),
+];
+
+/// Further steps, for the programs of even seeds. Those of odd seeds go deeper into the others.
+const IRREGULAR_STEPS: &[(u32, &str, Action)] = &[
+    (6, "vectors of unknown length", |step| Box::pin(irregular::vectors(step))),
+    (3, "a neighbour exchange", |step| Box::pin(irregular::neighbours(step))),
+    (1, "a fused collective", |step| Box::pin(irregular::fused(step))),
+    (2, "synchronous sends", |step| Box::pin(messages::synchronous(step))),
 ];
 
 /// What a rank holds during a phase.
@@ -91,12 +100,12 @@ async fn drop_team(step: Step<'_, '_>) -> Result<()> {
 }
 
 impl<'a> Phase<'a> {
-    async fn run(&mut self, rank: &'a Rank, mut rng: Rng, steps: usize) -> Result<()> {
-        let table: Vec<_> =
-            STEPS.iter().flat_map(|step| std::iter::repeat_n(step, step.0 as usize)).collect();
+    async fn run(&mut self, rank: &'a Rank, mut rng: Rng, scenario: &Scenario) -> Result<()> {
+        let all = STEPS.iter().chain(IRREGULAR_STEPS.iter().filter(|_| scenario.seed.is_multiple_of(2)));
+        let table: Vec<_> = all.flat_map(|step| std::iter::repeat_n(step, step.0 as usize)).collect();
         // The places of the teams that some rank may have.
         let mut made = vec![0];
-        for _ in 0..rng.usize(1..=steps) {
+        for _ in 0..rng.usize(1..=scenario.steps) {
             let (&(_, name, action), place) = (pick(&mut rng, &table), pick(&mut rng, &made));
             let rng = rng.fork();
             made.extend((name == "a split").then_some(self.teams.len()));
@@ -135,7 +144,7 @@ pub async fn random(rank: &Rank, scenario: &Scenario) -> Result<()> {
     let recovers = rng.u8(..4) != 0;
     for phases_left in (0..scenario.phases).rev() {
         let mut phase = Phase { teams: vec![Some(Rc::clone(&team))], outstanding: Vec::new() };
-        let result = phase.run(rank, rng.fork(), scenario.steps).await;
+        let result = phase.run(rank, rng.fork(), scenario).await;
         let (ends_unannounced, shrinks_anyway) = (rng.bool(), rng.u8(..6) == 0);
         if result.is_err() && (!recovers || rank.once_in(10)) || phases_left == 0 && ends_unannounced {
             return result;
