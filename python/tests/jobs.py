@@ -85,7 +85,9 @@ if __name__ == "__main__":
     import ast
 
     faulthandler.enable()
-    faulthandler.dump_traceback_later(LIMIT, exit=True)
+    # Not dump_traceback_later, whose thread a forked child would wait for at its exit.
+    faulthandler.register(signal.SIGALRM, chain=True)
+    signal.alarm(LIMIT)
     file, name, keywords = Path(sys.argv[1]), sys.argv[2], ast.literal_eval(sys.argv[3])
     sys.path.insert(0, str(file.parent))
     inspect.unwrap(getattr(importlib.import_module(file.stem), name))(allhands.world(), **keywords)

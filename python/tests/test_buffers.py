@@ -125,8 +125,8 @@ REFUSALS = {
     "no op 'mean'": [lambda team: team.allreduce(np.ones(4), op="mean")],
     "bit_and": [lambda team: team.allreduce(np.ones(4), op="bit_and")],
     "`data` is f64 and `out` is f32": [lambda team: team.allreduce(np.ones(4), np.ones(8, "f4"))],
-    "`out` then needs 4": [lambda team: team.allreduce(np.ones(4), np.ones(3))],
-    "`data` then needs 2": [lambda team: team.allgather(np.ones(3), np.ones(4))],
+    "`data` has 4 elements and `out` has 3": [lambda team: team.allreduce(np.ones(4), np.ones(3))],
+    "`data` would need 2": [lambda team: team.allgather(np.ones(3), np.ones(4))],
     "3 elements do not make 2 equal blocks": [lambda team: team.alltoall(np.ones(3))],
     "overlap": [
         lambda team: team.allreduce(SHARED[:4], SHARED[1:5]),

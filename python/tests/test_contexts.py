@@ -19,7 +19,7 @@ def test_without_a_launcher_the_world_is_this_process():
 def test_settings_are_keywords():
     with allhands.Context(window="3 MiB", shm=False, timeout=90, tune=None) as context:
         settings = context.settings()
-        assert [settings[f"ALLHANDS_{name}"] for name in ("WINDOW", "SHM", "TIMEOUT")] == ["3 MiB", "off", "90 s"]
+        assert [settings[f"ALLHANDS_{name}"] for name in ("WINDOW", "SHM", "TIMEOUT")] == ["3 MiB", "false", "90"]
         context.world.allreduce(np.ones(3))
         assert context.statistics()["plans_built"] == 1
     with pytest.raises(allhands.Closed):

@@ -56,15 +56,14 @@ def test_ctrl_c_ends_any_wait(world):
 def test_a_signal_handler_that_returns_lets_the_wait_go_on(world):
     signals = world.duplicate()
     if world.rank == 0:
-        signal.signal(signal.SIGALRM, lambda *_: signals.barrier())
-        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        signal.signal(signal.SIGUSR1, lambda *_: signals.barrier())
+        threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGUSR1]).start()
     else:
         signals.barrier()
     assert world.allreduce_object(1) == 2
 
 
 def raises(world):
-    world.barrier()
     if world.rank == 1:
         # The interpreter joins this thread before it runs any exit handler.
         threading.Thread(target=world.recv_bytes).start()
@@ -88,7 +87,7 @@ def exits(world):
 
 
 def test_an_exit_with_a_failure_does_not_wait_for_the_others():
-    assert run(2, exits).returncode == 3
+    assert run(2, exits, "--grace", "0.1").returncode == 3
 
 
 def dies(world):
@@ -107,7 +106,7 @@ def test_survivors_shrink_and_go_on():
 @processes(2)
 def test_exit_with_everything_still_under_way(world):
     global left_over
-    other = 1 - world.rank
+    other, signals = 1 - world.rank, world.duplicate()
     window = world.window(100)
     left_over = [world.recv_bytes(tag=1, wait=False), window, window.local.view(), world.alloc(1 << 20)]
     left_over[0].add_done_callback(print)
@@ -115,6 +114,7 @@ def test_exit_with_everything_still_under_way(world):
     world.send_active(b"", other, 1)
     threading.Thread(target=world.recv_bytes, args=[other, 2], daemon=True).start()
     world.allreduce(np.ones(500_000), op=allhands.Custom(np.add, "f8"), wait=False)
+    signals.barrier()
 
 
 def in_child(_):

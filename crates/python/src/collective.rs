@@ -183,7 +183,7 @@ impl Call {
                 (if std::ptr::eq(other, output) { "out" } else { "data" }, part.len / other.item);
             let (input, output) = (input.map_or(0, Buffer::count), output.count());
             return Err(invalid(format!(
-                "`data` has {input} elements and `out` has {output}, but `{name}` then needs {wanted}"
+                "`data` has {input} elements and `out` has {output}, for which `{name}` would need {wanted}"
             )));
         }
         if other.overlaps(whole) {
