@@ -6,7 +6,6 @@ maturin builds one crate, and packs whatever lies in `allhands.data`. Installers
 
 import contextlib
 import json
-import os
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -46,7 +45,7 @@ def staged(settings: dict[str, Any] | None) -> Iterator[None]:
     built = {Path(file).name: file for line in messages.splitlines() for file in json.loads(line).get("filenames", [])}
     try:
         for name, folder in PLACES.items():
-            os.makedirs(folder, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             shutil.copy(built[name], folder)
         yield
     finally:
