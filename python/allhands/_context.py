@@ -143,7 +143,7 @@ def threads(ranks: int, function: Callable[[Team], T], **settings: object) -> li
             with Context(channel, **settings) as context:
                 contexts.append(context)
                 values[rank] = function(context.world)
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001
             errors.append(error)
 
     started = [

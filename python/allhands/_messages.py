@@ -40,7 +40,7 @@ class Handler:
         def call(*arguments: object) -> None:
             try:
                 function(*arguments)
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001
                 sys.__excepthook__(type(error), error, error.__traceback__)
                 team.revoke(f"its handler raised {type(error).__name__}: {error}")
 

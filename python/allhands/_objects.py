@@ -49,7 +49,7 @@ class ObjectCollectives(Collectives):
         if self.rank == root:
             try:
                 parts = _pickling.dumps(value)
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001
                 parts, failure = _pickling.dumps(_Failure(root, error)), error
         # One call tells the length of the pickle and the number of buffers, of which there are usually none.
         head = array("Q", [len(parts[0]), len(parts) - 1] if parts else [0, 0])
@@ -120,6 +120,6 @@ class ObjectCollectives(Collectives):
             frames = [_pickling.pack(value) for value in itertools.islice(values, count + 1)]
             if len(frames) != count:
                 raise InvalidArgument(f"`values` needs one object for each of the {count} ranks")
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
             return [_pickling.pack(_Failure(self.rank, error))] * count, error
         return frames, None

@@ -9,22 +9,23 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from collections.abc import Callable, Generator, Iterable, MutableMapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
 from . import _native
 
 if TYPE_CHECKING:
     import asyncio
 
-T = TypeVar("T", covariant=True)
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R", bound="Request[Any]")
 
 # How long an await polls between the loop's other work, before it sleeps. Waking from sleep takes about half of this.
 _POLL_SECONDS = 100e-6
 
 
-class Request(Generic[T]):
+class Request(Generic[T_co]):
     """An operation that runs in the background, as `wait=False` gives. Wait for it, or await it.
 
     It advances whether or not anybody looks, and any threads may share it. Leave its buffers alone until it has ended.
@@ -34,7 +35,7 @@ class Request(Generic[T]):
     __slots__ = ("__weakref__", "_cancellable", "_convert", "_error", "_lock", "_native", "_value")
 
     def __init__(
-        self, native: _native.Request | None, convert: Callable[[Any], T] | None = None, *, cancellable: bool = False
+        self, native: _native.Request | None, convert: Callable[[Any], T_co] | None = None, *, cancellable: bool = False
     ) -> None:
         self._native = native  # None once the result has been taken
         self._convert = convert
@@ -55,7 +56,7 @@ class Request(Generic[T]):
         self._result()
         return True
 
-    def wait(self, timeout: float | None = None) -> T:
+    def wait(self, timeout: float | None = None) -> T_co:
         """Blocks until it has ended, and returns its value or raises its error. It can be called again.
 
         After `timeout` seconds this raises `TimeoutError`. Then, as after Ctrl-C, the operation runs on.
@@ -74,7 +75,7 @@ class Request(Generic[T]):
         native = self._native
         return self._cancellable and native is not None and native.cancel()
 
-    def add_done_callback(self: R, function: Callable[[R], object]) -> None:
+    def add_done_callback(self, function: Callable[[Self], object]) -> None:
         """Calls `function(request)` when it has ended: at once if it has, and otherwise on a thread of this package's.
 
         Callbacks run one at a time, so one must not wait for what only another would do.
@@ -84,7 +85,7 @@ class Request(Generic[T]):
         else:
             _callbacks.add(self, function)
 
-    def __await__(self) -> Generator[Any, None, T]:
+    def __await__(self) -> Generator[Any, None, T_co]:
         """Waits under asyncio. If the awaiting task is cancelled, so is the request, where it can be."""
         import asyncio
 
@@ -109,18 +110,18 @@ class Request(Generic[T]):
         native = self._native
         return native is None or native.watch(notifier, token)
 
-    def _result(self) -> T:
+    def _result(self) -> T_co:
         with self._lock:
             if self._native is not None:
                 try:
                     value = self._native.take()
                     self._value = self._convert(value) if self._convert else value
-                except Exception as error:
+                except Exception as error:  # noqa: BLE001
                     self._error = error
                 self._native = self._convert = None
         if self._error is not None:
             raise self._error
-        return cast(T, self._value)
+        return cast(T_co, self._value)
 
 
 # What a blocking call without a value returns.
@@ -174,7 +175,7 @@ def _sleep_on(notifier: _native.Notifier) -> list[int]:
 class _Sleepers:
     """The tasks of one event loop that sleep on requests. The loop's reader owns it, so it ends with the loop."""
 
-    _all: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.ref[_Sleepers]] = weakref.WeakKeyDictionary()
+    _all: ClassVar[MutableMapping[asyncio.AbstractEventLoop, weakref.ref[_Sleepers]]] = weakref.WeakKeyDictionary()
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -247,7 +248,7 @@ class _Callbacks:
             request, function = self._waiting.pop(token)
             try:
                 function(request)
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001
                 print(f"Exception in a request's callback {function!r}:", file=sys.stderr)
                 sys.__excepthook__(type(error), error, error.__traceback__)
 

@@ -7,11 +7,12 @@ import mmap
 import sys
 import weakref
 
-import allhands
 import numpy as np
 import pytest
-from jobs import threads
 from numpy.testing import assert_array_equal
+
+import allhands
+from jobs import threads
 
 
 class Tensor:

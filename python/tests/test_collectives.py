@@ -2,12 +2,13 @@
 
 import array
 
-import allhands
 import ml_dtypes
 import numpy as np
 import pytest
-from jobs import processes, threads
 from numpy.testing import assert_array_equal
+
+import allhands
+from jobs import processes, threads
 
 REDUCTIONS = {
     "sum": np.add,

@@ -4,9 +4,10 @@ import pickle
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import allhands
 import numpy as np
 import pytest
+
+import allhands
 from jobs import threads
 
 

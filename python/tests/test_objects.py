@@ -3,11 +3,12 @@
 import pickle
 import threading
 
-import allhands
 import numpy as np
 import pytest
-from jobs import threads
 from numpy.testing import assert_array_equal
+
+import allhands
+from jobs import threads
 
 
 @threads(3)

@@ -6,9 +6,10 @@ import signal
 import sys
 import threading
 
-import allhands
 import numpy as np
 import pytest
+
+import allhands
 from jobs import execute, processes, run
 
 

@@ -2,11 +2,12 @@
 
 import io
 
-import allhands
 import numpy as np
 import pytest
-from jobs import threads
 from numpy.testing import assert_array_equal
+
+import allhands
+from jobs import threads
 
 
 @pytest.mark.parametrize("shm", [True, False])

@@ -5,9 +5,10 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import allhands
 import numpy as np
 import pytest
+
+import allhands
 from jobs import threads
 
 

@@ -50,10 +50,7 @@ pub fn extents(
     for entry in entries.take(size + 1) {
         let entry = entry?;
         let range = match entry.cast::<PyRange>() {
-            Ok(range) if range.step()? == 1 => {
-                range.start()?.try_into().ok().zip(range.stop()?.try_into().ok())
-            }
-            Ok(_) => None,
+            Ok(range) => bounds(range),
             Err(_) => entry.extract::<usize>().ok().map(|count| (end, usize::saturating_add(end, count))),
         };
         let refusal = |why| invalid(format!("entry {} of {name} is {entry:?}, {why}", blocks.len()));
@@ -67,6 +64,12 @@ pub fn extents(
         end = stop;
     }
     if blocks.len() == size { Ok(blocks) } else { Err(wrong_length()) }
+}
+
+/// `None` unless the range has step 1 and can index memory.
+fn bounds(range: &Bound<'_, PyRange>) -> Option<(usize, usize)> {
+    let index = |bound: PyResult<isize>| bound.ok()?.try_into().ok();
+    index(range.start()).zip(index(range.stop())).filter(|_| matches!(range.step(), Ok(1)))
 }
 
 /// The length of each of the `size` equal blocks of a buffer, in bytes.
