@@ -71,7 +71,7 @@ mod shorthands;
 mod team;
 mod transfer;
 
-pub use allhands_core::oob::{Oob, Rendezvous, Threads};
+pub use allhands_core::oob::{Oob, Rendezvous, Respawn, Threads};
 pub use allhands_core::{Error, Result};
 pub use half::{bf16, f16};
 

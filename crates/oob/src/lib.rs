@@ -7,6 +7,7 @@ mod threads;
 
 use std::io;
 
+pub use env::respawn::{Respawn, report_admission};
 pub use env::{VARIABLES, from_env};
 pub use tcp::{Loss, Rendezvous};
 pub use threads::Threads;
@@ -19,6 +20,7 @@ pub mod listener {
 
 /// The launcher's side of [`from_env`], for `allhands run`.
 pub mod launcher {
+    pub use crate::env::respawn::RespawnPort;
     pub use crate::env::{LIBUCC, check_inherited, check_inherited_size, join_launchers, rank_variables};
     pub use crate::ranks::name_ranks;
     pub use crate::tcp::{Contact, Launchers, Losses, Received, Server};

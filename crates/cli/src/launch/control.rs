@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
-use allhands_oob::launcher::{Contact, Launchers, Received, Server, rank_variables};
+use allhands_oob::launcher::{Contact, Launchers, Received, RespawnPort, Server, rank_variables};
 use serde::{Deserialize, Serialize};
 
 use super::Job;
@@ -34,6 +34,7 @@ pub struct Control {
     contact: Contact,
     /// On other hosts than 0 it follows the local ranks and host 0's, and decides only if host 0 is lost.
     coordinator: Coordinator,
+    respawn_port: Option<RespawnPort>,
     is_finished: bool,
 }
 
@@ -57,16 +58,33 @@ impl Control {
         let followed = (0..layout.len()).filter(|&other| host == 0 || other == 0 || other == host);
         let coordinator =
             Coordinator::new(server, followed.flat_map(|host| layout[host].clone()), job.keep_going);
-        Ok(Control { launchers, layout, host, contact, coordinator, is_finished: false })
+        let respawn_port = job.respawn.map(|_| RespawnPort::new(&contact)).transpose()?;
+        Ok(Control { launchers, layout, host, contact, coordinator, respawn_port, is_finished: false })
     }
 
     pub fn local_ranks(&self) -> Range<usize> {
         self.layout[self.host].clone()
     }
 
-    /// The variables by which a rank joins the job.
+    /// The variables by which a rank joins the job. A replacement starts as a job of its own.
     pub fn rank_variables(&self, rank: usize) -> impl IntoIterator<Item = (&'static str, String)> {
-        rank_variables(&self.contact, rank, self.layout[self.layout.len() - 1].end)
+        let replaces = self.coordinator.is_replaced(rank).then_some(rank);
+        let (rank, size) = replaces.map_or((rank, self.layout[self.layout.len() - 1].end), |_| (0, 1));
+        let respawn = self.respawn_port.iter().flat_map(move |port| port.variables(replaces));
+        rank_variables(&self.contact, rank, size).into_iter().chain(respawn)
+    }
+
+    /// Returns whether a rank that has failed is to be replaced, which happens at most so many times.
+    pub fn replaces(&mut self, rank: usize, status: ExitStatus, times: usize) -> bool {
+        self.note_admissions();
+        self.coordinator.replace(rank, status, times)
+    }
+
+    fn note_admissions(&mut self) {
+        self.respawn_port
+            .iter()
+            .flat_map(RespawnPort::admitted)
+            .for_each(|rank| self.coordinator.admitted(rank));
     }
 
     pub fn is_one_machine(&self) -> bool {
@@ -115,6 +133,7 @@ impl Control {
 
     /// What this host's supervisor is to do now. Nothing follows [`Action::Finish`].
     pub fn poll(&mut self) -> Vec<Action> {
+        self.note_admissions();
         let mut actions = Vec::new();
         while !self.is_finished
             && let Some(received) = self.launchers.as_mut().and_then(Launchers::receive)

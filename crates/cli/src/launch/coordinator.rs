@@ -1,6 +1,6 @@
 //! Follows the ends of a job's ranks, and decides what the supervisors do about them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::ops::Range;
 use std::os::unix::process::ExitStatusExt;
@@ -29,6 +29,9 @@ pub struct Coordinator {
     keep_going: bool,
     running: BTreeSet<usize>,
     ends: Vec<End>,
+    /// How often each rank has been replaced, and the replacements that have yet to join a team.
+    replaced: BTreeMap<usize, usize>,
+    waiting: BTreeSet<usize>,
     is_stopping: bool,
     /// When to name the first failure, if ranks are still running then.
     announce_at: Option<Instant>,
@@ -46,6 +49,8 @@ impl Coordinator {
             keep_going,
             running: ranks.into_iter().collect(),
             ends: Vec::new(),
+            replaced: BTreeMap::new(),
+            waiting: BTreeSet::new(),
             is_stopping: false,
             announce_at: None,
             actions: Vec::new(),
@@ -71,6 +76,39 @@ impl Coordinator {
         if self.record(end) && !status.success() && cause == Cause::Own {
             self.go_on_without(format!("rank {rank} {}", end.describe()));
         }
+    }
+
+    /// Has a failed rank count as running again, if another runs that could admit its replacement.
+    pub fn replace(&mut self, rank: usize, status: ExitStatus, times: usize) -> bool {
+        let count = self.replaced.get(&rank).map_or(1, |count| count + 1);
+        let has_others = self.running.difference(&self.waiting).any(|&other| other != rank);
+        if status.success() || self.is_stopping || count > times || !has_others {
+            return false;
+        }
+        let how = status::describe(status);
+        self.server.iter().for_each(|server| server.rank_ended(rank, &how));
+        self.actions.push(Action::Print(format!("rank {rank} {how}; starting a replacement")));
+        self.replaced.insert(rank, count);
+        self.waiting.insert(rank);
+        true
+    }
+
+    pub fn is_replaced(&self, rank: usize) -> bool {
+        self.replaced.contains_key(&rank)
+    }
+
+    /// A rank's replacement has joined a team.
+    pub fn admitted(&mut self, rank: usize) {
+        self.waiting.remove(&rank);
+    }
+
+    /// Whether all ranks that still run were shrunk away, or are replacements that nobody has admitted.
+    fn are_all_left_out(&self) -> bool {
+        let members: BTreeSet<usize> = self.running.difference(&self.waiting).copied().collect();
+        // A shrink that has left out a replaced rank meant the process before.
+        members.is_empty()
+            || !members.iter().any(|&rank| self.is_replaced(rank))
+                && status::finished_without(&members, &self.ends, &self.losses())
     }
 
     /// Counts the running ranks of a host as killed, because its launcher is gone or does not answer.
@@ -129,10 +167,7 @@ impl Coordinator {
                     first.describe()
                 )));
             }
-        } else if !self.is_stopping
-            && !self.is_idle()
-            && status::finished_without(&self.running, &self.ends, &self.losses())
-        {
+        } else if !self.is_stopping && !self.is_idle() && self.are_all_left_out() {
             let ranks = name_ranks(self.running.iter().copied());
             self.actions.push(Action::Print(format!(
                 "ending {ranks}, which the others left out before they finished"

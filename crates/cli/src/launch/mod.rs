@@ -49,6 +49,10 @@ pub struct Job {
     #[arg(long)]
     pub keep_going: bool,
 
+    /// As --keep-going, and start a replacement for a rank that fails, up to TIMES for each rank
+    #[arg(long, value_name = "TIMES", num_args = 0..=1, require_equals = true, default_missing_value = "3", value_parser = count, conflicts_with = "count")]
+    pub respawn: Option<usize>,
+
     /// Do not bind ranks to cores of their own
     #[arg(long)]
     pub no_bind: bool,
@@ -95,6 +99,7 @@ impl Job {
             nodes: None,
             hosts: None,
             keep_going: false,
+            respawn: None,
             no_bind: false,
             grace: Duration::from_secs(2),
             env: Vec::new(),
@@ -145,7 +150,8 @@ impl Job {
             .arg(format!("--grace={}", self.grace.as_secs_f64()))
             .args(self.nodes.map(|nodes| format!("--nodes={nodes}")))
             .args(self.hosts.iter().flat_map(Hosts::arguments))
-            .args(self.keep_going.then_some("--keep-going"))
+            .args((self.keep_going || self.respawn.is_some()).then_some("--keep-going"))
+            .args(self.respawn.map(|times| format!("--respawn={times}")))
             .args(self.no_bind.then_some("--no-bind"))
             .arg("--")
             .args(command)

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use allhands_core::ucp::user_setting;
+use allhands_oob::launcher::RespawnPort;
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, getpid, getppid, getrlimit, kill_process,
     set_parent_process_death_signal, setrlimit, wait,
@@ -43,10 +44,16 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let (notices_reader, notices) = io::pipe()?;
     let (done_reader, done) = io::pipe()?;
+    let control = Control::new(job, &signals)?;
     let mut supervisor = Supervisor {
         job,
+        command,
+        files,
+        cores: if job.no_bind { None } else { cores::share(job.ranks) },
+        outputs: HashMap::new(),
         launcher: Pid::from_raw(launcher.max(0)),
-        control: Control::new(job, &signals)?,
+        on_loopback: control.is_one_machine() && user_setting("NET_DEVICES").is_none(),
+        control,
         notices,
         running: HashMap::new(),
         next_step: None,
@@ -58,7 +65,7 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
     };
 
     let mut sources = Vec::new();
-    if let Err(error) = supervisor.start_all(command, files, &mut sources) {
+    if let Err(error) = supervisor.start_all(&mut sources) {
         tree::kill_descendants(&[]);
         let status = explain_failed_start(&command[0], &error);
         if job.hosts.is_none() {
@@ -105,6 +112,13 @@ fn explain_failed_start(program: &OsString, error: &io::Error) -> u8 {
 
 struct Supervisor<'a> {
     job: &'a Job,
+    command: &'a [OsString],
+    /// The ranks' limit on descriptors, and each local rank's cores.
+    files: Rlimit,
+    cores: Option<Vec<CpuSet>>,
+    on_loopback: bool,
+    /// The pipes for each rank's output and errors. With `--respawn` they are kept for its replacements.
+    outputs: HashMap<usize, [PipeWriter; 2]>,
     launcher: Option<Pid>,
     control: Control,
     notices: PipeWriter,
@@ -122,37 +136,51 @@ struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    fn start_all(
-        &mut self,
-        command: &[OsString],
-        files: Rlimit,
-        sources: &mut Vec<Source>,
-    ) -> io::Result<()> {
-        let Job { ranks, nodes, no_bind, .. } = *self.job;
-        let cores = if no_bind { None } else { cores::share(ranks) };
-        let on_loopback = self.control.is_one_machine() && user_setting("NET_DEVICES").is_none();
-        for (index, rank) in self.control.local_ranks().enumerate() {
-            let mut process = Command::new(&command[0]);
-            process.args(&command[1..]).envs(self.control.rank_variables(rank));
-            process.envs(nodes.map(|nodes| ("ALLHANDS_NODE_ID", node_of(rank, ranks, nodes).to_string())));
-            if on_loopback {
-                process.env("UCX_NET_DEVICES", "lo");
-            }
-            if rank > 0 {
-                process.stdin(Stdio::null());
-            }
+    fn start_all(&mut self, sources: &mut Vec<Source>) -> io::Result<()> {
+        for rank in self.control.local_ranks() {
             // A lone rank's lines cannot mix with another's, so it keeps the terminal, as a debugger needs.
-            if ranks > 1 {
-                process.stdout(Stdio::piped()).stderr(Stdio::piped());
+            if self.job.ranks > 1 {
+                let (out, err) = (io::pipe()?, io::pipe()?);
+                sources.extend([Source::new(out.0, Stream::Out), Source::new(err.0, Stream::Err)]);
+                self.outputs.insert(rank, [out.1, err.1]);
             }
-            prepare(&mut process, cores.as_ref().map(|cores| cores[index]), files);
-            #[allow(clippy::zombie_processes, reason = "`reap` waits for all children")]
-            let mut child = process.spawn()?;
-            self.running.insert(Pid::from_child(&child), rank);
-            sources.extend(child.stdout.take().map(|pipe| Source::new(pipe, Stream::Out)));
-            sources.extend(child.stderr.take().map(|pipe| Source::new(pipe, Stream::Err)));
+            self.start(rank)?;
+            self.outputs.retain(|_, _| self.job.respawn.is_some());
         }
         Ok(())
+    }
+
+    fn start(&mut self, rank: usize) -> io::Result<()> {
+        let Job { ranks, nodes, .. } = *self.job;
+        let mut process = Command::new(&self.command[0]);
+        for name in RespawnPort::VARIABLES {
+            process.env_remove(name);
+        }
+        process.args(&self.command[1..]).envs(self.control.rank_variables(rank));
+        process.envs(nodes.map(|nodes| ("ALLHANDS_NODE_ID", node_of(rank, ranks, nodes).to_string())));
+        if self.on_loopback {
+            process.env("UCX_NET_DEVICES", "lo");
+        }
+        if rank > 0 {
+            process.stdin(Stdio::null());
+        }
+        if let Some([out, err]) = self.outputs.get(&rank) {
+            process.stdout(out.try_clone()?).stderr(err.try_clone()?);
+        }
+        let cores = self.cores.as_ref().map(|cores| cores[rank - self.control.local_ranks().start]);
+        prepare(&mut process, cores, self.files);
+        #[allow(clippy::zombie_processes, reason = "`reap` waits for all children")]
+        self.running.insert(Pid::from_child(&process.spawn()?), rank);
+        Ok(())
+    }
+
+    /// Starts a replacement for a rank that has ended, if it is to have one. Returns whether it did.
+    fn replace(&mut self, rank: usize, status: ExitStatus) -> bool {
+        self.job.respawn.is_some_and(|times| self.control.replaces(rank, status, times))
+            && self
+                .start(rank)
+                .inspect_err(|error| self.tell(&format!("cannot start a replacement: {error}")))
+                .is_ok()
     }
 
     fn is_orphaned(&self) -> bool {
@@ -238,7 +266,9 @@ impl Supervisor<'_> {
                 Ok(Some((pid, status))) => (pid, ExitStatus::from_raw(status.as_raw())),
                 other => return other.is_ok(),
             };
-            if let Some(rank) = self.running.remove(&pid) {
+            if let Some(rank) = self.running.remove(&pid)
+                && !self.replace(rank, status)
+            {
                 self.control.rank_ended(rank, status, self.cause);
             }
         }

@@ -5,6 +5,7 @@ mod hosts;
 mod launchers;
 mod mpirun;
 mod rank;
+mod respawn;
 mod run;
 mod scale;
 mod shell;

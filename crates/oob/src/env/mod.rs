@@ -10,6 +10,7 @@ mod pmi;
 mod pmix;
 mod process;
 mod published;
+pub(crate) mod respawn;
 
 use std::io;
 use std::sync::OnceLock;
@@ -29,6 +30,8 @@ const RENDEZVOUS: &str = "ALLHANDS_RENDEZVOUS";
 const TOKEN: &str = "ALLHANDS_TOKEN";
 const NO_TOKEN: &str = "ALLHANDS_NO_TOKEN";
 const LAUNCHER_PID: &str = "ALLHANDS_LAUNCHER_PID";
+const JOIN: &str = "ALLHANDS_JOIN";
+const REPLACES: &str = "ALLHANDS_REPLACES";
 const LIBPMIX: &str = "ALLHANDS_LIBPMIX";
 /// Tells `allhands mpirun` where libucc.so is. Ranks inherit it.
 pub const LIBUCC: &str = "ALLHANDS_LIBUCC";
@@ -36,7 +39,8 @@ pub const LIBUCC: &str = "ALLHANDS_LIBUCC";
 const SEVERAL_HOSTS: &str = "For one job with an `allhands run` on each host, add --hosts and --host-index";
 
 /// The `ALLHANDS_*` variables that [`from_env`] and the launchers read or set.
-pub const VARIABLES: &[&str] = &[RANK, SIZE, RENDEZVOUS, TOKEN, NO_TOKEN, LAUNCHER_PID, LIBPMIX, LIBUCC];
+pub const VARIABLES: &[&str] =
+    &[RANK, SIZE, RENDEZVOUS, TOKEN, NO_TOKEN, LAUNCHER_PID, JOIN, REPLACES, LIBPMIX, LIBUCC];
 
 /// The variables that lead [`from_env`] in a child of this process to `server`.
 pub fn rank_variables(server: &Contact, rank: usize, size: usize) -> [(&'static str, String); 5] {

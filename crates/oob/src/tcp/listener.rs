@@ -5,7 +5,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::connect::Connector;
 use super::link::Link;
@@ -15,6 +15,9 @@ use crate::invalid;
 
 /// Tells a listener from the rendezvous of any job.
 const JOB: u64 = u64::MAX;
+/// How long a port that is in use gets to become free. A death shows in shared memory before the kernel has closed the
+/// dead process's sockets.
+const FREED_WITHIN: Duration = Duration::from_millis(200);
 
 /// What a listener does with its clients. It runs on the listener's thread.
 pub trait Clients: Send + 'static {
@@ -65,7 +68,15 @@ pub fn listen(address: &str, token: &str, clients: impl Clients) -> io::Result<(
     if token.is_empty() && addresses.iter().any(|it| !it.ip().to_canonical().is_loopback()) {
         return Err(invalid("it is not on loopback, so it needs a token that is not empty"));
     }
-    let listener = TcpListener::bind(&addresses[..])?;
+    let began = Instant::now();
+    let listener = loop {
+        match TcpListener::bind(&addresses[..]) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && began.elapsed() < FREED_WITHIN => {
+                std::thread::sleep(FREED_WITHIN / 20)
+            }
+            outcome => break outcome?,
+        }
+    };
     let server = Server::start_for(vec![listener], Token(token.into()), JOB, Some(Box::new(clients)))?;
     let address = server.address();
     Ok((server, address))

@@ -221,6 +221,7 @@ impl Context {
             let mut member = 0;
             let look = || Ok(is_committed(&candidates, roster.members(), &mut member, &mut connection));
             if client.wait(look).await? {
+                allhands_oob::report_admission();
                 return roster.conclude(&candidates).await;
             }
         }
