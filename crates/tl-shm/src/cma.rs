@@ -1,7 +1,7 @@
 //! Cross-memory attach (CMA): one copy, by the kernel, between two processes' private memory.
 
 use std::sync::LazyLock;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fs, hint, io, process, ptr};
 
 use rustix::process::PTracer;
@@ -30,12 +30,17 @@ pub(crate) fn probe(peer: &Address) -> bool {
     unsafe { read(peer.pid, peer.probe, ptr::from_mut(&mut id).cast(), 8) }.is_ok() && id == peer.id
 }
 
-/// Whether one copy by the kernel, which has to pin each page, takes less time on this machine than the two that
-/// pass a message through shared memory. That is measured once, in about 2 ms, on more than a core's own cache holds.
+/// Whether one copy by the kernel is faster on this machine than the two that pass a message through shared memory.
 ///
-/// It is also true if the kernel refuses, so that the refusal is reported like any other.
+/// The kernel has to pin each page, at a cost that depends on the processor, its mitigations and the hypervisor. This
+/// measures that cost once, in about half a millisecond. It is also true if the kernel refuses, so that the refusal
+/// is reported like any other.
 pub fn kernel_copies_faster() -> bool {
-    const LEN: usize = 1 << 20;
+    /// Both buffers fit in a core's own cache, so that other programs do not disturb the measurement.
+    const PAGES: u32 = 32;
+    const LEN: usize = PAGES as usize * 4096;
+    /// What the second copy of a page costs, at about 25 GB/s.
+    const SECOND_COPY: Duration = Duration::from_nanos(160);
     static IS_FASTER: LazyLock<bool> = LazyLock::new(|| {
         let (from, mut into) = (vec![1_u8; LEN], vec![1_u8; LEN]);
         let mut fastest = |copy: &dyn Fn(&mut [u8]) -> io::Result<()>| {
@@ -43,7 +48,7 @@ pub fn kernel_copies_faster() -> bool {
                 let start = Instant::now();
                 copy(hint::black_box(&mut into)).ok().map(|()| start.elapsed())
             };
-            (0..3).map(time).min().flatten()
+            (0..5).map(time).min().flatten()
         };
         let own = fastest(&|into| {
             allhands_transport::copy_slice(&from, into);
@@ -53,7 +58,7 @@ pub fn kernel_copies_faster() -> bool {
         let kernel = fastest(&|into| unsafe {
             read(process::id() as i32, from.as_ptr() as u64, into.as_mut_ptr(), LEN)
         });
-        kernel.zip(own).is_none_or(|(kernel, own)| kernel < 2 * own)
+        kernel.zip(own).is_none_or(|(kernel, own)| kernel < own + PAGES * SECOND_COPY)
     });
     *IS_FASTER
 }

@@ -26,8 +26,11 @@ pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm,
         1 if n <= flat_limit => Some(one_host(shape, n as usize, topology.is_oversubscribed())),
         1 => by_tiers(shape),
         _ if n > NETWORK_LIMIT => None,
-        // The rules below were measured on loopback, where only the processors' time counts.
-        _ if n > 2 && !shape.collective.is_vector() && topology.is_bound_by_link(shape.bytes) => None,
+        // The rules below were measured on loopback, where only the processors' time counts. The cost model does
+        // not know that an allgather needs segments on a slow link, which its other algorithms lack.
+        _ if n > 2 && !shape.collective.is_vector() && topology.is_bound_by_link(shape.bytes) => {
+            (shape.collective == Allgather && hosts == n).then_some((Flat, 0))
+        }
         _ if hosts < n => by_tiers(shape).or(Some(network(shape, n, topology.is_oversubscribed()))),
         _ => Some(network(shape, n, topology.is_oversubscribed())),
     }
@@ -105,6 +108,12 @@ pub(super) fn pipeline(algorithm: Algorithm, shape: &Shape, topology: &Topology)
         (Allgather, Flat) if is_staged && n == 2 => (32 * KIB, 1),
         (Alltoall, Flat) if is_staged && n > 1 => (64 * KIB, 1),
         (Bcast, Flat) if topology.hosts() == 1 && topology.is_oversubscribed() && n > 2 => (128 * KIB, 1),
+        // Long messages to several hosts at once would fill the links' queues, and TCP shares those unevenly.
+        (Allgather, Flat | Linear | Batched) | (Alltoall, Flat | Pairwise)
+            if topology.hosts() > 2 && topology.is_bound_by_link(shape.bytes) =>
+        {
+            (256 * KIB, 2)
+        }
         // Sockets then hold no more than the cache does.
         (Alltoall, Pairwise) if topology.is_oversubscribed() => (256 * KIB, 1),
         (Allreduce | Reduce, FlatSra) => (256 * KIB * n, 2),

@@ -185,6 +185,7 @@ fn on_a_slow_link_large_calls_send_little_more_than_they_must() {
         (Bcast, BYTES, 1.0),
     ] {
         let ratio = over_bound(&slow, collective, bytes, traffic);
+        assert_ne!(choose("", &shape(collective, bytes), &slow).segment, 0, "{collective:?}");
         assert!(ratio < 1.05, "{collective:?} takes {ratio} times the bound");
     }
     assert!(over_bound(&fast, Bcast, BYTES, 1.0) > 1.5, "the choice for loopback would have done as well");
