@@ -72,10 +72,7 @@ fn a_sparse_exchange_sends_messages_for_its_neighbours_and_one_for_each_round() 
         Ok(sent)
     };
     Job::new(1, Net::Shm).run_bare(|_| {
-        // A rank that waits for long also sends probes.
-        let fewest = Context::builder()
-            .threads(SIZE, |world| (0..5).try_fold(u64::MAX, |it, _| run(world).map(|sent| sent.min(it))));
-        assert_eq!(fewest.unwrap().into_iter().min(), Some(u64::from(SIZE.ilog2()) + 1));
+        assert_eq!(allhands::threads(SIZE, run).unwrap(), [u64::from(SIZE.ilog2()) + 1; SIZE]);
     });
 }
 

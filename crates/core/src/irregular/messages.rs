@@ -32,7 +32,7 @@ pub(super) fn plan(
     for (rank, runs) in sends {
         let from = place(source, runs);
         if from.buffer == Buffer::Scratch {
-            packing.extend(copies(source, runs, from).map(Copy::pack));
+            packing.extend(rows(source, runs, from).map(Row::pack));
         }
         if *rank == own {
             to_self.push(from);
@@ -49,13 +49,13 @@ pub(super) fn plan(
                 let sent = sent.map_or(0, |sent| sent.len);
                 return Err(format!("this rank sends {sent} bytes to itself where it expects {expected}"));
             };
-            unpacking.extend(copies(Buffer::Output, runs, packed).map(Copy::unpack));
+            unpacking.extend(rows(Buffer::Output, runs, packed).map(Row::unpack));
             continue;
         }
         let into = place(Buffer::Output, runs);
         moving.push(Step::Recv { into, from: link(&mut ordinals, *rank)? });
         if into.buffer == Buffer::Scratch {
-            unpacking.extend(copies(Buffer::Output, runs, into).map(Copy::unpack));
+            unpacking.extend(rows(Buffer::Output, runs, into).map(Row::unpack));
         }
     }
     for round in [packing, moving, unpacking].into_iter().filter(|round| !round.is_empty()) {
@@ -75,16 +75,16 @@ fn link(ordinals: &mut Map<usize, usize>, rank: usize) -> Result<Link, String> {
 }
 
 /// A row of runs, and the place where they follow each other.
-struct Copy {
+struct Row {
     spread: Span,
     packed: Span,
     repeat: usize,
     stride: usize,
 }
 
-fn copies(buffer: Buffer, runs: &Runs, packed: Span) -> impl Iterator<Item = Copy> {
+fn rows(buffer: Buffer, runs: &Runs, packed: Span) -> impl Iterator<Item = Row> {
     let (len, (repeat, stride, starts)) = (runs.len, runs.rows());
-    starts.into_iter().enumerate().map(move |(row, offset)| Copy {
+    starts.into_iter().enumerate().map(move |(row, offset)| Row {
         spread: Span { buffer, offset, len },
         packed: Span { offset: packed.offset + row * repeat * len, len, ..packed },
         repeat,
@@ -92,7 +92,7 @@ fn copies(buffer: Buffer, runs: &Runs, packed: Span) -> impl Iterator<Item = Cop
     })
 }
 
-impl Copy {
+impl Row {
     fn pack(self) -> Step {
         let Self { spread, packed, repeat, stride } = self;
         Step::Copy { from: spread, into: packed, repeat, from_stride: stride, into_stride: packed.len }

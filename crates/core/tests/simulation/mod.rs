@@ -35,11 +35,11 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 pub(crate) use self::fabric::{SimulatedLocal, SimulatedNetwork};
-use self::program::collectives;
+use self::program::{collectives, irregular};
 use self::rank::Rank;
 use self::scenario::{Fault, Properties, Scenario};
 use self::world::{Counts, World};
-use crate::{Collective, Result};
+use crate::{Collective, Irregular, Result};
 
 /// About a minute's worth.
 const SEEDS: Range<u64> = 0..20_000;
@@ -134,6 +134,7 @@ fn a_thousand_ranks_on_uneven_hosts_run_collectives_and_shrink() {
         {
             collectives::start(&world, collective, len, &mut rng)?.wait().await?;
         }
+        irregular::start_vectors(&world, Irregular::SparseExchange, 8, 4, &mut rng)?.wait().await?;
         world.agree(1).await?;
         if rank.id == VICTIM {
             run::inflict(Fault::Kill, rank);

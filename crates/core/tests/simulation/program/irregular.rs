@@ -3,13 +3,14 @@
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
-use super::super::buffer::Buffer;
+use super::super::buffer::{Buffer, word};
 use super::super::rank::Request;
 use super::super::scenario::pick;
 use super::super::team::Team;
 use super::super::world;
 use super::Step;
 use super::collectives::Blocks;
+use crate::Irregular::{AllgatherVec, AlltoallVec, BcastVec, GatherVec, SparseExchange};
 use crate::buffer::{RawGrow, RawPieces};
 use crate::call::Call;
 use crate::coll::PlanKey;
@@ -64,28 +65,35 @@ pub(super) async fn vectors(mut step: Step<'_, '_>) -> Result<()> {
     let many = step.rng.u8(..6) == 0;
     for _ in 0..if many { 10 } else { 1 } {
         let len = step.length().min(if many { 1100 } else { usize::MAX });
-        let request = start_vectors(&step.team, len, &mut step.rng)?;
+        let kinds = [BcastVec, GatherVec, AllgatherVec, AlltoallVec, SparseExchange, SparseExchange];
+        let (kind, degree) = (pick(&mut step.rng, &kinds), step.rng.usize(..=step.team.size()));
+        let request = start_vectors(&step.team, kind, len, degree, &mut step.rng)?;
         step.keep_or_drop(request);
     }
     Ok(())
 }
 
-fn start_vectors<'a>(team: &Team<'a>, len: usize, rng: &mut fastrand::Rng) -> Result<Request<'a>> {
-    use Irregular::*;
-    let kind = pick(rng, &[BcastVec, GatherVec, AllgatherVec, AlltoallVec, SparseExchange, SparseExchange]);
+/// Blocks have up to `len` words. In a sparse exchange each rank has about `degree` destinations.
+pub fn start_vectors<'a>(
+    team: &Team<'a>,
+    kind: Irregular,
+    len: usize,
+    degree: usize,
+    rng: &mut fastrand::Rng,
+) -> Result<Request<'a>> {
     let (own, size) = (team.own, team.size());
     let root = if matches!(kind, BcastVec | GatherVec) { rng.usize(..size) } else { 0 };
     let blocks = Blocks { name: rng.u64(..), len, is_vector: true };
-    let density = rng.u8(..5);
-    let edges: Vec<bool> =
-        (0..size * size).map(|_| kind != SparseExchange || rng.u8(..4) < density).collect();
+    let is_edge = |from: usize, to: usize| {
+        kind != SparseExchange || word(blocks.name, from * size + to) as usize % size < degree
+    };
     let is_personal = matches!(kind, AlltoallVec | SparseExchange);
     let block = |from, to| blocks.block(from, if is_personal { to } else { 0 }).collect::<Vec<_>>();
-    let destinations = (0..size).filter(|&to| if is_personal { edges[own * size + to] } else { to == 0 });
+    let destinations = (0..size).filter(|&to| if is_personal { is_edge(own, to) } else { to == 0 });
     let sources = (0..size).filter(|&from| match kind {
         BcastVec => from == root,
         GatherVec => own == root,
-        _ => edges[from * size + own],
+        _ => is_edge(from, own),
     });
     let (sent, words) = joined(destinations.map(|to| (to, block(own, to))).collect());
     let (table, expected) = joined(sources.map(|from| (from, block(from, own))).collect());

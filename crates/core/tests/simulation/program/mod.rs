@@ -8,7 +8,7 @@
 //! To add an operation, give it a line in [`STEPS`].
 
 pub mod collectives;
-mod irregular;
+pub mod irregular;
 mod messages;
 mod remote_memory;
 
