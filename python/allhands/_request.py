@@ -22,7 +22,7 @@ T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R", bound="Request[Any]")
 
 # How long an await polls between the loop's other work, before it sleeps. Waking from sleep takes about half of this.
-_POLL_SECONDS = 100e-6
+POLL_SECONDS = 100e-6
 
 
 class Request(Generic[T_co]):
@@ -87,16 +87,19 @@ class Request(Generic[T_co]):
 
     def __await__(self) -> Generator[Any, None, T_co]:
         """Waits under asyncio. If the awaiting task is cancelled, so is the request, where it can be."""
+        return self._awaited(POLL_SECONDS).__await__()
+
+    async def _awaited(self, poll_seconds: float) -> T:
         import asyncio
 
         try:
             if not self.done():
-                loop, until = asyncio.get_running_loop(), time.perf_counter() + _POLL_SECONDS
+                loop, until = asyncio.get_running_loop(), time.perf_counter() + poll_seconds
                 while time.perf_counter() < until and not self.done():
-                    yield
+                    await asyncio.sleep(0)
                 # Only this task looks for the end, so a message is never taken for a task that is being cancelled.
                 while (woken := _Sleepers.of(loop).add(self)) is not None:
-                    yield from woken
+                    await woken
         except asyncio.CancelledError:
             self.cancel()
             raise

@@ -102,6 +102,10 @@ class Team(ObjectCollectives, Messages, RemoteMemory):
         """How data reaches a member: "self", "shm", "tcp" or "ucx"."""
         return self._native.transport(rank)
 
+    def failed(self) -> list[int]:
+        """The ranks that are known to have died or been cut off. One that has closed is not among them."""
+        return self._native.failed()
+
     def alloc(self, size: int) -> memoryview:
         """Zeroed bytes, as for `numpy.frombuffer`, which ranks of this host read in place: large messages gain."""
         return memoryview(self.context._native.allocate(size))

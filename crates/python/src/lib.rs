@@ -7,6 +7,7 @@
 mod arguments;
 mod buffer;
 mod collective;
+mod connect;
 mod context;
 mod datatype;
 mod dlpack;
@@ -23,6 +24,8 @@ mod team;
 /// The native part of allhands.
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::connect::{Listener, connect};
     #[pymodule_export]
     use crate::context::{Channel, Context};
     #[pymodule_export]

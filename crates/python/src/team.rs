@@ -125,6 +125,10 @@ impl Team {
         })
     }
 
+    fn failed(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.handle.with(py, |team| Ok(team.failed()))
+    }
+
     fn close(&self, py: Python<'_>) {
         self.handle.close(py);
     }
