@@ -1,7 +1,7 @@
 """The build backend: maturin, with the `allhands` command and the preload library added to the wheel.
 
-maturin builds one crate, and packs whatever lies in `allhands.data`. Installers put its `scripts` on the path, and its
-`data` at the root of the environment, where the command looks for the library.
+maturin builds one crate, and packs whatever lies in `allhands._native.data`. Installers put its `scripts` on the path,
+and its `data` at the root of the environment, where the command looks for the library.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ __all__ = [
     "get_requires_for_build_wheel",
 ]
 
-DATA = Path("allhands.data")
+DATA = Path("allhands._native.data")
 PLACES = {"allhands": DATA / "scripts", "liballhands_preload.so": DATA / "data/lib/allhands"}
 
 
