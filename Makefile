@@ -32,7 +32,7 @@ soak:
 	scripts/soak
 
 race: build
-	for case in $(or $(CASES),shm shm4 shm7 tcp tcp6); do benches/yardstick/race $$case --rounds 3 || exit; done
+	for case in $(or $(CASES),shm shm4 shm7 sockets sockets6 tcp tcp6); do benches/yardstick/race $$case --rounds 3 || exit; done
 
 install: build
 	scripts/install "$(PREFIX)"

@@ -130,9 +130,11 @@ impl Socket {
 
     /// Drops what has come. Closing a socket with unread bytes would reset it, and lose what is still to be sent.
     pub fn discard_input(&self) {
-        // With this flag the kernel writes nothing to the buffer.
-        // SAFETY: a null buffer is never dereferenced by this process.
-        unsafe { libc::recv(self.as_fd().as_raw_fd(), std::ptr::null_mut(), 1 << 30, libc::MSG_TRUNC) };
+        /// Enough for the largest receive buffers, and a bound for a peer that goes on sending.
+        const MOST_READS: usize = 4096;
+        // With this flag the kernel copies nothing.
+        let mut unused = [0; 16 << 10];
+        (0..MOST_READS).all(|_| net::recv(self, &mut unused, RecvFlags::TRUNC).is_ok_and(|(_, len)| len > 0));
     }
 
     pub fn info(&self) -> Info {
