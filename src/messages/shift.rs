@@ -14,7 +14,7 @@ use crate::{Buffer, BufferMut, Neighbour, Result, Status, Team};
 ///
 /// # allhands::threads(3, |world| {
 /// let (rank, line) = (world.rank(), world.grid([0], [false])?);
-/// let shift = Shift::new(vec![rank], line.neighbour([1]), vec![99], line.neighbour([-1]), 0);
+/// let shift = Shift::new(vec![rank], line.neighbour([1]), vec![99usize], line.neighbour([-1]), 0);
 /// let ((_, received), status) = world.run(shift)?;
 /// assert_eq!((received[0], status.is_some()), [(99, false), (0, true), (1, true)][rank]);
 /// # Ok(()) }).unwrap();
