@@ -6,9 +6,11 @@ mod explain;
 mod info;
 mod launch;
 mod mpirun;
+mod process;
 mod ranks;
 mod run;
 mod show;
+mod status;
 mod tune;
 
 use std::io::{self, Write};
@@ -36,6 +38,8 @@ enum Command {
     Run(run::Args),
     /// Run mpirun with its collectives served by allhands
     Mpirun(mpirun::Args),
+    /// Show what the ranks of your running jobs are doing, and who holds up the others
+    Status(status::Args),
     /// Show which algorithm a call gets, and simulate the alternatives
     Explain(explain::Args),
     /// Measure latency and bandwidth over a range of sizes
@@ -57,6 +61,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Mpirun(args) => mpirun::main(args),
+        Command::Status(args) => status::main(args),
         Command::Explain(args) => explain::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Tune(args) => tune::main(args),

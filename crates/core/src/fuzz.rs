@@ -78,6 +78,8 @@ mod tests {
             ),
             any::<bool>().prop_map(|abrupt| Control::Fin { abrupt }),
             any::<bool>().prop_map(|service| Control::Fence { service }),
+            any::<u32>().prop_map(Control::Inquiry),
+            any::<(u32, Vec<u8>)>().prop_map(|(number, payload)| Control::Report { number, payload }),
             select(vec![Control::FinAck, Control::Reject]),
             (key(), agreement())
                 .prop_map(|(key, message)| Control::Agreement { key, payload: message.encode() }),

@@ -8,6 +8,7 @@
 //! | `runtime` | The public handles, the lock, threads, waiting, bootstrap and close. Only it has a clock. |
 //! | `engine` | Starts operations, makes progress, and passes events between the subsystems. |
 //! | `fault` | The watchdog, the stall protocol, agreement and the FIN handshake. |
+//! | `status` | Reports of what ranks are doing, and the diagnosis of a hang from them. |
 //! | `dispatch`, `starting` | Hand each incoming message, and each new transfer, to its subsystem. |
 //! | `irregular` | Collectives of several steps, and exchanges on graphs. |
 //! | `coll`, `p2p`, `rma` | Collectives, tagged and active messages, and remote memory. |
@@ -47,6 +48,7 @@ mod settings;
 #[path = "../tests/simulation/mod.rs"]
 mod simulation;
 mod starting;
+pub mod status;
 mod teams;
 mod transfer;
 mod wire;

@@ -20,6 +20,14 @@ impl Process {
         host.iter_mut().zip(system.nodename().to_bytes()).for_each(|(place, byte)| *place = *byte);
         Self { pid: std::process::id(), host }
     }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    pub fn host(&self) -> String {
+        String::from_utf8_lossy(&self.host).trim_end_matches('\0').escape_debug().to_string()
+    }
 }
 
 /// A team member's process, and its rank in this context's world if it has one.
@@ -34,7 +42,6 @@ impl fmt::Display for Identity {
         if let Some(rank) = self.world_rank {
             write!(f, "world rank {rank}, ")?;
         }
-        let host = String::from_utf8_lossy(&self.process.host);
-        write!(f, "pid {} on host {}", self.process.pid, host.trim_end_matches('\0').escape_debug())
+        write!(f, "pid {} on host {}", self.process.pid, self.process.host())
     }
 }

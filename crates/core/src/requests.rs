@@ -118,6 +118,8 @@ pub(crate) struct Entry {
     pub stalled_since: Option<Instant>,
     /// Whether its long wait has been logged, or is not to be.
     pub logged: bool,
+    /// Whether a thread waits for it and for nothing else.
+    pub blocks_thread: bool,
 }
 
 #[derive(Default)]
@@ -174,7 +176,8 @@ impl Requests {
         let id = RequestId { index, generation: entry.generation };
         (entry.state, entry.remote, entry.team, entry.subject) =
             (State::Pending(self.pending.len()), remote, team, subject);
-        (entry.deadline, entry.stalled_since, entry.logged) = (deadline, None, false);
+        (entry.deadline, entry.stalled_since, entry.logged, entry.blocks_thread) =
+            (deadline, None, false, false);
         self.pending.push(id);
         self.remote += usize::from(remote);
         if let Some((at, _)) = deadline {
@@ -195,6 +198,7 @@ impl Requests {
             deadline: None,
             stalled_since: None,
             logged: false,
+            blocks_thread: false,
         });
         self.free.reserve(self.table.len());
         self.reports.reserve(self.table.len());
@@ -293,6 +297,15 @@ impl Requests {
     #[inline(always)]
     pub fn pending(&self) -> usize {
         self.pending.len()
+    }
+
+    pub fn all_pending(&self) -> impl Iterator<Item = RequestId> {
+        self.pending.iter().copied()
+    }
+
+    /// Whether a thread or a future sleeps until the operation has ended.
+    pub fn has_sleeper(&self, id: RequestId) -> bool {
+        matches!(self[id].notify, Notify::Wake(_))
     }
 
     /// Visits the pending operations in rotation.

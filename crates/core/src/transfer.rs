@@ -72,6 +72,11 @@ impl Summary {
     pub fn named(name: &'static str) -> Self {
         Self { name, ..Self::default() }
     }
+
+    /// Whether it ends without any call by its target.
+    pub fn is_one_sided(&self) -> bool {
+        matches!(self.name, "put" | "get" | "atomic" | "flush")
+    }
 }
 
 impl fmt::Display for Summary {

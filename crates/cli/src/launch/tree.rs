@@ -5,6 +5,8 @@ use std::{fs, io, thread};
 
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
 
+use crate::process::Process;
+
 /// Makes orphaned descendants children of this process, and returns the children that it has already.
 pub fn adopt_orphans() -> io::Result<Vec<Pid>> {
     set_child_subreaper(Some(getpid()))?;
@@ -32,12 +34,10 @@ pub fn kill_descendants(spared: &[Pid]) {
 }
 
 fn children() -> Vec<Pid> {
-    let own = getpid().as_raw_nonzero().to_string();
     let child = |entry: fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // "pid (name) state parent ...", where the name may hold anything.
-        (String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)? == own).then_some(pid)
+        let pid: u32 = entry.file_name().to_str()?.parse().ok()?;
+        Pid::from_raw(pid.try_into().ok()?)
+            .filter(|_| Process::find(pid).is_some_and(|it| it.parent == std::process::id()))
     };
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
 }

@@ -9,3 +9,4 @@ mod respawn;
 mod run;
 mod scale;
 mod shell;
+mod status;

@@ -81,7 +81,7 @@ fn sum_ranks(rank: usize, size: usize) -> allhands::Result<()> {
     let context = allhands::Context::from_env()?;
     let mut sum = [rank as u64];
     context.world().allreduce(&mut sum, allhands::Sum)?;
-    assert_eq!(sum, [(0..size as u64).sum()]);
+    assert_eq!(sum, [(0..size as u64).sum::<u64>()]);
     context.close()
 }
 

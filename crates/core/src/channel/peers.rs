@@ -97,6 +97,10 @@ impl Peer {
         self.gone.as_ref()
     }
 
+    pub fn context_id(&self) -> u64 {
+        self.id
+    }
+
     pub fn has_crashed(&self) -> bool {
         self.gone().is_some_and(|gone| gone.crashed)
     }

@@ -146,6 +146,10 @@ impl Fabric {
         Self { id, local, network, ..Self::default() }
     }
 
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
     pub fn has_network(&self) -> bool {
         self.network.is_some()
     }

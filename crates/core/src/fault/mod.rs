@@ -5,11 +5,14 @@
 //! | [`watchdog`] | Each tick: deadlines, stalled operations, long waits, and messages that no call will take. |
 //! | [`stall`] | The stall protocol: probes and their answers, which find mismatches and ranks that have left. |
 //! | [`agreement`], [`consensus`] | `agree` and `shrink`. |
+//! | [`inquiry`], [`report`] | Asking peers what they are doing, for `allhands status` and to log deadlocks. |
 //! | [`close`] | The FIN handshake. |
 
 mod agreement;
 mod close;
 pub(crate) mod consensus;
+mod inquiry;
+mod report;
 mod stall;
 mod watchdog;
 
@@ -21,6 +24,7 @@ use allhands_transport::PeerState;
 
 use self::agreement::Agreements;
 pub(crate) use self::agreement::{Purpose, Verdict};
+use self::inquiry::Inquiries;
 use self::stall::{Suspicion, TeamStalls};
 use self::watchdog::Watchdog;
 use crate::Map;
@@ -39,6 +43,7 @@ pub(crate) struct Faults {
     /// Each holds its team.
     suspicions: Map<TeamSlot, Suspicion>,
     agreements: Agreements,
+    inquiries: Inquiries,
     /// Whether our FIN was abrupt, once it has been sent.
     fin: Option<bool>,
 }
@@ -50,6 +55,7 @@ impl Faults {
             stalls: Map::default(),
             suspicions: Map::default(),
             agreements: Agreements::default(),
+            inquiries: Inquiries::default(),
             fin: None,
         }
     }
@@ -101,6 +107,8 @@ impl Faults {
                 self.repeat_fin(&mut sub.base, from);
             }
             Control::Revoke { team, failure } => receive_revocation(&mut sub.base, from, team, failure),
+            Control::Inquiry(number) => self.answer_inquiry(sub, from, number),
+            Control::Report { number, payload } => self.receive_report(sub, from, number, &payload),
             Control::Fin { abrupt } => self.receive_fin(sub, from, abrupt),
             Control::FinAck => channel[from].fin_acked = true,
             _ => {}

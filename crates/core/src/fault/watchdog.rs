@@ -140,6 +140,9 @@ impl Faults {
                 format!("{subject} has waited {stalled:.1?} for {whom}")
             });
         }
+        if let Some(limit) = sub.base.settings.long_wait.filter(|&limit| stalled >= limit) {
+            self.search_for_deadlock(sub, now, limit);
+        }
         // An agreement repeats its own requests.
         if stalled >= PROBE_AFTER && !matches!(subject, Subject::Agreement(_)) {
             for awaits in self.awaited(sub, id) {
@@ -197,7 +200,7 @@ impl Faults {
     }
 
     /// Whom an operation waits for, in order.
-    fn awaited(&self, sub: &Subsystems, id: RequestId) -> Vec<Awaits> {
+    pub(super) fn awaited(&self, sub: &Subsystems, id: RequestId) -> Vec<Awaits> {
         let entry = &sub.base.requests[id];
         let mut all: Vec<Awaits> = match entry.subject {
             Subject::Collective { .. } => {

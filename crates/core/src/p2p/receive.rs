@@ -303,6 +303,12 @@ impl PointToPoint {
         Ok(place)
     }
 
+    /// The peer whose long message an operation has matched, while that is on its way.
+    pub fn receiving_from(&self, id: RequestId) -> Option<PeerId> {
+        let receipt = self.records.get(id.index()).filter(|record| record.id == id)?.receipt?;
+        (!receipt.whole).then_some(receipt.arrival.from)
+    }
+
     /// Ends a receive whose long message has arrived or has failed.
     pub(super) fn end_receive(&mut self, base: &mut Base, part: Part, mut outcome: Result<(), Cause>) {
         let record = &mut self.records[part.request.index()];

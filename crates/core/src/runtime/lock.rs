@@ -269,8 +269,10 @@ impl Shared {
                 return Some(result);
             }
             let oversubscribed = engine.base().oversubscribed;
+            let is_over = deadline.is_some_and(|at| Instant::now() >= at);
+            engine.requests()[id].blocks_thread = !is_over;
             drop(engine);
-            if deadline.is_some_and(|at| Instant::now() >= at) {
+            if is_over {
                 return None;
             }
             if moved {
@@ -326,6 +328,7 @@ impl Shared {
 
     #[cold]
     fn sleep(&self, id: RequestId) -> Result<()> {
+        self.reenter()?.requests()[id].blocks_thread = true;
         loop {
             if let Poll::Ready(result) = wait::sleep(None, |waker| self.poll(self.reenter(), id, Some(waker)))
             {

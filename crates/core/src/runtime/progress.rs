@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 
 use super::lock::{Locked, Shared};
 use super::os;
+use super::status::StatusServer;
 use crate::fabric::LivenessLock;
 use crate::foreign::contain;
 
@@ -48,11 +49,13 @@ impl ProgressThread {
         let (report, held) = mpsc::channel();
         let engine = Arc::clone(shared);
         let wait_for_it = liveness.is_some();
+        // A job runs just as well without it.
+        let mut status = StatusServer::bind(shared.lock().subsystems().fabric.id()).ok();
         let body = move || {
-            let run = |result| {
+            let mut run = |result| {
                 let _ = report.send(result);
                 // Other ranks depend on this thread, even after a panic in the engine.
-                while !contain(|| serve(&engine)) {}
+                while !contain(|| serve(&engine, &mut status)) {}
             };
             match liveness {
                 Some(liveness) => liveness.hold(run),
@@ -85,7 +88,7 @@ impl Drop for ProgressThread {
     }
 }
 
-fn serve(shared: &Shared) {
+fn serve(shared: &Shared, status: &mut Option<StatusServer>) {
     let mut calls = shared.calls.load(Relaxed);
     let mut next_tick = Instant::now() + TICK;
     let (mut descriptors, mut timeout) = (Descriptors::new(), WATCH);
@@ -106,6 +109,9 @@ fn serve(shared: &Shared) {
         }
         (descriptors, timeout) = (Descriptors::new(), if rung { WATCH_CLOSELY } else { WATCH });
         let due = Instant::now() >= next_tick;
+        if due && let Some(status) = status {
+            status.serve(shared);
+        }
         let engine =
             if due || needed { Some(shared.lock()) } else { away.then(|| shared.try_lock()).flatten() };
         let Some(mut engine) = engine else { continue };

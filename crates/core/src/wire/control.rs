@@ -18,6 +18,8 @@ const FIN_ACK: u8 = 8;
 const AGREEMENT: u8 = 9;
 const REJECT: u8 = 10;
 const FENCE: u8 = 11;
+const INQUIRY: u8 = 24;
+const REPORT: u8 = 25;
 
 /// How far a rank is with a call, or with a team if the probe named no call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +62,10 @@ pub(crate) enum Control {
     Reject,
     /// A message of the team's agreement `key.seq`, from its rank `key.tag`.
     Agreement { key: Key, payload: Vec<u8> },
+    /// The sender wants to know what the receiver is doing, for its inquiry of this number.
+    Inquiry(u32),
+    /// The answer: an encoded [`Report`](crate::status::Report).
+    Report { number: u32, payload: Vec<u8> },
     /// One of a pair, of which the other takes the other lane. A message that [ends data](Self::ends_data) and
     /// follows the data lane's fence waits for the service lane's, and so for the set-up data ahead of that.
     Fence { service: bool },
@@ -109,6 +115,8 @@ impl Control {
             Self::FinAck => (FIN_ACK, none, 0, &[]),
             Self::Reject => (REJECT, none, 0, &[]),
             Self::Agreement { key, payload } => (AGREEMENT, *key, 0, payload),
+            Self::Inquiry(number) => (INQUIRY, Key { seq: *number, ..none }, 0, &[]),
+            Self::Report { number, payload } => (REPORT, Key { seq: *number, ..none }, 0, payload),
             Self::Fence { service } => (FENCE, none, usize::from(*service), &[]),
         };
         (Header::encode(kind, key, value, 0), payload)
@@ -132,6 +140,8 @@ impl Control {
             FIN_ACK => Self::FinAck,
             REJECT => Self::Reject,
             AGREEMENT => Self::Agreement { key, payload: payload.to_vec() },
+            INQUIRY => Self::Inquiry(key.seq),
+            REPORT => Self::Report { number: key.seq, payload: payload.to_vec() },
             FENCE => Self::Fence { service: value != 0 },
             _ => return None,
         })

@@ -142,6 +142,7 @@ impl Open {
         shared.repeat(settled).await?;
 
         fail_points::reach("barrier passed");
+        shared.enter()?.update(|_, faults| faults.shut_inquiries());
         for graceful in [true, false].into_iter().filter(|&manner| graceful || !manner) {
             let start = Instant::now();
             shared.enter()?.update(|sub, _| sub.fabric.begin_close(graceful));
