@@ -13,6 +13,7 @@ mod endpoints;
 mod examples;
 mod failures;
 mod foreign_code;
+mod hybrid;
 mod irregular;
 mod large;
 mod launching;

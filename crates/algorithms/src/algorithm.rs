@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::collectives::hybrid;
 use crate::{Collective, Order, Shape, Topology};
 
 /// The radix of the tree of [`Order::Canonical`]. Teams up to this size simply add from left to right.
@@ -38,6 +39,8 @@ pub enum Algorithm {
     Batched,
     /// An alltoall that serves a few peers at a time.
     Pairwise,
+    /// An alltoallv that sends small blocks by Bruck's alltoall, and large ones pairwise.
+    Hybrid,
     /// Träff's algorithms: logarithmic rounds and optimal volume at any team size.
     Circulant,
     /// A barrier of logarithmic rounds at any team size.
@@ -61,7 +64,7 @@ impl Collective {
             Allgatherv | ReduceScatterv => &[Flat, Ring, Knomial, Circulant],
             Allreduce => &[Flat, FlatSra, Knomial, SraKnomial, Dbt, Ring, Circulant, Hier, HierMulti],
             Alltoall => &[Flat, Pairwise, Bruck, Hier],
-            Alltoallv => &[Flat, Pairwise],
+            Alltoallv => &[Flat, Pairwise, Hybrid],
             Barrier => &[Flat, Knomial, Dissemination, Hier],
             Bcast => &[Flat, Knomial, SagKnomial, Dbt, Circulant, Hier, HierMulti],
             Fanin | Fanout => &[Flat, Knomial],
@@ -91,6 +94,7 @@ impl Algorithm {
             Self::Linear => "linear",
             Self::Batched => "batched",
             Self::Pairwise => "pairwise",
+            Self::Hybrid => "hybrid",
             Self::Circulant => "circulant",
             Self::Dissemination => "dissemination",
             Self::Hier => "hier",
@@ -103,7 +107,9 @@ impl Algorithm {
     pub const fn has_radix(self, collective: Collective) -> bool {
         use {Algorithm::*, Collective::*};
         match self {
-            Knomial | SraKnomial | SagKnomial | Srg | Bruck | Batched | Pairwise | Dissemination => true,
+            Knomial | SraKnomial | SagKnomial | Srg | Bruck | Batched | Pairwise | Hybrid | Dissemination => {
+                true
+            }
             Linear => collective.is_rooted(),
             Hier => !matches!(collective, ReduceScatter),
             HierMulti => matches!(collective, Bcast | Reduce),
@@ -117,9 +123,11 @@ impl Algorithm {
             && matches!(self, Self::Knomial | Self::Neighbor | Self::Circulant)
     }
 
-    /// Whether it has a plan whose messages between one pair of ranks can all be numbered, in a team of this size.
+    /// Whether it has a plan for a team of this size: one whose messages between a pair of ranks can all be numbered,
+    /// and whose slots fit in scratch.
     pub(crate) fn fits(self, size: u32) -> bool {
         self != Self::Onesided
+            && (self != Self::Hybrid || hybrid::longest_in_scratch(size) > 0)
             && (!matches!(self, Self::Ring | Self::Neighbor | Self::Sparbit) || size <= 1 << 15)
     }
 
@@ -156,6 +164,8 @@ impl Algorithm {
             (Alltoall, Bruck) => 4 * n,
             (Alltoall, Hier) => (2 * topology.largest_host() as usize + 3) * n,
             (Alltoall, _) if shape.in_place => n,
+            // The slots of the small blocks may take as much again.
+            (Alltoallv, Hybrid) => 2 * usize::from(shape.in_place),
             (Alltoallv, _) => usize::from(shape.in_place),
             _ => 0,
         };

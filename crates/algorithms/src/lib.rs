@@ -26,7 +26,7 @@ pub use algorithm::{Algorithm, CANONICAL_RADIX};
 pub use analysis::*;
 pub use builder::build;
 pub use cost::{LogGp, Machine, estimate};
-pub use plan::{Buffer, Link, Operand, Plan, Rank, Schedule, Span, Stage, Step};
+pub use plan::{Buffer, LABEL, Link, Operand, Plan, Rank, Schedule, Span, Stage, Step};
 pub use select::{Choice, SCRATCH_LIMIT, SelectError, candidates, select};
 pub use shape::{Collective, Extent, Extents, Order, Shape};
 pub use topology::Topology;

@@ -9,6 +9,9 @@ use std::ops::Range;
 /// A rank within the team.
 pub type Rank = u32;
 
+/// The bytes in a label: a block's length, which travels with it where the message's length does not tell.
+pub const LABEL: usize = size_of::<u64>();
+
 /// The memory that a [`Span`] lies in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Buffer {
@@ -106,6 +109,22 @@ pub enum Step {
     Average {
         /// The sums.
         span: Span,
+    },
+    /// Writes zeroes, and then a label in the last [`LABEL`] bytes.
+    Label {
+        /// The zeroes and the label.
+        into: Span,
+        /// What the label holds.
+        length: usize,
+    },
+    /// Fails the call, as a message of the wrong length would, unless a label holds the right one.
+    Expect {
+        /// The label.
+        label: Span,
+        /// The rank that wrote it.
+        from: Rank,
+        /// What it must hold.
+        length: usize,
     },
 }
 

@@ -102,10 +102,14 @@ impl Topology {
         self.link_speed.map_or_else(Machine::default, Machine::ethernet)
     }
 
+    pub(crate) fn is_ethernet(&self) -> bool {
+        self.link_speed.is_some()
+    }
+
     /// Whether an Ethernet link takes longer to carry this many bytes than a message takes to cross it.
     pub(crate) fn is_bound_by_link(&self, bytes: usize) -> bool {
         let link = self.machine().between;
-        self.link_speed.is_some() && link.occupancy(bytes as f64) > link.latency + 2.0 * link.overhead
+        self.is_ethernet() && link.occupancy(bytes as f64) > link.latency + 2.0 * link.overhead
     }
 
     /// The number of ranks.

@@ -8,6 +8,7 @@ pub(crate) use blocks::Blocks;
 pub(crate) use segment::Segment;
 pub(crate) use steps::{NOTHING, PlanBuilder, Source};
 
+use crate::collectives::hybrid;
 use crate::{Algorithm, Buffer, Choice, Collective, Extents, Rank, Schedule, Shape, Span, Stage, Topology};
 
 /// Overwrites `schedule` with what `rank` does for this call, reusing its memory.
@@ -33,7 +34,8 @@ pub fn build(
     let whole = Segment { shape, extents, topology, rank, choice, skip: 0, width: usize::MAX };
     let mut stages = Stages { stages: &mut schedule.stages, used: 0, whole };
     match shape.collective {
-        Collective::Alltoallv if shape.in_place => stages.swap_pairs(width),
+        Collective::Alltoallv if choice.algorithm == Algorithm::Hybrid => stages.small_then_large(width),
+        Collective::Alltoallv if shape.in_place => stages.swap_pairs(width, 0, |_| true),
         Collective::Allgatherv => stages.cut_uneven(extents.output.iter().map(|block| block.len), width),
         Collective::ReduceScatterv => stages.cut_uneven(extents.input.iter().map(|block| block.len), width),
         // No rank knows the others' lengths, and none needs scratch.
@@ -45,7 +47,8 @@ pub fn build(
     let used = stages.used;
     schedule.stages.truncate(used);
     let segments: usize = schedule.stages.iter().map(|stage| stage.segments).sum();
-    schedule.depth = (choice.depth as usize).min(segments).max(1);
+    let least_depth = if choice.algorithm == Algorithm::Hybrid && !shape.in_place { 2 } else { 1 };
+    schedule.depth = (choice.depth as usize).max(least_depth).min(segments).max(1);
 }
 
 /// The stages of a schedule, as they are being overwritten.
@@ -78,17 +81,31 @@ impl Stages<'_> {
         }
     }
 
-    /// In-place alltoallv: each pair swaps its blocks through scratch, numbering its segments from zero.
+    /// The hybrid alltoallv: one segment for all small blocks, and the large ones beside it.
+    fn small_then_large(&mut self, width: usize) {
+        let (whole, longest) = (self.whole, hybrid::longest_small_block(self.whole.topology));
+        self.push(0, 1, 0, |plan| hybrid::small_blocks(plan, &whole));
+        match whole.shape.in_place {
+            true => self.swap_pairs(width, 1, |len| len > longest),
+            false => self.push(1, 1, 0, |plan| hybrid::large_blocks(plan, &whole)),
+        }
+    }
+
+    /// In-place alltoallv: each pair whose length is `wanted` swaps its blocks through scratch, numbering its segments
+    /// from `base`.
     /// Ranks `i` and `j` meet in turn `i + j`, so all go through their pairs in a compatible order.
-    fn swap_pairs(&mut self, width: usize) {
+    fn swap_pairs(&mut self, width: usize, base: usize, wanted: impl Fn(usize) -> bool) {
         let Segment { extents, topology, rank, .. } = self.whole;
         let size = topology.size();
         for peer in (0..size).map(|turn| (turn + size - rank) % size).filter(|&peer| peer != rank) {
             let block = extents.output[peer as usize];
+            if !wanted(block.len) {
+                continue;
+            }
             let full = block.len / width;
             for (first, segments, len) in [(0, full, width), (full, 1, block.len % width)] {
                 let piece = Span { buffer: Buffer::Output, offset: block.offset + first * width, len };
-                self.push(first, segments, width, |plan| {
+                self.push(base + first, segments, width, |plan| {
                     plan.round().send(peer, piece).reduce(piece, [Source::Rank(peer)]);
                 });
             }

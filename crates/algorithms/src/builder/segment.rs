@@ -111,6 +111,17 @@ impl Segment<'_> {
         }
     }
 
+    /// Runs a part of an alltoallv, given the blocks to send and those to receive. In place they are the same.
+    pub fn rows(&self, run: impl FnOnce(Blocks, Blocks)) {
+        let (mut input_marks, mut output_marks) = (Marks::new(), Marks::new());
+        let output = self.row(Buffer::Output, self.extents.output, &mut output_marks);
+        let in_place = self.shape.in_place;
+        run(
+            if in_place { output } else { self.row(Buffer::Input, self.extents.input, &mut input_marks) },
+            output,
+        );
+    }
+
     /// Averages and narrows finished sums.
     fn deliver(&self, plan: &mut PlanBuilder, result: Span, output: Span) {
         if self.shape.average {

@@ -214,6 +214,18 @@ impl<'a> PlanBuilder<'a> {
         if is_ours { blocks } else { blocks.packed_in(self.scratch(blocks.total())) }
     }
 
+    /// Fills a span with zeroes and then a label that holds `length`.
+    pub fn label(&mut self, into: Span, length: usize) -> &mut Self {
+        let into = self.name(into);
+        self.push(Step::Label { into, length })
+    }
+
+    /// Fails the call unless the label, which rank `from` wrote, holds `length`.
+    pub fn expect(&mut self, label: Span, from: Rank, length: usize) -> &mut Self {
+        let label = self.name(label);
+        self.push(Step::Expect { label, from, length })
+    }
+
     pub(super) fn widen(&mut self, from: Span, into: Span) {
         if from.len > 0 {
             let into = self.name(into);

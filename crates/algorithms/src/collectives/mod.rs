@@ -14,6 +14,8 @@ mod scan;
 mod scatter;
 mod tiers;
 
+pub(crate) use alltoall::hybrid;
+
 use crate::Collective::*;
 use crate::builder::{PlanBuilder, Segment};
 

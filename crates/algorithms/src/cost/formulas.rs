@@ -3,9 +3,10 @@
 use super::tally::{Crowd, Tally};
 use crate::Algorithm::*;
 use crate::Collective::*;
+use crate::collectives::hybrid;
 use crate::peers::{CELL_RADIX, Skips, core_size, lane_count, powers};
 use crate::topology::CELL_LIMIT;
-use crate::{Choice, Collective};
+use crate::{Choice, Collective, LABEL};
 
 /// Tallies one segment, of `width` bytes of the vector or of each block.
 pub fn segment(tally: &mut Tally, collective: Collective, choice: Choice, width: usize) {
@@ -60,11 +61,12 @@ pub fn segment(tally: &mut Tally, collective: Collective, choice: Choice, width:
         (Barrier, Knomial) => butterfly(tally, team, k, 0.0),
         (Barrier, _) => dissemination(tally, team, k),
 
-        (Alltoall | Alltoallv, Bruck) => {
-            tally.copy(2.0 * all);
-            for (peers, far, _) in spreading(team, k) {
-                tally.copy(2.0 * all * f64::from(peers) / f64::from(peers + 1));
-                tally.add(team.exchange(peers, all / f64::from(peers + 1), far));
+        (Alltoall | Alltoallv, Bruck) => bruck(tally, team, k, all),
+        (_, Hybrid) => {
+            let longest = hybrid::longest_small_block(topology);
+            bruck(tally, team, k, (longest + LABEL) as f64 * f64::from(n));
+            if width > longest {
+                batches(tally, team, hybrid::LARGE_RADIX, m);
             }
         }
         (Alltoall | Alltoallv, _) | (Allgather, Linear | Batched) => batches(tally, team, k, m),
@@ -182,6 +184,15 @@ fn batches(tally: &mut Tally, crowd: Crowd, radix: u32, bytes: f64) {
     let batch = peers.min(radix - 1).max(1);
     tally.repeat(f64::from(peers / batch), crowd.exchange(batch, bytes, crowd.far()));
     tally.add(crowd.exchange(peers % batch, bytes, crowd.far()));
+}
+
+/// Bruck's alltoall of so many bytes in all.
+fn bruck(tally: &mut Tally, crowd: Crowd, radix: u32, all: f64) {
+    tally.copy(2.0 * all);
+    for (peers, far, _) in spreading(crowd, radix) {
+        tally.copy(2.0 * all * f64::from(peers) / f64::from(peers + 1));
+        tally.add(crowd.exchange(peers, all / f64::from(peers + 1), far));
+    }
 }
 
 fn ring(tally: &mut Tally, crowd: Crowd, block: f64, reduces: bool) {

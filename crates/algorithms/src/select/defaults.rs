@@ -15,6 +15,10 @@ const OVERSUBSCRIBED_FLAT_LIMIT: u32 = 32;
 /// The largest team over a network that is not left to the cost model.
 const NETWORK_LIMIT: u32 = 8;
 
+/// The smallest team over a network whose alltoallv is hybrid. Its logarithmic rounds are then few beside the
+/// messages of large blocks, which they cannot replace.
+const HYBRID_FROM: u32 = 16;
+
 /// What the cost model assumes for the blocks of a v-collective, whose lengths selection must not use.
 pub(super) const ASSUMED_BLOCK: usize = KIB;
 
@@ -25,6 +29,7 @@ pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm,
     match hosts {
         1 if n <= flat_limit => Some(one_host(shape, n as usize, topology.is_oversubscribed())),
         1 => by_tiers(shape),
+        _ if shape.collective == Alltoallv && wants_hybrid(topology) => Some((Hybrid, 2)),
         _ if n > NETWORK_LIMIT => None,
         // The rules below were measured on loopback, where only the processors' time counts. The cost model does
         // not know that an allgather needs segments on a slow link, which its other algorithms lack.
@@ -34,6 +39,12 @@ pub(super) fn measured(shape: &Shape, topology: &Topology) -> Option<(Algorithm,
         _ if hosts < n => by_tiers(shape).or(Some(network(shape, n, topology.is_oversubscribed()))),
         _ => Some(network(shape, n, topology.is_oversubscribed())),
     }
+}
+
+/// Whether messages cost so much processor time that saving them is worth the copies. With RDMA they do not.
+fn wants_hybrid(topology: &Topology) -> bool {
+    let n = topology.size();
+    n >= HYBRID_FROM && Hybrid.fits(n) && (topology.is_ethernet() || topology.is_oversubscribed())
 }
 
 fn one_host(shape: &Shape, n: usize, oversubscribed: bool) -> (Algorithm, u32) {
@@ -88,7 +99,7 @@ pub(super) fn scales(algorithm: Algorithm, shape: &Shape, topology: &Topology) -
 /// The radix of an algorithm that a rule names without one.
 pub(super) fn radix(algorithm: Algorithm) -> u32 {
     match algorithm {
-        Bruck => 2,
+        Bruck | Hybrid => 2,
         Linear | Batched | Pairwise => 8,
         _ => 4,
     }

@@ -31,10 +31,11 @@ fn plan(schedule: &mut Schedule) -> &mut Plan {
 /// The span that a step sends or writes.
 fn span(step: &mut Step) -> &mut Span {
     match step {
-        Step::Send { from: span, .. } | Step::Average { span } => span,
+        Step::Send { from: span, .. } | Step::Average { span } | Step::Expect { label: span, .. } => span,
         Step::Recv { into, .. }
         | Step::Reduce { into, .. }
         | Step::Copy { into, .. }
+        | Step::Label { into, .. }
         | Step::Widen { into, .. }
         | Step::Narrow { into, .. } => into,
     }

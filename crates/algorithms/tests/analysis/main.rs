@@ -1,6 +1,7 @@
 //! The algorithms, their selection and the tools that vouch for them.
 
 mod broken;
+mod hybrid;
 mod model;
 mod plans;
 mod proofs;

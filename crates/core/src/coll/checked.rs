@@ -5,7 +5,7 @@
 
 use std::ops::{Deref, Range};
 
-use allhands_algorithms::{Buffer, Link, Operand, Plan, Schedule, Span, Stage, Step};
+use allhands_algorithms::{Buffer, LABEL, Link, Operand, Plan, Schedule, Span, Stage, Step};
 
 /// What a schedule must stay within.
 #[derive(Clone, Copy)]
@@ -106,6 +106,13 @@ impl Check<'_> {
                 };
                 ensure(from.len == into.len, "copies between ranges that differ in length")?;
                 self.read(last(from, from_stride)).and(self.write(last(into, into_stride)))
+            }
+            Step::Label { into, .. } => {
+                self.write(into).and(ensure(into.len >= LABEL, "has no room for a label"))
+            }
+            Step::Expect { label, from, .. } => {
+                self.read(label).and(self.link(Link { rank: from, ordinal: 0 }))?;
+                ensure(label.len == LABEL, "has no room for a label")
             }
             Step::Widen { from, into } => self.convert(from, into, from, into),
             Step::Narrow { from, into } => self.convert(from, into, into, from),

@@ -1,6 +1,6 @@
 //! Does the copies and reductions of a checked schedule.
 
-use allhands_algorithms::{Buffer, Span};
+use allhands_algorithms::{Buffer, LABEL, Rank, Span};
 use allhands_kernels::Kernel;
 
 use super::cache::Compiled;
@@ -68,6 +68,21 @@ pub(super) fn stream(into: RawBufMut, from: RawBuf) {
     }
     // SAFETY: both hold `len` bytes, and they do not overlap.
     unsafe { allhands_kernels::copy_past_cache(into.as_ptr(), start(from, len), len) };
+}
+
+/// Writes zeroes, and then `length` as a label.
+pub(super) fn write_label(into: RawBufMut, length: usize) {
+    let padding = into.slice(0, into.len() - LABEL);
+    // SAFETY: the range is writable, and holds that many bytes.
+    unsafe { padding.as_ptr().write_bytes(0, padding.len()) };
+    into.write(padding.len(), &(length as u64).to_ne_bytes());
+}
+
+pub(super) fn expect_label(label: RawBuf, rank: Rank, expected: usize) -> Step<()> {
+    match bytemuck::pod_read_unaligned::<u64>(label.as_slice()) as usize {
+        sent if sent == expected => Ok(()),
+        sent => Fault::Length { rank, sent, expected }.raise(),
+    }
 }
 
 /// How a call combines values.

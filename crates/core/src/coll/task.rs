@@ -7,7 +7,7 @@ use allhands_algorithms::{self as algorithms, Buffer, Link, Operand, Plan, Span}
 use allhands_transport::{Hints, MIN_PIECE};
 
 use super::cache::Compiled;
-use super::executor::{Accumulate, Buffers, Reducer, Role, Target, stream};
+use super::executor::{Accumulate, Buffers, Reducer, Role, Target, expect_label, stream, write_label};
 use crate::buffer::{RawBuf, RawBufMut, Scratch};
 use crate::call::Call;
 use crate::channel::{Channel, DirectPiece, Envelope, Fault, LastPiece, PeerId, Receive, Send, Step};
@@ -321,6 +321,8 @@ impl Slot {
                             .copy_from(buffers.read(from));
                     }
                 }
+                Is::Label { into, length } => write_label(buffers.write(into), length),
+                Is::Expect { label, from, length } => expect_label(buffers.read(label), from, length)?,
                 Is::Widen { from, into } => job.reducer().widen(buffers.write(into), buffers.read(from)),
                 Is::Narrow { from, into } => job.reducer().narrow(buffers.write(into), buffers.read(from)),
                 Is::Average { span } => {

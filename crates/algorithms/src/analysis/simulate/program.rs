@@ -115,6 +115,7 @@ fn boil_down(plan: &Plan, machine: &Machine, is_local: impl Fn(Rank) -> bool) ->
                     round.own_work += (adding * additions) as f32;
                     0
                 }
+                Step::Label { into: span, .. } | Step::Expect { label: span, .. } => span.len,
                 Step::Copy { from, repeat, .. } => from.len * repeat,
                 Step::Widen { into: span, .. } | Step::Narrow { from: span, .. } | Step::Average { span } => {
                     span.len

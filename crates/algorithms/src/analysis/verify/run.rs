@@ -7,9 +7,9 @@ use hashbrown::HashMap;
 
 use super::Fault::{Deadlock, LengthMismatch};
 use super::memory::Memory;
-use super::values::{Data, Expression, Values};
+use super::values::{Data, Expression, Piece, Values};
 use super::{Finding, Violation, at, ensure};
-use crate::{Buffer, Link, Operand, Rank, Schedule, Span, Stage, Step};
+use crate::{Buffer, LABEL, Link, Operand, Rank, Schedule, Span, Stage, Step};
 
 /// What a rank ends with.
 pub struct Outcome {
@@ -161,6 +161,18 @@ impl<'a> Run<'a> {
                     }
                 }
             }
+            Step::Label { into, length } => {
+                let padding =
+                    Piece { value: self.values.id(Expression::Padding), origin: 0, len: into.len - LABEL };
+                let data = [padding, self.label(rank, length)].into_iter().filter(|it| it.len > 0).collect();
+                self.write(rank, into, &data);
+                self.end_step(rank);
+            }
+            Step::Expect { label, from, length } => {
+                let detail = || format!("{label:?} does not say that rank {from} has sent {length} bytes");
+                ensure(self.read(rank, label)?[..] == [self.label(from, length)], LengthMismatch, detail)?;
+                self.end_step(rank);
+            }
             Step::Copy { from, into, repeat, from_stride, into_stride } => {
                 for run in 0..repeat {
                     let data = self.read(rank, from.part(run * from_stride, from.len))?;
@@ -170,6 +182,10 @@ impl<'a> Run<'a> {
             }
         }
         Ok(())
+    }
+
+    fn label(&mut self, writer: Rank, length: usize) -> Piece {
+        Piece { value: self.values.id(Expression::Label(writer, length)), origin: 0, len: LABEL }
     }
 
     fn await_message(&mut self, rank: Rank, step: usize, from: Link) {

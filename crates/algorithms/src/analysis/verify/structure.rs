@@ -6,7 +6,7 @@ use hashbrown::{HashMap, HashSet};
 
 use super::Fault::{Conflict, ForbiddenWrite, Malformed};
 use super::{Finding, ensure};
-use crate::{Buffer, Link, Operand, Plan, Rank, Schedule, Span, Step};
+use crate::{Buffer, LABEL, Link, Operand, Plan, Rank, Schedule, Span, Step};
 
 /// A read or a write. Those of one owner cannot race.
 #[derive(Clone, Copy)]
@@ -121,6 +121,14 @@ fn for_each_access(plan: &Plan, step: &Step, mut visit: impl FnMut(Span, bool)) 
     match *step {
         Step::Send { from, .. } => visit(from, false),
         Step::Recv { into, .. } | Step::Average { span: into } => visit(into, true),
+        Step::Label { into, .. } => {
+            fits = into.len >= LABEL;
+            visit(into, true);
+        }
+        Step::Expect { label, .. } => {
+            fits = label.len == LABEL;
+            visit(label, false);
+        }
         Step::Reduce { into, ref operands } => {
             visit(into, true);
             for (index, operand) in

@@ -16,6 +16,10 @@ pub enum Expression {
     Narrow(Id),
     Average(Id),
     Combine(Id, Id),
+    /// The zeroes before a label.
+    Padding,
+    /// A length, as this rank wrote it.
+    Label(Rank, usize),
 }
 
 /// `len` bytes that hold an expression's values for consecutive bytes of the inputs.

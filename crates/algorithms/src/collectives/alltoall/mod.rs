@@ -2,9 +2,10 @@
 
 mod bruck;
 mod hier;
+pub mod hybrid;
 mod pairwise;
 
-use pairwise::pairwise;
+use pairwise::{pairwise, pairwise_where};
 
 use super::{ALL_AT_ONCE, unlisted};
 use crate::Algorithm::*;
