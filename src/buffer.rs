@@ -7,6 +7,8 @@ use crate::Element;
 /// Memory that an operation can read: a slice, a `Vec`, a `Box<[T]>`, an `Arc<[T]>`, a [`Shared`](crate::Shared), or a reference to one of
 /// them or to an array. Those that can be written too are [`BufferMut`].
 ///
+/// A reference to a single number is a buffer of one element. For a struct, [`std::slice::from_mut`] makes one.
+///
 /// An array by value is no buffer, since its elements would move with the request that holds it:
 ///
 /// ```compile_fail,E0277

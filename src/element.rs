@@ -25,7 +25,8 @@ use bytemuck::{Pod, Zeroable};
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not plain data, so it cannot be sent",
-    note = "use numbers, or a `#[repr(C)]` struct with no padding that derives `bytemuck::Pod`"
+    note = "use numbers, or a `#[repr(C)]` struct with no padding that derives `bytemuck::Pod`",
+    note = "for `bool`, or `Located` with a `usize` index, call `allreduce_one` or `allreduce_each`"
 )]
 pub trait Element: Pod + Send + Sync {}
 
@@ -44,6 +45,7 @@ pub struct Complex<T> {
 /// A value and where it was found, for [`MinLoc`](crate::MinLoc) and [`MaxLoc`](crate::MaxLoc).
 ///
 /// The index is as wide as the value: `u32` for `i32`, `u32` and `f32`, and `u64` for `i64`, `u64` and `f64`.
+/// [`allreduce_one`](crate::Team::allreduce_one) and its kin also take a `usize`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Located<V, I> {

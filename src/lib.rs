@@ -68,6 +68,7 @@ mod remote;
 mod request;
 mod shared;
 mod shorthands;
+mod single;
 mod team;
 mod transfer;
 
@@ -110,4 +111,5 @@ pub use request::{
     wait_next,
 };
 pub use shared::Shared;
+pub use single::{AsElement, Bool};
 pub use team::Team;

@@ -5,7 +5,7 @@ use std::{fmt, ptr};
 
 use allhands_core::{Combine, Datatype, Op, Reduction};
 
-use crate::{Complex, Element, Located, bf16, f16};
+use crate::{Bool, Complex, Element, Located, bf16, f16};
 
 /// A way to combine two elements of type `T`.
 ///
@@ -14,6 +14,7 @@ use crate::{Complex, Element, Located, bf16, f16};
 /// | integers | [`Sum`], [`Product`], [`Avg`], [`Min`], [`Max`], the logical and the bitwise ones |
 /// | `f32`, `f64`, [`struct@f16`], [`bf16`] | [`Sum`], [`Product`], [`Avg`], [`Min`], [`Max`] |
 /// | [`Complex`] | [`Sum`], [`Product`], [`Avg`] |
+/// | [`Bool`] | [`LogicalAnd`], [`LogicalOr`], [`LogicalXor`] |
 /// | [`Located`] | [`MinLoc`], [`MaxLoc`] |
 /// | arrays of any of these, such as `[f64; 3]` | the same, place by place |
 /// | any | [`Custom`] |
@@ -119,6 +120,7 @@ kernels!(
     u8 => U8, u16 => U16, u32 => U32, u64 => U64, u128 => U128, usize => U64
 );
 kernels!([Sum, Product, Avg, Min, Max] for f16 => F16, bf16 => Bf16, f32 => F32, f64 => F64);
+kernels!([LogicalAnd, LogicalOr, LogicalXor] for Bool => U8);
 kernels!([Sum, Product, Avg] for Complex<f32> => ComplexF32, Complex<f64> => ComplexF64);
 kernels!(
     [MinLoc, MaxLoc] for

@@ -122,6 +122,27 @@ impl Team {
         Scope::run(self, body)
     }
 
+    /// As [`scope`](Self::scope), for a body that returns the program's own error. If that error has to revoke the
+    /// team, its text is the reason that the other ranks get.
+    ///
+    /// ```
+    /// use allhands::{Allreduce, Sum};
+    ///
+    /// fn step(world: &allhands::Team, loss: &mut f64, next: &str) -> Result<u32, Box<dyn std::error::Error>> {
+    ///     world.try_scope(|s| {
+    ///         s.start(Allreduce::new(loss, Sum))?;
+    ///         Ok(next.parse()?)
+    ///     })
+    /// }
+    /// # assert_eq!(step(&allhands::Context::from_env().unwrap().world(), &mut 1.0, "7").unwrap(), 7);
+    /// ```
+    pub fn try_scope<'env, T, E: From<crate::Error> + std::fmt::Display>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        Scope::run(self, body)
+    }
+
     /// Starts an operation that owns its buffers. It advances from now on, whether or not it is polled.
     ///
     /// ```

@@ -45,20 +45,20 @@ pub struct Scope<'scope, 'env: 'scope> {
 }
 
 impl<'scope, 'env> Scope<'scope, 'env> {
-    pub(crate) fn run<T>(
+    pub(crate) fn run<T, E: From<Error> + fmt::Display>(
         team: &'env Team,
-        body: impl for<'s> FnOnce(&'s Scope<'s, 'env>) -> Result<T>,
-    ) -> Result<T> {
+        body: impl for<'s> FnOnce(&'s Scope<'s, 'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
         let started = RefCell::new(with_spare(Vec::pop).unwrap_or_default());
         let scope = Scope { team, started, invariant: PhantomData };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&scope)));
         let unclaimed = scope.end(&outcome);
         let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
-        unclaimed.map(|()| value)
+        unclaimed.map(|()| value).map_err(E::from)
     }
 
     /// Waits for the operations whose result nobody has taken, and returns the first failure among them.
-    fn end<T>(&self, outcome: &thread::Result<Result<T>>) -> Result<()> {
+    fn end<T, E: fmt::Display>(&self, outcome: &thread::Result<Result<T, E>>) -> Result<()> {
         let mut started = self.started.take();
         let finish = || {
             match outcome {
@@ -81,11 +81,12 @@ impl<'scope, 'env> Scope<'scope, 'env> {
 
     /// Sees to it that the operations end soon. Their other ends may never come, since the body did not finish.
     #[cold]
-    fn cut_short(&self, started: &mut Started, error: &Error) {
+    fn cut_short(&self, started: &mut Started, error: &dyn fmt::Display) {
         started.iter_mut().for_each(|(_, (request, _))| request.cancel_receive());
         let deadline = Some(Instant::now() + GRACE);
         if started.iter_mut().any(|(_, (request, _))| request.wait_until(deadline, || ()).is_none()) {
-            self.team.revoke(&error.to_string());
+            let reason = catch_unwind(AssertUnwindSafe(|| error.to_string()));
+            self.team.revoke(reason.as_deref().unwrap_or("its scope has failed"));
         }
     }
 

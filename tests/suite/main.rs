@@ -30,3 +30,4 @@ mod slow_channel;
 mod streams;
 mod teams;
 mod tiers;
+mod values;
