@@ -19,6 +19,8 @@ const ASKED_PER_TICK: usize = 128;
 /// A search asks so many ranks at a time. Once it has met more, it leaves the rest to any blocked one with a lower
 /// id. Ids are random, so in a long cycle nearly all searches end early.
 const SEARCHED_BY_ALL: usize = 8;
+/// A rank with more pending operations does not search, since its report walks them all and it must stay idle.
+const MOST_PENDING: usize = 4096;
 /// The least time between two searches for a deadlock, and so the least that one may take.
 const SEARCH_EVERY: Duration = Duration::from_secs(2);
 
@@ -141,7 +143,8 @@ impl Faults {
 
     /// An operation has waited for `long_wait`. Starts a search for a deadlock, unless one was started lately.
     pub(super) fn search_for_deadlock(&mut self, sub: &mut Subsystems, now: Instant, long_wait: Duration) {
-        if sub.base.settings.log < Level::Warn || self.inquiries.next_search.is_some_and(|at| now < at) {
+        let is_wanted = sub.base.settings.log >= Level::Warn && sub.base.requests.pending() <= MOST_PENDING;
+        if !is_wanted || self.inquiries.next_search.is_some_and(|at| now < at) {
             return;
         }
         self.inquiries.next_search = now.checked_add(long_wait.max(SEARCH_EVERY));
