@@ -42,7 +42,7 @@ fn counts_that_differ_are_a_mismatch_on_either_side_of_the_slot() {
                     _ => {}
                 }
                 let result =
-                    team.alltoallv(&[0u8; 400], &to, &mut [0; 400], &from).and_then(|()| team.barrier());
+                    team.alltoallv(&[0u8; 400], to, &mut [0; 400], from).and_then(|()| team.barrier());
                 let cause = format!("rank 0 sent {sent} bytes where the counts of rank 3 expect {expected}");
                 assert_fails!(result, Mismatch, cause);
                 world.barrier().unwrap();

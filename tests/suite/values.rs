@@ -112,7 +112,7 @@ fn a_scope_returns_the_programs_own_error() {
                 s.start(Allreduce::new(&mut value, Sum)).map_err(Training::from).and(Err(Training::Diverged))
             }
             // Nobody waits for this, so its failure is the scope's.
-            _ => Ok(drop(s.start(RecvFrom::new(&mut value, 0, 0))?)),
+            _ => s.start(RecvFrom::new(&mut value, 0, 0)).map(drop).map_err(Training::from),
         });
         match result.unwrap_err() {
             Training::Diverged => assert_eq!(team.rank(), 0),
