@@ -11,7 +11,7 @@ Start four copies of that program with `allhands run -n 4 python program.py`, or
 """
 
 from . import _native
-from ._context import Context, rendezvous, threads, world
+from ._context import Context, Listener, rendezvous, threads, world
 from ._errors import (
     BootstrapError,
     Cancelled,
@@ -46,6 +46,7 @@ __all__ = [
     "Excluded",
     "Handler",
     "InvalidArgument",
+    "Listener",
     "Mismatch",
     "PeerFailed",
     "Region",

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Literal, TypeAlias, overload
+
 from . import _native
 from ._native import collective
 from ._request import Request, requested
 from ._types import Buffer, Counts, Op
+
+Blocks: TypeAlias = dict[int, memoryview]
+
+
+def _blocks(outcome: tuple[_native.Memory, list[tuple[int, int, int]]]) -> Blocks:
+    whole = memoryview(outcome[0])
+    return {rank: whole[start : start + length] for rank, start, length in outcome[1]}
 
 
 class Collectives:
@@ -100,7 +110,7 @@ class Collectives:
     def gather(
         self, data: Buffer, out: Buffer = None, *, root: int = 0, wait: bool = True, timeout: float | None = None
     ) -> Request[None]:
-        """As `allgather`, but only the root gets the blocks. On other ranks `data` is one block, and `out` is ignored."""
+        """As `allgather`, but only the root gets the blocks. Elsewhere `data` is one block, and `out` is ignored."""
         return requested(collective(self._native, "gather", data, out, root, None, None, None, None, wait, timeout))
 
     def gatherv(
@@ -143,3 +153,12 @@ class Collectives:
         return requested(
             collective(self._native, "alltoallv", data, out, None, None, None, send_counts, recv_counts, wait, timeout)
         )
+
+    @overload
+    def sparse_exchange(self, messages: Mapping[int, Buffer], *, wait: Literal[True] = True) -> Blocks: ...
+    @overload
+    def sparse_exchange(self, messages: Mapping[int, Buffer], *, wait: Literal[False]) -> Request[Blocks]: ...
+    def sparse_exchange(self, messages: Mapping[int, Buffer], *, wait: bool = True) -> Blocks | Request[Blocks]:
+        """Sends a copy of each buffer to its rank, and returns the bytes from each rank that named this one."""
+        outcome = _native.sparse_exchange(self._native, messages, wait)
+        return _blocks(outcome) if wait else Request(outcome, _blocks)

@@ -62,6 +62,29 @@ class Context:
         """The team of the contexts with these addresses, in this order. All of them call it with the same list."""
         return waited(Request(self._native.team_from_addresses(list(addresses)), self._team), wait)
 
+    def listen(self, address: str, token: str = "") -> Listener:
+        """Listens at "host:port" for contexts that know the token. Port 0 means any that is free.
+
+        The token is a long random secret, and is never sent. It may be empty only on the loopback interface.
+        """
+        return Listener(_native.Listener(self._native, address, token), self)
+
+    @overload
+    def connect(self, address: str, token: str = "", *, wait: Literal[True] = True) -> Team: ...
+    @overload
+    def connect(self, address: str, token: str = "", *, wait: Literal[False]) -> Request[Team]: ...
+    def connect(self, address: str, token: str = "", *, wait: bool = True) -> Team | Request[Team]:
+        """The team of the context that listens at `address`, which is rank 0, and this one."""
+        return waited(Request(_native.connect(self._native, address, token), self._team, cancellable=True), wait)
+
+    @overload
+    def join(self, address: str, token: str = "", *, wait: Literal[True] = True) -> Team: ...
+    @overload
+    def join(self, address: str, token: str = "", *, wait: Literal[False]) -> Request[Team]: ...
+    def join(self, address: str, token: str = "", *, wait: bool = True) -> Team | Request[Team]:
+        """Waits until a team grows with the listener at `address`, and returns the new team."""
+        return waited(Request(self._native.join(address, token), self._team, cancellable=True), wait)
+
     def settings(self) -> dict[str, str]:
         """The value of each setting, by the name of its variable."""
         return dict(self._native.settings())
@@ -101,6 +124,32 @@ class Context:
 
     def _team(self, native: _native.Team) -> Team:
         return Team(native, self)
+
+
+class Listener:
+    """A port at which other contexts connect or join, from `Context.listen`. They name it by its `address`."""
+
+    def __init__(self, native: _native.Listener, context: Context) -> None:
+        self._native, self._context = native, context
+        self.address = f"[{native.host}]:{native.port}" if ":" in native.host else f"{native.host}:{native.port}"
+
+    @overload
+    def accept(self, *, wait: Literal[True] = True) -> Team: ...
+    @overload
+    def accept(self, *, wait: Literal[False]) -> Request[Team]: ...
+    def accept(self, *, wait: bool = True) -> Team | Request[Team]:
+        """The team of this context, which is rank 0, and the next one that connects."""
+        return waited(Request(self._native.accept(), self._context._team, cancellable=True), wait)
+
+    def close(self) -> None:
+        """Frees the port. Accepts that wait raise `Closed`, and accepted teams go on."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _text_of(value: object) -> str:

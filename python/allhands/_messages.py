@@ -71,7 +71,13 @@ class Messages:
 
         Messages from one rank to another match receives in the order of sending.
         """
-        return requested(_native.send(self._native, data, to, tag, (wait, timeout)))
+        return requested(_native.send(self._native, data, to, tag, False, (wait, timeout)))
+
+    def ssend(
+        self, data: Buffer, to: int, tag: int = 0, *, wait: bool = True, timeout: float | None = None
+    ) -> Request[None]:
+        """As `send`, but it ends only once a receive has matched the message."""
+        return requested(_native.send(self._native, data, to, tag, True, (wait, timeout)))
 
     def send_object(
         self, value: object, to: int, tag: int = 0, *, wait: bool = True, timeout: float | None = None
@@ -146,7 +152,8 @@ class Messages:
         wait: bool = True, timeout: float | None = None,
     ) -> Status | Request[Status]:
         """Sends and receives at once, so that ranks can pass long messages around a ring."""
-        return _received(_native.sendrecv(self._native, data, to, out, source, tag, (wait, timeout)), Status._make, wait)
+        outcome = _native.sendrecv(self._native, data, to, out, source, tag, (wait, timeout))
+        return _received(outcome, Status._make, wait)
 
     def recv_object(
         self, source: int | None = None, tag: int | None = None, *, wait: bool = True, timeout: float | None = None
@@ -163,7 +170,8 @@ class Messages:
         return None if found is None else Status._make(found)
 
     def send_active(
-        self, payload: Buffer, to: int, id: int, header: Buffer = b"", *, wait: bool = True, timeout: float | None = None
+        self, payload: Buffer, to: int, id: int, header: Buffer = b"", *,
+        wait: bool = True, timeout: float | None = None,
     ) -> Request[None]:
         """Sends an active message: a payload and a header, of any size, for the handler with this id on a rank."""
         return requested(_native.send_active(self._native, header, payload, to, id, (wait, timeout)))

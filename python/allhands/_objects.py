@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from . import _native, _pickling
@@ -109,6 +109,14 @@ class ObjectCollectives(Collectives):
         if failure is not None:
             raise failure
         return _unpack_all(frames, recv_counts)
+
+    def sparse_exchange_object(self, messages: Mapping[int, T]) -> dict[int, T]:
+        """Sends each object to its rank, and returns the object from each rank that named this one."""
+        frames, failure = self._pack(messages.values(), len(messages))
+        received = self.sparse_exchange(dict(zip(messages, frames, strict=True)))
+        if failure is not None:
+            raise failure
+        return {rank: _pickling.unpack(frame) for rank, frame in received.items()}
 
     def allreduce_object(self, value: T, op: Callable[[T, T], T] = operator.add) -> T:
         """Combines all ranks' objects from left to right, on every rank. Each rank holds them all meanwhile."""

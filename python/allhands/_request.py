@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator, Iterable, MutableMapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
 from . import _native
+from ._errors import Error
 
 if TYPE_CHECKING:
     import asyncio
@@ -42,7 +43,7 @@ class Request(Generic[T_co]):
         self._cancellable = cancellable
         self._lock = threading.RLock()
         self._value: Any = None
-        self._error: Exception | None = None
+        self._error: Error | None = None
 
     def done(self) -> bool:
         """Whether it has ended, in success or failure. This does not block."""
@@ -117,11 +118,12 @@ class Request(Generic[T_co]):
         with self._lock:
             if self._native is not None:
                 try:
-                    value = self._native.take()
-                    self._value = self._convert(value) if self._convert else value
-                except Exception as error:  # noqa: BLE001
-                    self._error = error
-                self._native = self._convert = None
+                    self._value = self._native.take()
+                except Error as error:
+                    self._error, self._convert = error, None
+                self._native = None
+            if self._convert is not None:
+                self._value, self._convert = self._convert(self._value), None
         if self._error is not None:
             raise self._error
         return cast(T_co, self._value)
@@ -138,11 +140,17 @@ def requested(started: _native.Request | None) -> Request[None]:
 
 def waited(request: Request[T], wait: bool) -> T | Request[T]:
     """What a call with the argument `wait` returns."""
-    return request.wait() if wait else request
+    if not wait:
+        return request
+    try:
+        return request.wait()
+    finally:
+        # After Ctrl-C a traceback may keep the request alive.
+        request.cancel()
 
 
 def wait_all(requests: Iterable[Request[T]]) -> list[T]:
-    """Blocks until all the requests have ended, and returns their values or raises the error of the first that failed."""
+    """Blocks until all the requests have ended, and returns their values or raises the first of their errors."""
     requests = list(requests)
     for request in requests:
         if (native := request._native) is not None:

@@ -12,7 +12,7 @@ from ._remote import RemoteMemory
 from ._request import Request, waited
 
 if TYPE_CHECKING:
-    from ._context import Context
+    from ._context import Context, Listener
 
 
 class Team(ObjectCollectives, Messages, RemoteMemory):
@@ -62,6 +62,10 @@ class Team(ObjectCollectives, Messages, RemoteMemory):
         """A team of the same ranks whose reductions combine values in an order that depends only on its size."""
         return self._child(self._native.tuned("", True))
 
+    def farm(self) -> Team:
+        """A team of the same ranks, on which the loss of a rank fails only the operations that need it."""
+        return self._child(self._native.farm())
+
     @overload
     def shrink(self, *, wait: Literal[True] = True) -> Team: ...
     @overload
@@ -69,6 +73,25 @@ class Team(ObjectCollectives, Messages, RemoteMemory):
     def shrink(self, *, wait: bool = True) -> Team | Request[Team]:
         """The team of the surviving ranks, in their order. It is a collective, and works on a revoked team."""
         return waited(Request(self._native.shrink(), self._child), wait)
+
+    @overload
+    def grow(
+        self, listener: Listener | None = None, count: int = 1, *, patience: float = 60, wait: Literal[True] = True
+    ) -> Team: ...
+    @overload
+    def grow(
+        self, listener: Listener | None = None, count: int = 1, *, patience: float = 60, wait: Literal[False]
+    ) -> Request[Team]: ...
+    def grow(
+        self, listener: Listener | None = None, count: int = 1, *, patience: float = 60, wait: bool = True
+    ) -> Team | Request[Team]:
+        """The team of the surviving ranks, followed by newcomers that have called `Context.join`.
+
+        It is a collective, and works on a revoked team. Usually one rank passes a listener: it waits up to `patience`
+        seconds for `count` newcomers, and admits those that have come. All ranks pass the same `patience`.
+        """
+        native = None if listener is None else listener._native
+        return waited(Request(self._native.grow(native, count, patience), self._child), wait)
 
     @overload
     def agree(self, flag: bool, *, wait: Literal[True] = True) -> bool: ...

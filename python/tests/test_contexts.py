@@ -52,6 +52,45 @@ def test_ranks_meet_at_a_rendezvous():
             allhands.Context(allhands.rendezvous(address, 1, 2), bootstrap_timeout=0.05)
 
 
+def test_a_listener_hands_out_pairs():
+    with allhands.Context(None, devices="lo") as server, allhands.Context(None, devices="lo") as client:
+        with server.listen("127.0.0.1:0", "right") as listener:
+            with pytest.raises(allhands.SettingsError, match="token"):
+                client.connect(listener.address, "wrong")
+            assert listener.accept(wait=False).cancel()
+            ours = client.connect(listener.address, "right")
+            ours.send_object("hello", 0)
+            assert listener.accept().recv_object() == "hello"
+            pending = listener.accept(wait=False)
+        with pytest.raises(allhands.Closed):
+            pending.wait()
+
+
+@threads(2, devices="lo")
+def test_a_team_grows(world):
+    def newcomer(address):
+        with allhands.Context(None, devices="lo") as context:
+            return context.join(address).allgather_object("new")
+
+    if world.rank == 0:
+        assert world.grow().allgather_object(0) == [0, 1, "new"]
+    else:
+        with world.context.listen("127.0.0.1:0") as listener, ThreadPoolExecutor() as pool:
+            joined = pool.submit(newcomer, listener.address)
+            assert world.grow(listener).allgather_object(1) == joined.result() == [0, 1, "new"]
+
+
+@threads(3)
+def test_a_farm_outlives_a_member(world):
+    with world.farm() as farm:
+        if world.rank == 0:
+            with pytest.raises(allhands.PeerFailed):
+                farm.recv_bytes(2)
+            farm.send_object("work", 1)
+        elif world.rank == 1:
+            assert farm.recv_object(0) == "work"
+
+
 @threads(2)
 def test_each_failure_has_its_class(world):
     late, different, tuned = world.duplicate(), world.duplicate(), world.reproducible().tuned("allreduce:@ring")

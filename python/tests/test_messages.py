@@ -23,6 +23,15 @@ def test_messages_match_by_source_and_tag(world):
     assert_array_equal(out, [0, 1, 2, -1])
 
 
+@threads(1)
+def test_a_synchronous_send_waits_for_its_receive(world):
+    request = world.ssend(b"x", 0, wait=False)
+    world.probe()
+    assert not request.done()
+    assert world.recv_bytes()[0] == b"x"
+    request.wait()
+
+
 @threads(3)
 def test_long_messages_pass_around_a_ring(world):
     after, before = (world.rank + 1) % 3, (world.rank - 1) % 3

@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,9 +153,11 @@ def test_forked_children_leave_the_job_alone(world):
     assert request.wait() == "still here"
 
 
-def test_the_program_of_the_readme():
-    readme = os.path.join(os.path.dirname(__file__), "../../README.md")
-    with open(readme) as file:
-        program = file.read().partition("```python\n")[2].partition("```")[0]
+def programs(page):
+    return re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / page).read_text())
+
+
+def test_the_programs_of_the_manual():
+    program = "\n".join([programs("README.md")[0], *programs("docs/python.md")])
     job = execute(["allhands", "run", "-n", "3", sys.executable, "-c", program])
     assert (job.returncode, job.stdout.count("[3. 3. 3. 3.]")) == (0, 3), job.stdout

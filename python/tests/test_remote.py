@@ -27,7 +27,8 @@ def test_puts_gets_and_atomics(shm):
             assert remote.atomic(0, "add", -3) == 0
             assert remote.atomic(0, "compare_exchange", 9, expected=4) == -3
             assert remote.atomic(0, "compare_exchange", 12, expected=-3, wait=False).wait() == -3
-            assert [remote.atomic(0, update, 10) for update in ("and", "xor", "or", "swap", "load")] == [12, 8, 2, 10, 10]
+            found = [remote.atomic(0, update, 10) for update in ("and", "xor", "or", "swap", "load")]
+            assert found == [12, 8, 2, 10, 10]
             out = np.zeros(2, "i4")
             remote.get(0, out, wait=False).wait()
             assert_array_equal(out, [10, 5])

@@ -55,7 +55,7 @@ pub fn collective<'py>(
         if collective.is_reduction() { call.reduce(op) } else { Ok(()) }
     })();
     if let Err(error) = described {
-        return Err(team.refuse(py, collective, error));
+        return Err(team.refuse(py, error, |team, cause| team.refuse(collective, cause)));
     }
     let Call { operation, sent, received, loan, .. } = call;
     let operation = Operation { extents: Extents { input: &sent, output: &received }, ..operation };

@@ -111,6 +111,11 @@ impl Context {
         Ok(Request::spawn(py, async move { context.team_from_addresses(&addresses).await.map(Team::new) }))
     }
 
+    fn join(&self, py: Python<'_>, address: String, token: String) -> PyResult<Request> {
+        let context = self.core()?;
+        Ok(Request::spawn(py, async move { context.join(&address, &token).await.map(Team::new) }))
+    }
+
     fn allocate(&self, py: Python<'_>, size: &Bound<'_, PyAny>) -> PyResult<Memory> {
         let len = natural("size", size)?;
         let memory = self.0.with(py, |context| context.allocate(len))?;

@@ -19,6 +19,7 @@ mod operation;
 mod reduction;
 mod remote;
 mod request;
+mod sparse;
 mod team;
 
 /// The native part of allhands.
@@ -37,7 +38,7 @@ mod _native {
     #[pymodule_export]
     use crate::request::{Notifier, Request};
     #[pymodule_export]
-    use crate::{collective::collective, team::Team};
+    use crate::{collective::collective, sparse::sparse_exchange, team::Team};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -77,11 +77,19 @@ fn outgoing(data: &Buffer, to: &Any, tag: &Any) -> PyResult<Outgoing> {
 }
 
 #[pyfunction]
-pub fn send(team: &Team, data: &Any, to: &Any, tag: &Any, manner: Manner) -> PyResult<Py<PyAny>> {
+pub fn send(
+    team: &Team,
+    data: &Any,
+    to: &Any,
+    tag: &Any,
+    synchronous: bool,
+    manner: Manner,
+) -> PyResult<Py<PyAny>> {
     let buffer = Buffer::new("data", data, false)?;
-    let outgoing = outgoing(&buffer, to, tag)?;
+    let kind = if synchronous { Transfer::SynchronousSend } else { Transfer::Send };
+    let send = kind(outgoing(&buffer, to, tag)?);
     // SAFETY: it only reads the loan's buffer.
-    unsafe { transfer(data.py(), team, (Loan::of(buffer), nothing), manner, |_| Transfer::Send(outgoing)) }
+    unsafe { transfer(data.py(), team, (Loan::of(buffer), nothing), manner, |_| send) }
 }
 
 /// Gives the status; or, without `out`, new memory that holds the message and the status.

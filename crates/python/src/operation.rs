@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use allhands_core::{self as core, Status};
+use allhands_core::{self as core, Block, Status};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -44,6 +44,8 @@ pub struct Report {
     pub status: Status,
     /// A message of any length.
     pub message: Vec<u8>,
+    /// Where each rank's part of it lies, after a sparse exchange.
+    pub blocks: Vec<Block>,
     /// What an atomic found.
     pub previous: u64,
 }

@@ -196,7 +196,8 @@ pub fn exchange(
         let received = extents("recv_counts", Some(&received), size, (own.remote.size(), item))?;
         Ok((input, sent, received))
     })();
-    let (input, sent, received) = described.map_err(|error| team.refuse(py, collective, error))?;
+    let (input, sent, received) =
+        described.map_err(|error| team.refuse(py, error, |team, cause| team.refuse(collective, cause)))?;
     let window: Vec<core::Remote> = window.iter().map(|it| it.remote.clone()).collect();
     let extents = Extents { input: &sent, output: &received };
     let exchange = Transfer::Exchange { collective, window: &window, input: input.start, extents };

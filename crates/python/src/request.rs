@@ -4,6 +4,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::pin::Pin;
 use std::process;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::AcqRel;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -30,6 +32,8 @@ pub struct Request {
     /// It is locked only while detached.
     state: Mutex<State>,
     watchers: Arc<Watchers>,
+    /// Whether a watcher has found the state locked.
+    kept_out: AtomicBool,
     /// In a forked child, the lock may belong to a thread that does not exist.
     process: u32,
 }
@@ -101,7 +105,12 @@ impl State {
 
 impl Request {
     fn new(state: State) -> Self {
-        Self { state: Mutex::new(state), watchers: Arc::default(), process: process::id() }
+        Self {
+            state: Mutex::new(state),
+            watchers: Arc::default(),
+            kept_out: false.into(),
+            process: process::id(),
+        }
     }
 
     fn is_inherited(&self) -> bool {
@@ -126,18 +135,22 @@ impl Request {
         request
     }
 
-    /// Looks for the end, unless another thread does. Either way a waker may have been lost, or a watcher turned
-    /// away, so the watchers look again.
+    /// Looks for the end, unless another thread does. The watchers look again if that may have replaced their waker,
+    /// or has kept one of them out.
     fn look(&self, look: Look<'_>) -> bool {
+        let is_watching = matches!(look, Look::AndWake(_));
         let state = match look {
+            Look::Once => self.state.try_lock(),
             Look::Until(deadline) => self.state.try_lock_until(deadline),
-            _ => self.state.try_lock(),
+            Look::AndWake(_) => self.state.try_lock().or_else(|| {
+                self.kept_out.swap(true, AcqRel);
+                self.state.try_lock()
+            }),
         };
         let Some(mut state) = state else { return self.is_inherited() };
-        let is_watching = matches!(look, Look::AndWake(_));
         let ended = state.has_ended(look);
         drop(state);
-        if ended || !is_watching {
+        if self.kept_out.swap(false, AcqRel) || ended || !is_watching {
             self.watchers.wake_by_ref();
         }
         ended

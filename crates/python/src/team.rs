@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use allhands_core::{self as core, Collective, Path};
+use allhands_core::{self as core, Path};
 use pyo3::prelude::*;
 
 use crate::arguments::{duration, natural};
+use crate::connect::Listener;
 use crate::error::{InvalidArgument, raise};
 use crate::handle::Handle;
 use crate::request::Request;
@@ -30,11 +31,16 @@ impl Team {
         self.handle.get()
     }
 
-    /// The exception for a collective with wrong arguments. It uses up the call's number, as the core's checks do.
+    /// The exception for a collective with wrong arguments. `record` uses up the call's number, as the core's checks do.
     #[cold]
-    pub fn refuse(&self, py: Python<'_>, collective: Collective, error: PyErr) -> PyErr {
+    pub fn refuse(
+        &self,
+        py: Python<'_>,
+        error: PyErr,
+        record: impl FnOnce(&core::Team, &str) -> core::Error + Send,
+    ) -> PyErr {
         let cause = error.value(py).to_string();
-        match self.handle.with(py, |team| Ok(team.refuse(collective, &cause))) {
+        match self.handle.with(py, |team| Ok(record(team, &cause))) {
             Ok(refusal) if error.is_instance_of::<InvalidArgument>(py) => raise(refusal),
             Ok(_) => error,
             Err(closed) => closed,
@@ -64,6 +70,25 @@ impl Team {
 
     fn tuned(&self, py: Python<'_>, rules: &str, reproducible: Option<bool>) -> PyResult<Self> {
         self.derive(py, |team| team.tuned(rules, reproducible))
+    }
+
+    fn farm(&self, py: Python<'_>) -> PyResult<Self> {
+        self.derive(py, core::Team::farm)
+    }
+
+    fn grow(
+        &self,
+        py: Python<'_>,
+        listener: Option<&Listener>,
+        count: &Bound<'_, PyAny>,
+        patience: f64,
+    ) -> PyResult<Request> {
+        let (count, patience) = (natural("count", count)?, duration(Some(patience))?.unwrap_or_default());
+        let (team, listener) = (self.core()?, listener.map(Listener::core).transpose()?);
+        Ok(Request::spawn(
+            py,
+            async move { team.grow(listener.as_deref(), count, patience).await.map(Self::new) },
+        ))
     }
 
     fn split(&self, py: Python<'_>, colour: i64, key: i64) -> PyResult<Request> {
