@@ -90,7 +90,7 @@ class Request(Generic[T_co]):
         """Waits under asyncio. If the awaiting task is cancelled, so is the request, where it can be."""
         return self._awaited(POLL_SECONDS).__await__()
 
-    async def _awaited(self, poll_seconds: float) -> T:
+    async def _awaited(self, poll_seconds: float) -> T_co:
         import asyncio
 
         try:

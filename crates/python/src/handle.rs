@@ -38,6 +38,11 @@ impl<T: Send + Sync> Handle<T> {
         py.detach(|| call(&*self.get()?).map_err(crate::error::raise))
     }
 
+    /// The same, for a call that cannot fail.
+    pub fn tell(&self, py: Python<'_>, call: impl FnOnce(&T) + Send) -> PyResult<()> {
+        py.detach(|| self.get().map(|value| call(&value)))
+    }
+
     pub fn close(&self, py: Python<'_>) {
         let value = self.value.lock().take();
         py.detach(|| drop(value));
