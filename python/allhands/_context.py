@@ -16,6 +16,7 @@ from ._errors import BootstrapError, InvalidArgument, PeerFailed
 from ._messages import Handler
 from ._request import Request, stop_callbacks, waited
 from ._team import Team
+from ._types import Closable
 
 T = TypeVar("T")
 
@@ -126,7 +127,7 @@ class Context:
         return Team(native, self)
 
 
-class Listener:
+class Listener(Closable):
     """A port at which other contexts connect or join, from `Context.listen`. They name it by its `address`."""
 
     def __init__(self, native: _native.Listener, context: Context) -> None:
@@ -144,12 +145,6 @@ class Listener:
     def close(self) -> None:
         """Frees the port. Accepts that wait raise `Closed`, and accepted teams go on."""
         self._native.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _text_of(value: object) -> str:

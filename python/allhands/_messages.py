@@ -5,12 +5,12 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self, TypeVar, overload
+from typing import Any, ClassVar, Literal, TypeVar, overload
 
 from . import _native, _pickling
 from ._errors import InvalidArgument
 from ._request import Request, requested
-from ._types import Buffer, Status
+from ._types import Buffer, Closable, Status
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def _object(outcome: tuple[_native.Memory, object]) -> Any:
     return _pickling.unpack(memoryview(outcome[0]))
 
 
-class Handler:
+class Handler(Closable):
     """An installed handler. It stays until `close`, the end of a `with` block, or the program's exit.
 
     A context's handlers run one at a time: in `Team.progress`, or else on a thread of their own. They may call
@@ -51,12 +51,6 @@ class Handler:
         """Removes the handler, and waits for a call of it that is under way. Later messages wait for the next one."""
         self._native.close()
         self.installed.discard(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class Messages:

@@ -7,17 +7,17 @@ import errno
 import io
 import operator
 from collections.abc import Iterable
-from typing import Any, Literal, Self, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, overload
 
 from . import _native
 from ._errors import InvalidArgument
 from ._request import Request, requested
-from ._types import Buffer, Counts
+from ._types import Buffer, Closable, Counts
 
 Update: TypeAlias = Literal["load", "swap", "compare_exchange", "add", "and", "or", "xor"]
 
 
-class Region:
+class Region(Closable):
     """Memory of this rank's that the ranks of a team can access, from `Team.region`.
 
     It ends when it is closed or collected and no view of it is left. Other ranks' access then fails.
@@ -38,12 +38,6 @@ class Region:
     def close(self) -> None:
         """Lets go of the region."""
         self._native.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class Remote:
@@ -154,7 +148,7 @@ class RemoteFile(io.RawIOBase):
             raise ValueError("I/O operation on closed file")
 
 
-class Window:
+class Window(Closable):
     """A region on each rank of a team, from `Team.window`. `window[rank]` accesses one, and `local` is this rank's.
 
     Closing it is local, and makes the others' access to this rank fail, so meet at a barrier first.
@@ -185,12 +179,6 @@ class Window:
     def close(self) -> None:
         """Lets go of this rank's region."""
         self.local.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class RemoteMemory:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal, Self, overload
+from typing import TYPE_CHECKING, Literal, overload
 
 from . import _native
 from ._messages import Messages
 from ._objects import ObjectCollectives
 from ._remote import RemoteMemory
 from ._request import Request, waited
+from ._types import Closable
 
 if TYPE_CHECKING:
     from ._context import Context, Listener
 
 
-class Team(ObjectCollectives, Messages, RemoteMemory):
+class Team(ObjectCollectives, Messages, RemoteMemory, Closable):
     """An ordered set of ranks that run collectives together. This is the rank `rank` of `size`.
 
     Collectives match by the order in which they start, so all ranks must start the same ones in the same order.
@@ -136,12 +137,6 @@ class Team(ObjectCollectives, Messages, RemoteMemory):
     def close(self) -> None:
         """Drops the team now, instead of when it is collected. Operations that have started run on."""
         self._native.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<allhands.Team, rank {self.rank} of {self.size}>"

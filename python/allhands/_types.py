@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 # Anything with the buffer protocol or DLPack. NumPy declares neither in a way that Python 3.11's checkers can see.
 Buffer: TypeAlias = Any
@@ -15,6 +16,19 @@ Op: TypeAlias = """Custom | Literal[
     "sum", "product", "min", "max", "avg", "minloc", "maxloc",
     "logical_and", "logical_or", "logical_xor", "bit_and", "bit_or", "bit_xor",
 ]"""
+
+
+class Closable(abc.ABC):
+    """Closes at the end of a `with` block."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class Status(NamedTuple):
