@@ -65,7 +65,7 @@ struct Writer {
 impl Team {
     /// This rank's end of a byte stream with `peer`, which makes the other end with the same tag. It sends nothing.
     ///
-    /// The stream takes all messages between the two that have this tag.
+    /// The stream takes all messages between the two that have this tag. A later stream needs another.
     pub fn stream(&self, peer: usize, tag: u64) -> Result<Stream> {
         self.transport(peer)?;
         let ends = Ends { team: self.clone(), peer, tag };
@@ -120,6 +120,7 @@ impl Reader {
     fn read(&mut self, ends: &Ends, into: &mut [u8], task: Option<&mut Context>) -> Poll<io::Result<usize>> {
         if self.unread.is_empty() && !self.has_ended && !into.is_empty() {
             if self.pending.is_none() {
+                self.unread = 0..0;
                 self.buffer.resize(LONGEST, 0);
                 let receive = RecvFrom::new(mem::take(&mut self.buffer), ends.peer, ends.tag);
                 self.pending = Some(ends.team.start(receive).map_err(read_error)?);

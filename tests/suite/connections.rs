@@ -154,6 +154,17 @@ fn many_connections_are_awaited_on_one_thread() {
     }
 }
 
+#[test]
+fn a_full_backlog_refuses_further_clients_until_one_is_accepted() {
+    Job::new(1, Net::Shm).run_bare(|_| {
+        let (listener, client) = (listen(&stranger()), stranger());
+        let _waiting: Vec<Team> = (0..1024).map(|_| connect(&client)).collect();
+        assert_fails!(client.connect(&listener_address(), TOKEN), Bootstrap, "1024 others wait there");
+        listener.accept().unwrap();
+        connect(&client);
+    });
+}
+
 /// `CLIENTS=10000` makes this a soak.
 #[test]
 fn memory_and_descriptors_stay_flat_over_many_clients() {

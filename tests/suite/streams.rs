@@ -95,6 +95,7 @@ fn a_reader_tells_the_end_of_a_stream_from_the_loss_of_its_writer() {
                 publish(&format!("accepted-{}", read[0]), "");
                 let end = stream.read(&mut [0]).map_err(|error| error.kind());
                 assert_eq!(end, if read[0] == 1 { Ok(0) } else { Err(ErrorKind::ConnectionReset) });
+                assert_eq!(stream.read(&mut []).unwrap(), 0);
                 let error = std::iter::repeat_with(|| stream.write(b"anybody?")).find_map(Result::err);
                 assert_eq!(error.unwrap().kind(), ErrorKind::BrokenPipe);
             }

@@ -157,10 +157,8 @@ impl Base {
     /// Marks a team as failed and tells its other members. The first cause stays, unless a farm has survived it.
     /// Only the engine and the fault subsystem call this; the engine then has the other subsystems end the team's operations.
     pub fn revoke(&mut self, slot: TeamSlot, failure: Failure) {
+        self.note_failed_rank(slot, &failure);
         let team = &mut self.teams[slot];
-        if team.survives(&failure) && failure == Failure::panic_of(failure.rank) {
-            self.needs_review |= team.failed.insert(failure.rank);
-        }
         if team.is_revoked() || team.failure.is_some() && team.survives(&failure) {
             return;
         }

@@ -271,7 +271,9 @@ impl Base {
             Refusal::NoDestination => "the region that it was to fill has been dropped; flush first".into(),
         };
         match cause {
-            Cause::Left(Some(rank)) | Cause::Broken(rank, _) if self.has_failed(slot, rank) => {
+            Cause::Left(Some(rank)) | Cause::Broken(rank, _)
+                if team.group.is_farm && self.has_failed(slot, rank) =>
+            {
                 let what = match (self.peer(slot, rank).gone().filter(|it| it.crashed), &cause) {
                     (Some(gone), _) => gone.cause.clone(),
                     (None, Cause::Broken(_, why)) => format!("broke off a transfer ({why})"),

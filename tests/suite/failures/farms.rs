@@ -106,3 +106,41 @@ fn a_panic_counts_as_a_failure_and_leaving_does_not() {
         });
     }
 }
+
+#[test]
+fn a_panic_is_reported_also_from_a_handler_and_before_the_farm_exists_here() {
+    for job in each_net(4) {
+        job.dies(3).run(|world| {
+            meet(world, "with a context");
+            if world.rank() == 0 {
+                drop((lookup("caught"), lookup("unwinding")));
+                assert_names(world.recv_vec::<u8>(3, 0), 3);
+            }
+            let farm = world.farm().unwrap();
+            match world.rank() {
+                0 => {
+                    farm.send_active(b"", b"", 1, 7).unwrap();
+                    let lost = [0; 3].map(|_| match farm.recv_vec::<u8>(ANY_RANK, 0) {
+                        Err(Error::PeerFailed { rank, .. }) => rank,
+                        other => panic!("{other:?}"),
+                    });
+                    assert_eq!((lost.iter().sum::<usize>(), farm.failed()), (6, vec![1, 2, 3]));
+                    publish("reported", "");
+                }
+                1 => {
+                    let _handler = farm.on_message(7, |_| panic!("in a handler")).unwrap();
+                    lookup("reported");
+                }
+                2 => {
+                    thread::spawn(move || panic!("in a thread that has {farm:?}")).join().unwrap_err();
+                    publish("caught", "");
+                    lookup("reported");
+                }
+                _ => {
+                    publish("unwinding", "");
+                    panic!("before the others have the farm");
+                }
+            }
+        });
+    }
+}

@@ -15,7 +15,10 @@ fn program() -> allhands::Result<()> {
     match env::var("TEST_EXAMPLE").as_deref() {
         Ok("elastic") => elastic::main(),
         Ok("farm") => farm::main(),
-        _ => Ok(assert!(allhands::Respawn::from_env().is_none())),
+        _ => {
+            assert!(allhands::Respawn::from_env().is_none());
+            Ok(())
+        }
     }
 }
 

@@ -53,6 +53,8 @@ pub(crate) struct Peer {
     disconnected: bool,
     /// Whether it has given up on us. Our own connection may stay open, so the transport cannot tell.
     pub has_rejected_us: bool,
+    /// Whether a panic has made it revoke some team, so that its close is no orderly end.
+    pub has_panicked: bool,
     /// Whether it has acknowledged our FIN.
     pub fin_acked: bool,
     pub(super) obstructed: bool,
@@ -81,6 +83,7 @@ impl Peer {
             contacted: false,
             disconnected: false,
             has_rejected_us: false,
+            has_panicked: false,
             fin_acked: false,
             obstructed: false,
             id,

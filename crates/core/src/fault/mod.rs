@@ -98,7 +98,8 @@ impl Faults {
             }
             Control::Probe { key, call, certain } => {
                 let answer = self.answer_probe(sub, from, key, call, certain);
-                sub.base.channel.send_control(from, answer);
+                let next = stall::after_answer(key, call, &answer);
+                [answer].into_iter().chain(next).for_each(|it| sub.base.channel.send_control(from, it));
                 self.repeat_fin(&mut sub.base, from);
             }
             Control::Status { key, state, latest } => self.receive_status(sub, from, key, state, latest),

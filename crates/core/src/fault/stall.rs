@@ -23,7 +23,7 @@ use crate::wire::{CallState, Control, Key};
 const PROBE_EVERY: Duration = Duration::from_millis(400);
 /// The same for the messages of a connection, whose peer says by itself when it has left.
 const PROBE_CONNECTION_EVERY: Duration = Duration::from_secs(5);
-/// The call number of a probe about a farm's messages. A revocation for a lost rank would not end those.
+/// The call number of a probe about a farm's messages.
 const FROM_FARM: u32 = 1;
 /// How long a peer gets to say what its call was, before the mismatch is reported without that.
 const ANSWER_WITHIN: Duration = Duration::from_millis(600);
@@ -51,6 +51,14 @@ impl Suspicion {
         let seq = self.key.seq;
         self.otherwise.clone().unwrap_or_else(|| mismatch(team, team.recall(seq), self.peer, seq, None))
     }
+}
+
+/// What must follow the answer to a probe: a farm's messages outlive a revocation for a lost rank, so the prober is
+/// also told that this rank will send no more.
+pub(super) fn after_answer(key: Key, call: Option<Call>, answer: &Control) -> Option<Control> {
+    let is_survived = matches!(answer, Control::Revoke { failure, .. } if failure.kind == FailureKind::Peer);
+    let dropped = Control::Status { key, state: CallState::Dropped, latest: None };
+    (is_survived && call.is_none() && key.seq == FROM_FARM).then_some(dropped)
 }
 
 /// Shows two ranks' calls of one number.
@@ -150,12 +158,7 @@ impl Faults {
         certain: bool,
     ) -> Control {
         let status = |state, latest| Control::Status { key, state, latest };
-        let revoked = |failure: &Failure| match failure.for_others() {
-            Failure { kind: FailureKind::Peer, .. } if theirs.is_none() && key.seq == FROM_FARM => {
-                status(CallState::Dropped, None)
-            }
-            failure => Control::Revoke { team: key.team, failure },
-        };
+        let revoked = |failure: &Failure| Control::Revoke { team: key.team, failure: failure.for_others() };
         let differs =
             |ours: Option<Call>| certain || ours.zip(theirs).is_some_and(|(a, b)| a.agreed() != b.agreed());
         let (running, base) = (running_call(sub, key), &mut sub.base);

@@ -264,7 +264,7 @@ impl PointToPoint {
             Packet::decode(&Header::read(header)).filter(|it| it.kind == Kind::Active && !it.long)?;
         let arrival = self.arrival(from, &decoded, payload.len());
         let handler = self.handlers.installed.get(&arrival.handler());
-        let closure = Arc::clone(&handler.filter(|it| base.teams[it.slot].failure.is_none())?.closure);
+        let closure = Arc::clone(&handler.filter(|it| !base.teams[it.slot].is_revoked())?.closure);
         payload.clone_into(packet);
         base.channel.consumed(from, payload.len());
         fabric.pop(link);

@@ -7,7 +7,7 @@ use allhands_algorithms::Rank;
 
 use super::{Team, TeamSlot, UNKNOWN_RANK};
 use crate::base::Base;
-use crate::channel::PeerId;
+use crate::channel::{Gone, PeerId};
 use crate::error::{Failure, FailureKind};
 use crate::wire::{CallState, Control, Key};
 
@@ -34,8 +34,23 @@ impl Base {
     /// Whether a rank is known to have died, been cut off or panicked while it was in the team.
     pub fn has_failed(&self, slot: TeamSlot, rank: Rank) -> bool {
         let team = &self.teams[slot];
+        let peer = self.peer(slot, rank);
         team.failed.contains(&rank)
-            || self.peer(slot, rank).has_crashed() && !team.left.contains_key(&team.members[rank as usize])
+            || peer.has_panicked && peer.gone().is_some()
+            || peer.has_crashed() && !team.left.contains_key(&team.members[rank as usize])
+    }
+
+    /// Remembers the rank that a team's failure names, unless that rank has only left.
+    pub fn note_failed_rank(&mut self, slot: TeamSlot, failure: &Failure) {
+        let (team, rank) = (&mut self.teams[slot], failure.rank);
+        let Some(&peer) = team.members.get(rank as usize) else { return };
+        self.channel[peer].has_panicked |= *failure == Failure::panic_of(rank);
+        if team.survives(failure)
+            && *failure != Failure::dropped_by(rank)
+            && !failure.text.ends_with(Gone::CLOSED)
+        {
+            self.needs_review |= team.failed.insert(rank);
+        }
     }
 
     /// Connects to the members from rank `first` on. Their deaths are then noticed, and they are not freed while they

@@ -38,7 +38,7 @@ pub(crate) struct Team {
     pub failure_seen: bool,
     /// The members that will send nothing more on it, and whether each is closing or has dropped the team.
     pub left: Map<PeerId, bool>,
-    /// The members that have panicked or broken off a transfer, which their peer's state does not show.
+    /// The members of a farm that a revocation or a broken transfer has shown to have failed.
     pub failed: Set<Rank>,
     /// Whether it joins a listener and a client. Its receives may then wait for hours.
     pub is_connection: bool,

@@ -139,7 +139,8 @@ impl Drop for Server {
         }
         // The thread blocks only in `poll`, so the wait is short, and the port is free after it.
         self.command(Command::Stop);
-        thread.map(JoinHandle::join);
+        // A waker that a listener's thread calls may have owned the listener.
+        thread.filter(|it| it.thread().id() != thread::current().id()).map(JoinHandle::join);
     }
 }
 

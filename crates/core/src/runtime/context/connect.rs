@@ -95,7 +95,7 @@ impl Context {
         })?;
         let team = self.connection(u64::from_le_bytes(*id), [server, &client.address])?;
         connection.send(Vec::new());
-        // This shows that the listener has queued the team, and that the transport works.
+        // This shows that the listener has heard that, and that the transport works.
         team.exchange(0u8, Some(self.settings().bootstrap_timeout())).await?;
         Ok(team)
     }

@@ -236,6 +236,10 @@ fn is_committed(
     member: &mut usize,
     link: &mut Connection,
 ) -> Option<bool> {
+    // The first member may be stopped, and the others go on without it.
+    if let Ok(Some(_)) = candidates.try_probe(None, Some(COMMITTED)) {
+        return Some(true);
+    }
     while *member < members && !matches!(link.poll(), Ok(Some(_))) {
         match candidates.try_probe(Some(*member), Some(COMMITTED)) {
             Ok(found) => return found.map(|_| true),

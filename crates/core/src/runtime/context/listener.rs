@@ -24,6 +24,7 @@ use super::Context;
 use super::address::ContextAddress;
 use crate::digest::digest_words;
 use crate::foreign::contain;
+use crate::log::Level;
 use crate::runtime::{os, wait};
 use crate::{Error, Map, Result, Team};
 
@@ -251,8 +252,8 @@ impl Clients for Admission {
     fn turned_away(&mut self, from: SocketAddr, cause: &str) {
         self.turned_away += 1;
         // A flood of strangers must not flood the log.
-        if self.turned_away.is_power_of_two() {
-            self.context.settings().log().warn(format_args!(
+        if self.turned_away.is_power_of_two() && self.context.settings().log() >= Level::Warn {
+            os::warn_aside(format!(
                 "a listener has turned away {from}, because {cause} ({} so far)",
                 self.turned_away
             ));
