@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 # Open MPI and UCX pick a real network interface unless they are told not to.
 export UCX_NET_DEVICES ?= lo
 
-.PHONY: build demo test lint interop soak race install dist
+.PHONY: build demo test lint interop gpu soak race install dist
 
 build:
 	@scripts/need build-essential
@@ -27,6 +27,9 @@ lint:
 interop: build
 	scripts/interop $(FLAGS)
 	scripts/interop-preload
+
+gpu:
+	scripts/gpu
 
 soak:
 	scripts/soak

@@ -84,3 +84,9 @@ def mpi4py() -> tuple[Path, Path]:
         run(home / "bin/pip", "download", "--no-deps", "--no-binary", "mpi4py", "--dest", home, f"mpi4py=={MPI4PY}")
         run("tar", "-xf", home / f"mpi4py-{MPI4PY}.tar.gz", "-C", home)
     return home / "bin/python", tests / "main.py"
+
+
+def provide_cuda(folder: Path) -> None:
+    """Builds the stand-in for the CUDA driver in a folder that the tests' programs search, unless GPU=real."""
+    if os.environ.get("GPU") != "real":
+        run(PROJECT / "crates/cuda/tests/standin/build", folder)

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use allhands_core::MemoryKind;
+
 use crate::Element;
 
 /// Memory that an operation can read: a slice, a `Vec`, a `Box<[T]>`, an `Arc<[T]>`, a [`Shared`](crate::Shared), or a reference to one of
@@ -50,6 +52,13 @@ pub unsafe trait Buffer {
 
     /// Its contents.
     fn elements(&self) -> &[Self::Element];
+
+    /// Where its contents are, which may be on a device.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn locate(&self) -> (*const [Self::Element], MemoryKind) {
+        (self.elements(), MemoryKind::Host)
+    }
 }
 
 /// A [`Buffer`] that an operation can write.
@@ -60,6 +69,13 @@ pub unsafe trait Buffer {
 pub unsafe trait BufferMut: Buffer {
     /// Its contents, the same as [`elements`](Buffer::elements).
     fn elements_mut(&mut self) -> &mut [Self::Element];
+
+    /// The same as [`locate`](Buffer::locate).
+    #[doc(hidden)]
+    #[inline(always)]
+    fn locate_mut(&mut self) -> (*mut [Self::Element], MemoryKind) {
+        (self.elements_mut(), MemoryKind::Host)
+    }
 }
 
 macro_rules! readable {
@@ -101,6 +117,11 @@ unsafe impl<B: Buffer> Buffer for &B {
     fn elements(&self) -> &[B::Element] {
         B::elements(self)
     }
+
+    #[inline(always)]
+    fn locate(&self) -> (*const [B::Element], MemoryKind) {
+        B::locate(self)
+    }
 }
 
 // SAFETY: the borrow keeps the buffer, which upholds the contract, from being used or dropped.
@@ -111,6 +132,11 @@ unsafe impl<B: Buffer> Buffer for &mut B {
     fn elements(&self) -> &[B::Element] {
         B::elements(self)
     }
+
+    #[inline(always)]
+    fn locate(&self) -> (*const [B::Element], MemoryKind) {
+        B::locate(self)
+    }
 }
 
 // SAFETY: as above.
@@ -118,6 +144,11 @@ unsafe impl<B: BufferMut> BufferMut for &mut B {
     #[inline]
     fn elements_mut(&mut self) -> &mut [B::Element] {
         B::elements_mut(self)
+    }
+
+    #[inline(always)]
+    fn locate_mut(&mut self) -> (*mut [B::Element], MemoryKind) {
+        B::locate_mut(self)
     }
 }
 
@@ -156,6 +187,21 @@ pub trait Buffers: sealed::Sealed {
     /// The input, unless in place, and the output.
     #[doc(hidden)]
     fn sides(&mut self) -> (Option<&[Self::Element]>, &mut [Self::Element]);
+
+    /// The same for buffers that may be on a device.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn locate_sides(&mut self) -> Sides<Self::Element> {
+        let (input, output) = self.sides();
+        Sides { input: input.map(std::ptr::from_ref), output, memory: MemoryKind::Host }
+    }
+}
+
+/// Where a collective's buffers are.
+pub struct Sides<T> {
+    pub(crate) input: Option<*const [T]>,
+    pub(crate) output: *mut [T],
+    pub(crate) memory: MemoryKind,
 }
 
 pub(crate) mod sealed {
@@ -171,6 +217,12 @@ impl<B: BufferMut> Buffers for B {
     fn sides(&mut self) -> (Option<&[B::Element]>, &mut [B::Element]) {
         (None, self.elements_mut())
     }
+
+    #[inline(always)]
+    fn locate_sides(&mut self) -> Sides<B::Element> {
+        let (output, memory) = self.locate_mut();
+        Sides { input: None, output, memory }
+    }
 }
 
 impl<I: Buffer, O: BufferMut<Element = I::Element>> Buffers for (I, O) {
@@ -179,5 +231,11 @@ impl<I: Buffer, O: BufferMut<Element = I::Element>> Buffers for (I, O) {
     #[inline]
     fn sides(&mut self) -> (Option<&[I::Element]>, &mut [I::Element]) {
         (Some(self.0.elements()), self.1.elements_mut())
+    }
+
+    #[inline(always)]
+    fn locate_sides(&mut self) -> Sides<I::Element> {
+        let ((input, first), (output, second)) = (self.0.locate(), self.1.locate_mut());
+        Sides { input: Some(input), output, memory: MemoryKind::of_pair(first, second) }
     }
 }

@@ -6,6 +6,7 @@ use std::{fmt, ptr};
 use allhands_core::Pieces;
 
 use crate::buffer::sealed::Sealed;
+use crate::cuda::require_host;
 use crate::transfer::bytes_mut;
 use crate::{BufferMut, Buffers};
 
@@ -77,6 +78,7 @@ impl<B: BufferMut> Buffers for Fused<B> {
 
     fn pack(&mut self) -> Result<Option<Pieces>, String> {
         let Self { buffers, packed, pieces: Addresses(pieces) } = self;
+        buffers.iter().try_for_each(|buffer| require_host(buffer.locate().1, "a fused list's buffers"))?;
         let total = buffers.iter().map(|buffer| buffer.elements().len()).sum();
         packed.clear();
         packed

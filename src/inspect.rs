@@ -123,6 +123,7 @@ impl Statistics {
             ("split_reductions", own.split_reductions),
             ("most_early_bytes", own.most_unexpected_bytes as u64),
             ("plans_built", own.plans_built),
+            ("cuda_ipc_calls", own.cuda_ipc_calls),
             ("peers", own.peers as u64),
             ("oob_bytes", own.oob_bytes as u64),
             ("ucx_started", own.ucp.is_some().into()),

@@ -54,6 +54,7 @@ mod buffer;
 mod builder;
 mod collectives;
 mod context;
+pub mod cuda;
 pub mod discovery;
 mod element;
 mod fused;

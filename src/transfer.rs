@@ -2,13 +2,16 @@
 
 use std::ptr;
 
-use allhands_core::{self as core, Transfer};
+use allhands_core::{self as core, MemoryKind, Transfer};
 
 use crate::{Buffer, BufferMut, Result, Team};
 
 pub(crate) trait Describe {
     /// What the engine writes besides the buffers.
     type Slot: Default;
+
+    /// The kind of the buffers that it sends from and receives to. The core refuses what it cannot serve.
+    fn memory(&self) -> MemoryKind;
 
     /// Passes the transfer to `then`. Apart from `slot`, it points only to what stays put when `self` moves.
     ///
@@ -26,9 +29,14 @@ pub(crate) type Boxed<T> = Option<Box<T>>;
 
 #[inline(always)]
 pub(crate) fn run<D: Describe>(operation: &mut D, team: &Team) -> Result<D::Slot> {
-    let mut slot = D::Slot::default();
+    let (mut slot, memory) = (D::Slot::default(), operation.memory());
     // SAFETY: the buffers and the slot outlast this call, and the borrows keep them apart.
-    operation.describe(team, &raw mut slot, |transfer| unsafe { team.inner.transfer(transfer, None) })?;
+    operation.describe(team, &raw mut slot, |transfer| unsafe {
+        match memory {
+            MemoryKind::Host => team.inner.transfer(transfer, None),
+            _ => team.inner.start_transfer_in(memory, transfer, None)?.join(),
+        }
+    })?;
     Ok(slot)
 }
 
@@ -40,21 +48,30 @@ pub(crate) unsafe fn start<D: Describe>(
     team: &Team,
     slot: *mut D::Slot,
 ) -> Result<core::Request> {
+    let memory = operation.memory();
     // SAFETY: the caller keeps the buffers and the slot, and the borrows keep them apart.
-    operation.describe(team, slot, |transfer| unsafe { team.inner.start_transfer(transfer, None) })
+    operation.describe(team, slot, |transfer| unsafe {
+        match memory {
+            MemoryKind::Host => team.inner.start_transfer(transfer, None),
+            _ => team.inner.start_transfer_in(memory, transfer, None),
+        }
+    })
 }
 
+/// The bytes may be on a device, so whoever passes them on also passes their kind of memory, or refuses it.
 #[inline(always)]
 pub(crate) fn bytes(buffer: &impl Buffer) -> *const [u8] {
-    let elements = buffer.elements();
-    ptr::slice_from_raw_parts(elements.as_ptr().cast(), size_of_val(elements))
+    as_bytes(buffer.locate().0)
 }
 
 #[inline(always)]
 pub(crate) fn bytes_mut(buffer: &mut impl BufferMut) -> *mut [u8] {
-    let elements = buffer.elements_mut();
-    let len = size_of_val(elements);
-    ptr::slice_from_raw_parts_mut(elements.as_mut_ptr().cast(), len)
+    as_bytes(buffer.locate_mut().0).cast_mut()
+}
+
+#[inline(always)]
+pub(crate) fn as_bytes<T>(elements: *const [T]) -> *const [u8] {
+    ptr::slice_from_raw_parts(elements.cast(), elements.len() * size_of::<T>())
 }
 
 /// Implements [`Operation`](crate::Operation) for a type with [`Describe`] and the fields `buffers` and `slot`.

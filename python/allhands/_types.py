@@ -6,7 +6,8 @@ import abc
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-# Anything with the buffer protocol or DLPack. NumPy declares neither in a way that Python 3.11's checkers can see.
+# Anything with the buffer protocol, DLPack or `__cuda_array_interface__`. NumPy declares none of them in a way that
+# Python 3.11's checkers can see.
 Buffer: TypeAlias = Any
 
 # An entry for each rank, in elements: counts of blocks that follow each other, or ranges that lie anywhere.

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use allhands_core::{self as core, Collective, Extent, Extents, Pieces};
 
 use super::Layout;
+use crate::transfer::as_bytes;
 use crate::{Buffers, Error, Operator, Result, Team};
 
 /// An error says why the arguments are refused.
@@ -113,9 +114,9 @@ impl Call<'_> {
     #[inline(always)]
     pub fn give(&mut self, buffers: &mut impl Buffers) -> Checked {
         buffers.pack()?;
-        let (input, output) = buffers.sides();
+        let (input, output) = self.sides(buffers);
         let input = input.unwrap_or(output);
-        (self.operation.input, self.operation.bytes) = (input.as_ptr().cast(), size_of_val(input));
+        (self.operation.input, self.operation.bytes) = (input.cast(), as_bytes(input).len());
         Ok(())
     }
 
@@ -123,8 +124,8 @@ impl Call<'_> {
     #[inline(always)]
     pub fn take(&mut self, buffers: &mut impl Buffers) -> Checked {
         self.pieces = buffers.pack()?;
-        let (_, output) = buffers.sides();
-        (self.operation.bytes, self.operation.output) = (size_of_val(output), output.as_mut_ptr().cast());
+        let (_, output) = self.sides(buffers);
+        (self.operation.bytes, self.operation.output) = (as_bytes(output).len(), output.cast());
         Ok(())
     }
 
@@ -182,15 +183,23 @@ impl Call<'_> {
         self.lay_out::<B>(Side::Receive, received, output).map(drop)
     }
 
+    /// Notes the buffers' kind of memory, and returns where they are.
+    #[inline(always)]
+    fn sides<B: Buffers>(&mut self, buffers: &mut B) -> (Option<*const [B::Element]>, *mut [B::Element]) {
+        let sides = buffers.locate_sides();
+        self.operation.memory = sides.memory;
+        (sides.input, sides.output)
+    }
+
     /// Points the operation at the buffers, and returns their lengths.
     #[inline(always)]
     fn lend(&mut self, buffers: &mut impl Buffers) -> Checked<(Option<usize>, usize)> {
         self.pieces = buffers.pack()?;
-        let (input, output) = buffers.sides();
-        let lengths = (input.map(<[_]>::len), output.len());
+        let (input, output) = self.sides(buffers);
+        let lengths = (input.map(|it| it.len()), output.len());
         self.operation.in_place = input.is_none();
-        self.operation.input = input.map_or(std::ptr::null(), |input| input.as_ptr().cast());
-        self.operation.output = output.as_mut_ptr().cast();
+        self.operation.input = input.map_or(std::ptr::null(), |input| input.cast());
+        self.operation.output = output.cast();
         Ok(lengths)
     }
 

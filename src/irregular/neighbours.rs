@@ -5,6 +5,7 @@ use std::ops::Range;
 use allhands_core::{Irregular, NeighbourPlan, Prepared, Request};
 
 use super::irregular;
+use crate::cuda::require_host;
 use crate::transfer::{bytes, bytes_mut};
 use crate::{Buffer, BufferMut, Buffers, Graph, Result, Strided, Team};
 
@@ -109,6 +110,7 @@ impl<B: Buffers> NeighbourExchange<B> {
         if self.buffers.pack()?.is_some() {
             return Err("a fused list has no neighbours' blocks; pass one buffer, or a pair".into());
         }
+        require_host(self.buffers.locate_sides().memory, "the buffers")?;
         let (input, mut output) = self.buffers.sides();
         let (inputs, outputs) = (input.map(<[_]>::len), output.len());
         let (input, output) = (bytes(&input.unwrap_or_default()), bytes_mut(&mut output));

@@ -3,17 +3,24 @@
 use allhands_core::{Block, Irregular, Prepared, Request, Vectors};
 
 use super::{Blocks, irregular};
+use crate::cuda::require_host;
 use crate::transfer::bytes;
 use crate::{Buffer, Element, Result, Team};
 
 fn vectors<'a, T: Element>(
+    (team, started): (&Team, bool),
     (kind, root): (Irregular, usize),
-    (input, sent): (*const [u8], &'a [Block]),
+    (input, sent): (Result<*const [u8], String>, &'a [Block]),
     output: &mut Vec<T>,
     received: &mut Vec<Block>,
-) -> Vectors<'a> {
+) -> Result<Vectors<'a>> {
     const { assert!(size_of::<T>() > 0, "the elements of a vector of unknown length must not be empty") };
-    Vectors { kind, root, element: size_of::<T>(), input, sent, output, received }
+    let input = input.map_err(|cause| team.inner.refuse_irregular(kind, &cause, started))?;
+    Ok(Vectors { kind, root, element: size_of::<T>(), input, sent, output, received })
+}
+
+fn on_host(input: &impl Buffer) -> Result<*const [u8], String> {
+    require_host(input.locate().1, "the input").map(|()| bytes(input))
 }
 
 /// Implements [`Operation`](crate::Operation), given the kind and root, the input and the two outputs.
@@ -27,15 +34,16 @@ macro_rules! of_vectors {
                 let (call, input, output, received) = $describe;
                 // If the run fails, no earlier block may be left to point past the output.
                 Vec::<Block>::clear(received);
+                let vectors = vectors((team, true), call, input, output, received)?;
                 // SAFETY: all of it lies in the box or behind it, which the caller keeps. `Blocks` lie within their
                 // elements.
-                unsafe { team.inner.start_vectors(&vectors(call, input, output, received), blocking) }
+                unsafe { team.inner.start_vectors(&vectors, blocking) }
             }
 
             fn plan(&mut self, team: &Team) -> Result<Option<Prepared>> {
                 let $this = self;
                 let (call, input, output, received) = $describe;
-                team.inner.check_vectors(&vectors(call, input, output, received)).map(|()| None)
+                team.inner.check_vectors(&vectors((team, false), call, input, output, received)?).map(|()| None)
             }
         }
 
@@ -70,7 +78,7 @@ impl<T: Element> BcastVec<T> {
 }
 
 of_vectors!(BcastVec<T: Element> holds Vec<T>, |this| {
-    ((Irregular::BcastVec, this.root), (bytes(&*this.buffers), &[][..]), &mut *this.buffers, &mut *this.table)
+    ((Irregular::BcastVec, this.root), (on_host(&*this.buffers), &[][..]), &mut *this.buffers, &mut *this.table)
 });
 
 /// A [`Gatherv`](crate::Gatherv) whose root does not know the lengths. It gives back its input and the [`Blocks`].
@@ -91,7 +99,7 @@ impl<B: Buffer> GatherVec<B> {
 
 of_vectors!(GatherVec<B: Buffer> holds (B, Blocks<B::Element>), |this| {
     let (input, Blocks { elements, table }) = &mut *this.buffers;
-    ((Irregular::GatherVec, this.root), (bytes(input), &[][..]), elements, table)
+    ((Irregular::GatherVec, this.root), (on_host(input), &[][..]), elements, table)
 });
 
 /// An [`Allgatherv`](crate::Allgatherv) in which each rank knows only its own length. It gives back its input, and
@@ -119,7 +127,7 @@ impl<B: Buffer> AllgatherVec<B> {
 
 of_vectors!(AllgatherVec<B: Buffer> holds (B, Blocks<B::Element>), |this| {
     let (input, Blocks { elements, table }) = &mut *this.buffers;
-    ((Irregular::AllgatherVec, 0), (bytes(input), &[][..]), elements, table)
+    ((Irregular::AllgatherVec, 0), (on_host(input), &[][..]), elements, table)
 });
 
 /// Defines an operation that sends [`Blocks`] and receives them.
@@ -140,7 +148,7 @@ macro_rules! exchange {
 
         of_vectors!($name<T: Element> holds (Blocks<T>, Blocks<T>), |this| {
             let (sent, Blocks { elements, table }) = &mut *this.buffers;
-            ((Irregular::$name, 0), (bytes(&sent.elements), &sent.table[..]), elements, table)
+            ((Irregular::$name, 0), (on_host(&sent.elements), &sent.table[..]), elements, table)
         });
     };
 }

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use allhands_core::{self as core, Notice, Transfer};
+use allhands_core::{self as core, MemoryKind, Notice, Transfer};
 
+use crate::cuda::require_host;
 use crate::transfer::{Boxed, Describe, bytes, operation};
-use crate::{Buffer, Element, Result, Team};
+use crate::{Buffer, Element, Error, Result, Team};
 
 /// What the handler of an active message is given. The bytes have no particular alignment.
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +74,13 @@ impl<H: Buffer, P: Buffer> Describe for SendActive<H, P> {
     type Slot = ();
 
     #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        self.buffers.1.locate().1
+    }
+
+    #[inline(always)]
     fn describe<T>(&mut self, _: &Team, _: *mut (), then: impl FnOnce(&Transfer) -> Result<T>) -> Result<T> {
+        require_host(self.buffers.0.locate().1, "an active message's header").map_err(Error::invalid)?;
         let (header, payload) = (bytes(&self.buffers.0), bytes(&self.buffers.1));
         then(&Transfer::Active { to: self.to, id: self.id, header, payload })
     }

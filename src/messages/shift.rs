@@ -1,6 +1,6 @@
 //! A send and a receive whose other ends may be nobody.
 
-use allhands_core::{self as core, Incoming, Outgoing, RecvBuffer, Transfer};
+use allhands_core::{self as core, Incoming, MemoryKind, Outgoing, RecvBuffer, Transfer};
 
 use crate::transfer::{Boxed, Describe, bytes, bytes_mut, operation};
 use crate::{Buffer, BufferMut, Neighbour, Result, Status, Team};
@@ -50,6 +50,10 @@ impl<I: Buffer, O: BufferMut> Shift<I, O> {
 
 impl<I: Buffer, O: BufferMut> Describe for Shift<I, O> {
     type Slot = Received;
+
+    fn memory(&self) -> MemoryKind {
+        MemoryKind::of_pair(self.buffers.0.locate().1, self.buffers.1.locate().1)
+    }
 
     fn describe<T>(
         &mut self,

@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use allhands_core::{self as core, Incoming, Outgoing, RecvBuffer, Transfer};
+use allhands_core::{self as core, Incoming, MemoryKind, Outgoing, RecvBuffer, Transfer};
 
 use crate::transfer::{Boxed, Describe, bytes, bytes_mut, operation};
 use crate::{Buffer, BufferMut, Element, Result, Team};
@@ -81,6 +81,11 @@ impl<B: Buffer> Describe for SendTo<B> {
     type Slot = ();
 
     #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        self.buffers.locate().1
+    }
+
+    #[inline(always)]
     fn describe<T>(&mut self, _: &Team, _: *mut (), then: impl FnOnce(&Transfer) -> Result<T>) -> Result<T> {
         let outgoing = Outgoing { to: self.to, tag: self.tag, data: bytes(&self.buffers) };
         then(&if self.synchronous { Transfer::SynchronousSend(outgoing) } else { Transfer::Send(outgoing) })
@@ -125,6 +130,11 @@ impl<B: BufferMut> Describe for RecvFrom<B> {
     type Slot = core::Status;
 
     #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        self.buffers.locate().1
+    }
+
+    #[inline(always)]
     fn describe<T>(
         &mut self,
         _: &Team,
@@ -162,6 +172,11 @@ impl<T: Element> RecvVec<T> {
 impl<E: Element> Describe for RecvVec<E> {
     type Slot = core::Status;
 
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        MemoryKind::Host
+    }
+
     fn describe<T>(
         &mut self,
         _: &Team,
@@ -198,6 +213,11 @@ impl<I: Buffer, O: BufferMut> SendRecv<I, O> {
 
 impl<I: Buffer, O: BufferMut> Describe for SendRecv<I, O> {
     type Slot = core::Status;
+
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        MemoryKind::of_pair(self.buffers.0.locate().1, self.buffers.1.locate().1)
+    }
 
     #[inline(always)]
     fn describe<T>(
@@ -240,6 +260,11 @@ impl Probe {
 
 impl Describe for Probe {
     type Slot = core::Status;
+
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        MemoryKind::Host
+    }
 
     fn describe<T>(
         &mut self,

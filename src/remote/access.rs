@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use allhands_core::{self as core, Transfer};
+use allhands_core::{self as core, MemoryKind, Transfer};
 
 use super::{Region, offset};
 use crate::transfer::{Boxed, Describe, bytes, bytes_mut, operation};
@@ -124,6 +124,11 @@ impl<B: Buffer> Describe for Put<B> {
     type Slot = ();
 
     #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        self.buffers.locate().1
+    }
+
+    #[inline(always)]
     fn describe<T>(&mut self, _: &Team, _: *mut (), then: impl FnOnce(&Transfer) -> Result<T>) -> Result<T> {
         then(&Transfer::Put {
             remote: &self.remote,
@@ -154,6 +159,11 @@ impl<B: BufferMut> Get<B> {
 
 impl<B: BufferMut> Describe for Get<B> {
     type Slot = ();
+
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        self.buffers.locate().1
+    }
 
     #[inline(always)]
     fn describe<T>(&mut self, _: &Team, _: *mut (), then: impl FnOnce(&Transfer) -> Result<T>) -> Result<T> {
@@ -187,6 +197,11 @@ impl Flush {
 
 impl Describe for Flush {
     type Slot = ();
+
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        MemoryKind::Host
+    }
 
     fn describe<T>(&mut self, _: &Team, _: *mut (), then: impl FnOnce(&Transfer) -> Result<T>) -> Result<T> {
         then(&Transfer::Flush(self.rank))

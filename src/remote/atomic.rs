@@ -1,6 +1,6 @@
 //! Atomic updates of one element of a region.
 
-use allhands_core::{self as core, Transfer, UpdateKind};
+use allhands_core::{self as core, MemoryKind, Transfer, UpdateKind};
 
 use super::{Remote, offset};
 use crate::transfer::{Boxed, Describe, operation};
@@ -96,6 +96,11 @@ impl<T: Word> Atomic<T> {
 
 impl<W: Word> Describe for Atomic<W> {
     type Slot = u64;
+
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        MemoryKind::Host
+    }
 
     #[inline(always)]
     fn describe<T>(

@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use allhands_core::wait::block_on;
-use allhands_core::{self as core, Collective, Extent, Extents, Transfer};
+use allhands_core::{self as core, Collective, Extent, Extents, MemoryKind, Transfer};
 
 use super::{Region, Remote};
 use crate::collectives::place_blocks;
+use crate::cuda::require_host;
 use crate::transfer::{Boxed, Describe, bytes, operation};
 use crate::{Buffer, Element, Error, Layout, Result, Team};
 
@@ -86,7 +87,8 @@ impl Exchange {
         let room = self.window.get(team.rank()).map_or(0, |own| own.size() / element);
         let [sent, received] = &mut self.extents;
         let placed = layouts.and_then(|layouts| {
-            place_blocks("send", layouts.0, team.size(), (input.elements().len(), element), sent)?;
+            require_host(input.locate().1, "the input")?;
+            place_blocks("send", layouts.0, team.size(), (input.locate().0.len(), element), sent)?;
             place_blocks("receive", layouts.1, team.size(), (room, element), received)
         });
         placed.map_err(|cause| match counted {
@@ -131,13 +133,18 @@ impl<B: Buffer> WindowAlltoall<B> {
 impl<B: Buffer> Describe for WindowAlltoall<B> {
     type Slot = ();
 
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        self.buffers.locate().1
+    }
+
     fn describe<T>(
         &mut self,
         team: &Team,
         slot: *mut (),
         then: impl FnOnce(&Transfer) -> Result<T>,
     ) -> Result<T> {
-        let (len, size) = (self.buffers.elements().len(), team.size());
+        let (len, size) = (self.buffers.locate().0.len(), team.size());
         let counts = vec![len / size; size];
         let layouts = match len % size {
             0 => Ok((&counts, &counts)),
@@ -174,6 +181,11 @@ impl<B: Buffer, S: Layout, R: Layout> WindowAlltoallv<B, S, R> {
 
 impl<B: Buffer, S: Layout, R: Layout> Describe for WindowAlltoallv<B, S, R> {
     type Slot = ();
+
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        self.buffers.locate().1
+    }
 
     fn describe<T>(
         &mut self,

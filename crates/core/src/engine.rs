@@ -22,6 +22,7 @@ use crate::parts::{Awaits, Cause};
 use crate::requests::{Notify, RequestId, Requests, Subject};
 use crate::rma::RemoteMemory;
 use crate::settings::Values;
+use crate::staging::Staging;
 use crate::teams::{Group, Team, TeamSlot};
 use crate::transfer::{RecvArgs, TransferArgs};
 use crate::{Error, Result};
@@ -167,7 +168,7 @@ impl Engine {
         blocking: bool,
     ) -> Result<Option<RequestId>> {
         if !self.sub.transfer_at_once(slot, transfer, blocking)? {
-            return self.open_transfer(slot, transfer, timeout, blocking).map(Some);
+            return self.open_transfer(slot, transfer, timeout, blocking, None).map(Some);
         }
         // What this rank sends to itself must be read at once, or a sleeping receiver would be late.
         if self.sub.poll_loopback() {
@@ -177,6 +178,18 @@ impl Engine {
         Ok(None)
     }
 
+    /// Starts a message whose buffers may be in CUDA memory.
+    pub fn start_staged(
+        &mut self,
+        slot: TeamSlot,
+        transfer: &TransferArgs,
+        timeout: Option<Duration>,
+        staging: Box<Staging>,
+    ) -> Result<RequestId> {
+        self.sub.admit_transfer(slot, transfer)?;
+        self.open_transfer(slot, transfer, timeout, false, Some(staging))
+    }
+
     #[inline(never)]
     fn open_transfer(
         &mut self,
@@ -184,6 +197,7 @@ impl Engine {
         transfer: &TransferArgs,
         timeout: Option<Duration>,
         blocking: bool,
+        staging: Option<Box<Staging>>,
     ) -> Result<RequestId> {
         let summary = transfer.summary();
         if let TransferArgs::Send(send) | TransferArgs::SendReceive(send, _) = transfer
@@ -195,6 +209,9 @@ impl Engine {
         }
         let whole = self.sub.base.open_parts(slot, summary, timeout.or(self.base().teams[slot].timeout));
         self.sub.p2p.open(whole.request, blocking);
+        if let Some(staging) = staging {
+            self.sub.p2p.stage(whole.request, *staging);
+        }
         let added = self.sub.add_parts(slot, whole, transfer, timeout);
         self.sub.base.parts.end(whole, Ok(()));
         if added.is_err() {
@@ -487,7 +504,8 @@ impl Engine {
     pub fn prepare_to_sleep(&mut self, descriptors: &mut impl Extend<RawFd>) -> bool {
         let Subsystems { base, fabric, coll, expects_packets, .. } = &mut self.sub;
         let waiting = base.requests.pending() > 0 || base.channel.has_control() || *expects_packets;
-        fabric.arm(waiting, descriptors) && !coll.is_stopping() && !fabric.has_loopback()
+        let awaits_device = std::mem::take(&mut base.channel.awaits_device);
+        fabric.arm(waiting, descriptors) && !awaits_device && !coll.is_stopping() && !fabric.has_loopback()
     }
 
     /// Releases the transports and the memory of unexpected data. No operation is pending.

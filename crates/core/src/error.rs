@@ -143,6 +143,10 @@ impl Failure {
         FailureKind::Peer.of(rank, format!("rank {rank} panicked"))
     }
 
+    pub fn of_device(rank: u32, cause: &str) -> Self {
+        FailureKind::Transport.of(rank, format!("on rank {rank}, {cause}"))
+    }
+
     /// The failure as other ranks are told it.
     pub fn for_others(&self) -> Self {
         let kind = if self.kind == FailureKind::Excluded { FailureKind::Peer } else { self.kind };

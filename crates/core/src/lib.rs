@@ -14,6 +14,7 @@
 //! | `coll`, `p2p`, `rma` | Collectives, tagged and active messages, and remote memory. |
 //! | `base`, `parts` | The state that those share, and operations that consist of several parts. |
 //! | `requests`, `teams` | The completion table; groups, sequence numbers and call history. |
+//! | `staging` | Where an operation's CUDA buffers are, and messages that pass through host memory to or from them. |
 //! | `channel` | Peers, credit, the unexpected and control queues, and the send and receive state machines. |
 //! | `fabric` | Routes and transports. |
 //! | `buffer`, `wire`, `settings` and the others | Plain types. |
@@ -47,6 +48,7 @@ mod settings;
 #[cfg(test)]
 #[path = "../tests/simulation/mod.rs"]
 mod simulation;
+mod staging;
 mod starting;
 pub mod status;
 mod teams;
@@ -60,6 +62,7 @@ pub mod faults {
 }
 
 pub use allhands_algorithms::{self as algorithms, Collective, Extent, Extents};
+pub use allhands_cuda as cuda;
 pub use allhands_kernels::{self as kernels, Datatype, Op};
 pub use allhands_oob::{self as oob, Oob};
 
@@ -76,6 +79,7 @@ pub use runtime::{
 };
 pub use runtime::{Pieces, Vectors};
 pub use settings::{Origin, Setting, Settings};
+pub use staging::{MemoryKind, ptx};
 pub use transfer::Status;
 
 /// Hash tables with a fixed seed, so that the engine behaves alike in every run.

@@ -8,6 +8,7 @@ use allhands_kernels::{Datatype, Op};
 
 use crate::buffer::{RawBuf, RawBufMut};
 use crate::foreign::{IN_REDUCTION, contain};
+use crate::staging::{MemoryKind, address_of};
 
 /// The largest element that a user's operation may have, since no piece of a message splits one.
 const MAX_ELEMENT: usize = allhands_transport::MIN_PIECE;
@@ -60,6 +61,8 @@ pub struct Operation<'a> {
     pub reduction: Reduction,
     /// The time from the start after which it fails, in place of the team's.
     pub timeout: Option<Duration>,
+    /// Where the buffers may be.
+    pub memory: MemoryKind,
 }
 
 /// An operation whose pointers are known to be valid.
@@ -68,6 +71,25 @@ pub(crate) struct Arguments<'a> {
     pub input: RawBuf<'static>,
     pub output: RawBufMut,
     pub user: Option<UserReduction>,
+}
+
+impl Arguments<'_> {
+    /// Whether the buffers are host memory for certain.
+    #[inline(always)]
+    pub fn is_on_host(&self) -> bool {
+        let Operation { memory, collective, input, output, .. } = self.operation;
+        // A v-collective's blocks may lie far from its pointers.
+        matches!(memory, MemoryKind::Host) || !collective.is_vector() && memory.is_host([*input, *output])
+    }
+
+    /// An address in the input and one in the output, or null if it is empty.
+    pub fn addresses(&self) -> [*const u8; 2] {
+        let Extents { input, output } = self.operation.extents;
+        let output = if output.is_empty() && self.operation.in_place { input } else { output };
+        [(self.input, input), (self.output.as_const(), output)].map(|(buffer, blocks)| {
+            address_of(buffer.skip(blocks.iter().find(|it| it.len > 0).map_or(0, |it| it.offset)))
+        })
+    }
 }
 
 /// A [`Combine`] that stays valid until its operation has ended.
@@ -115,6 +137,7 @@ impl Operation<'_> {
             extents: Extents::default(),
             reduction: Reduction::None,
             timeout: None,
+            memory: MemoryKind::Host,
         }
     }
 

@@ -80,6 +80,8 @@ pub(crate) enum Cause {
         element: usize,
     },
     NoMemory(usize),
+    /// A call into the CUDA driver has failed.
+    Device(String),
     Refused(Rank, Refusal),
     /// An implicit operation before this flush was refused.
     Lost(Rank, Refusal),
@@ -224,6 +226,7 @@ impl Base {
                 peer_failure(rank, &crash(rank)?.cause)
             }
             Cause::Broken(rank, ref why) => peer_failure(rank, &format!("broke off a transfer ({why})")),
+            Cause::Device(ref cause) => Failure::of_device(own, cause),
             _ if !self.parts.records[id.index()].collective => return None,
             Cause::Left(Some(rank)) => peer_failure(rank, &format!("left during {summary}")),
             Cause::Refused(rank, _) => peer_failure(rank, "dropped its window"),
@@ -311,6 +314,7 @@ impl Base {
             Cause::NoMemory(bytes) => Error::transport(failed(format!(
                 "there is no memory for {bytes} bytes; the message was discarded"
             ))),
+            Cause::Device(cause) => Error::transport(failed(cause)),
             Cause::Refused(rank, refusal) => Error::invalid(failed(refused(rank, refusal))),
             Cause::Lost(rank, refusal) => {
                 Error::invalid(failed(format!("an earlier put or get was lost: {}", refused(rank, refusal))))

@@ -54,6 +54,7 @@ pub(crate) struct Values {
     pub wide_halves: bool,
     pub threads: usize,
     pub check: bool,
+    pub cuda_ipc: bool,
     pub bootstrap_timeout: Duration,
     pub peer_timeout: Duration,
     pub timeout: Option<Duration>,
@@ -105,6 +106,7 @@ settings! {
     "WIDE_HALVES" = "on", wide_halves: switch, "Accumulate f16 and bf16 in f32";
     "THREADS" = "1", threads: number, "Threads that share a large reduction, if the rank has as many cores";
     "CHECK" = "off", check: switch, "Compare all ranks' calls before each collective";
+    "CUDA_IPC" = "off", cuda_ipc: switch, "Go from device to device within a host, which has never run on a GPU";
     "BOOTSTRAP_TIMEOUT" = "120 s", bootstrap_timeout: duration, "How long ranks wait for each other to join";
     "PEER_TIMEOUT" = "30 s", peer_timeout: duration, "How long a host may be unreachable before it has failed";
     "TIMEOUT" = "off", timeout: limit, "A deadline for every operation, and for closing";
@@ -130,7 +132,7 @@ impl Values {
             ("REPRODUCIBLE", self.reproducible.into()),
             ("WIDE_HALVES", self.wide_halves.into()),
             ("THREADS", (self.threads > 1).into()),
-            ("CHECK", self.check.into()),
+            ("CUDA_IPC or ALLHANDS_CHECK", u32::from(self.check) | u32::from(self.cuda_ipc) << 1),
             ("FIRST_SEQUENCE", self.first_sequence),
         ]
     }

@@ -34,6 +34,18 @@ impl Subsystems {
         })
     }
 
+    /// Fails if a transfer may not start.
+    #[inline(always)]
+    pub fn admit_transfer(&mut self, slot: TeamSlot, transfer: &TransferArgs) -> Result<()> {
+        self.expects_packets = true;
+        self.base.admit(slot, || transfer.summary())?;
+        self.check_transfer(slot, transfer).inspect_err(|_| {
+            if let TransferArgs::Alltoall { collective, .. } = *transfer {
+                self.base.teams[slot].record(Call::refused(collective));
+            }
+        })
+    }
+
     /// Admits and checks a transfer, and returns whether it could be finished at once.
     #[inline(always)]
     pub fn transfer_at_once(
@@ -42,13 +54,7 @@ impl Subsystems {
         transfer: &TransferArgs,
         blocking: bool,
     ) -> Result<bool> {
-        self.expects_packets = true;
-        self.base.admit(slot, || transfer.summary())?;
-        self.check_transfer(slot, transfer).inspect_err(|_| {
-            if let TransferArgs::Alltoall { collective, .. } = *transfer {
-                self.base.teams[slot].record(Call::refused(collective));
-            }
-        })?;
+        self.admit_transfer(slot, transfer)?;
         let Self { base, fabric, coll, p2p, rma, .. } = self;
         Ok(base.requests.observer.is_none()
             && match transfer {

@@ -88,6 +88,22 @@ impl fmt::Display for Summary {
 }
 
 impl TransferArgs<'_> {
+    /// Where a message's data and its receive's buffer begin, or null. `None` for remote access.
+    pub fn addresses(&self) -> Option<[*const u8; 2]> {
+        let buffer = |receive: &RecvArgs| match receive.into {
+            Destination::Buffer(buffer) => buffer.as_const(),
+            Destination::Nowhere | Destination::Growing(_) => RawBuf::EMPTY,
+        };
+        let buffers = match self {
+            Self::Send(send) => [send.data, RawBuf::EMPTY],
+            Self::Receive(receive) => [RawBuf::EMPTY, buffer(receive)],
+            Self::SendReceive(send, receive) => [send.data, buffer(receive)],
+            Self::Access(_) | Self::Alltoall { .. } => return None,
+            Self::Flush(_) | Self::Nothing => [RawBuf::EMPTY; 2],
+        };
+        Some(buffers.map(crate::staging::address_of))
+    }
+
     #[inline(always)]
     pub fn summary(&self) -> Summary {
         let sent = |it: &SendArgs, meaning| (Some(("to", it.to)), Some((meaning, it.tag)));

@@ -1,22 +1,35 @@
-//! Whether an MPI program's buffers may be in a GPU's memory, which MPI does not say.
+//! What an MPI program's buffers may be, which MPI does not say. CUDA memory is found in each call. Other makers'
+//! device memory is not, so their runtimes make all ranks refuse.
+
+use allhands_core::MemoryKind;
 
 /// Why calls are not served in a job for which [`are_possible`] holds on some rank.
-pub const REASON: &str = "a rank has a GPU runtime loaded, so buffers of unknown type may be device memory; \
-                          if none is, set ALLHANDS_UNKNOWN_MEMORY=host";
+pub const REASON: &str = "a rank has a GPU runtime other than CUDA loaded, so buffers of unknown type may be \
+                          device memory; if none is, set ALLHANDS_UNKNOWN_MEMORY=host";
 
-/// Whether this process could pass device memory. The error is a mistake in `ALLHANDS_UNKNOWN_MEMORY`.
+/// Whether the user has said that buffers of unknown type are the host's. The error is a mistake in that setting.
+fn is_declared_host() -> Result<bool, String> {
+    match std::env::var("ALLHANDS_UNKNOWN_MEMORY").unwrap_or_default().trim() {
+        "" | "auto" => Ok(false),
+        "host" => Ok(true),
+        other => Err(format!("ALLHANDS_UNKNOWN_MEMORY={other:?} is not valid: write auto or host")),
+    }
+}
+
+/// The kind of a buffer of unknown type.
+pub fn unknown_kind() -> MemoryKind {
+    if is_declared_host() == Ok(true) { MemoryKind::Host } else { MemoryKind::Unknown }
+}
+
+/// Whether this process could pass device memory that we cannot serve. The error is a mistake in the setting.
 ///
 /// An MPI that takes device buffers has loaded their runtime by the time it is initialised.
 pub fn are_possible() -> Result<bool, String> {
-    const RUNTIMES: [&str; 4] =
-        ["/libcuda.so", "/libamdhip64.so", "/libhsa-runtime64.so", "/libze_loader.so"];
-    match std::env::var("ALLHANDS_UNKNOWN_MEMORY").unwrap_or_default().trim() {
-        "" | "auto" => {
-            let mappings = std::fs::read("/proc/self/maps").unwrap_or_default();
-            let mappings = String::from_utf8_lossy(&mappings);
-            Ok(RUNTIMES.iter().any(|runtime| mappings.contains(runtime)))
-        }
-        "host" => Ok(false),
-        other => Err(format!("ALLHANDS_UNKNOWN_MEMORY={other:?} is not valid: write auto or host")),
+    const RUNTIMES: [&str; 3] = ["/libamdhip64.so", "/libhsa-runtime64.so", "/libze_loader.so"];
+    if is_declared_host()? {
+        return Ok(false);
     }
+    let mappings = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let mappings = String::from_utf8_lossy(&mappings);
+    Ok(RUNTIMES.iter().any(|runtime| mappings.contains(runtime)))
 }

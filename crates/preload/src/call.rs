@@ -1,13 +1,17 @@
 //! A decoded collective, and running it on a team, through staging buffers where its datatypes need them.
 
-use allhands_core::{Collective, Error, Extent, Extents, Operation, Reduction, Team};
-use allhands_frontend::blocks;
+use std::sync::LazyLock;
+
+use allhands_core::{Collective, Error, Extent, Extents, MemoryKind, Operation, Reduction, Team, cuda};
+use allhands_frontend::{blocks, devices};
 use smallvec::SmallVec;
 
 use crate::Word;
 use crate::channel::Members;
 use crate::datatype::{Direction, Layout};
 use crate::world::World;
+
+static MEMORY: LazyLock<MemoryKind> = LazyLock::new(devices::unknown_kind);
 
 /// Elements of one datatype in the program's memory. The default is empty.
 #[derive(Clone, Copy, Default)]
@@ -54,6 +58,8 @@ pub enum Failure {
     NoMemory(usize),
     /// Packing or unpacking returned this code.
     Mpi(std::ffi::c_int),
+    /// A copy to or from a staging buffer has failed.
+    Cuda(cuda::Error),
 }
 
 impl Block {
@@ -70,6 +76,12 @@ impl Block {
     unsafe fn copy(&self, members: Members, direction: Direction, packed: *mut u8) -> Result<(), Failure> {
         if self.bytes() == 0 {
             return Ok(());
+        }
+        if self.layout.is_dense {
+            let typed = self.address as *mut u8;
+            let (from, into) = if direction == Direction::Pack { (typed, packed) } else { (packed, typed) };
+            // SAFETY: the block is the program's, in host or CUDA memory, and the caller has room for it at `packed`.
+            return unsafe { cuda::copy_after(None, into, from, self.bytes()) }.map_err(Failure::Cuda);
         }
         let comm = World::get().map_or(members.comm, |world| world.alone);
         // SAFETY: the block is the program's, and the caller has room for it at `packed`.
@@ -160,6 +172,7 @@ impl Call {
             in_place,
             extents,
             reduction,
+            memory: *MEMORY,
             ..Operation::new(self.collective)
         }
     }

@@ -87,7 +87,7 @@ impl Layout {
         Ok(Self { handle, size: size as usize, extent, is_dense })
     }
 
-    /// Copies `count` elements at `typed` to or from `packed`. The MPI raises its errors on `comm`.
+    /// Copies `count` elements at `typed` to or from `packed`, by way of the MPI, which raises its errors on `comm`.
     ///
     /// # Safety
     /// Both hold that many elements, and do not overlap.
@@ -103,12 +103,6 @@ impl Layout {
         let (datatype, comm) = (self.handle.word(), comm.word());
         // SAFETY: each call copies some of the caller's elements.
         unsafe {
-            if self.is_dense {
-                let typed = typed as *mut u8;
-                let (from, to) = if direction == Direction::Pack { (typed, packed) } else { (packed, typed) };
-                std::ptr::copy_nonoverlapping(from, to, count * self.size);
-                return Ok(());
-            }
             let at_once = (CHUNK / self.size).max(1);
             for done in (0..count).step_by(at_once) {
                 let typed = typed.wrapping_add_signed(self.extent.wrapping_mul(done as isize));

@@ -169,6 +169,7 @@ fn fail(name: &str, mpi: &Mpi, state: &Communicator, team: &Team, failure: Failu
         Failure::NoMemory(bytes) => {
             on_this_rank(errors.no_mem, format!("there is no memory to pack {bytes} bytes"))
         }
+        Failure::Cuda(error) => on_this_rank(errors.other, error.to_string()),
         Failure::Mpi(code) => {
             on_this_rank(code, format!("the MPI could not pack or unpack a buffer: error {code}"))
         }

@@ -1,11 +1,14 @@
-//! From a Python object to memory that the engine can use: by the buffer protocol, or else by DLPack.
+//! From a Python object to memory that the engine can use: by the buffer protocol, or else by DLPack, or else by
+//! `__cuda_array_interface__`.
 
 use std::ffi::{CStr, c_int};
 use std::ptr;
 
+use allhands_core::{MemoryKind, cuda};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
+use crate::cuda_array::{self, CudaArray};
 use crate::datatype::Element;
 use crate::dlpack;
 use crate::error::invalid;
@@ -22,6 +25,7 @@ pub struct Buffer {
     /// The bytes in an element: at least 1, and a divisor of `len`.
     pub item: usize,
     pub element: Element,
+    pub memory: MemoryKind,
     _export: Export,
 }
 
@@ -29,16 +33,31 @@ pub struct Buffer {
 enum Export {
     View(View),
     Tensor(dlpack::Tensor),
+    Array(Py<PyAny>),
 }
 
 impl Buffer {
-    /// `name` is what errors call the argument.
+    /// A buffer in host memory. `name` is what errors call the argument.
     #[inline]
     pub fn new(name: &str, object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
+        let buffer = Self::on_any_device(name, object, writable)?;
+        if buffer.memory != MemoryKind::Host {
+            return Err(invalid(format!("`{name}` is in a device's memory, but must be in the host's")));
+        }
+        Ok(buffer)
+    }
+
+    /// The same in host or CUDA memory.
+    #[inline]
+    pub fn on_any_device(name: &str, object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
         // SAFETY: the object is alive, and this thread is attached.
         let exported = match unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } {
             0 => Self::of_tensor(object),
-            _ => Self::of_view(object),
+            // The types of CuPy and JAX have the buffer protocol, which fails for an array on a GPU.
+            _ => Self::of_view(object).or_else(|cause| match cuda_array::interface(object) {
+                Ok(Some(_)) => Self::of_tensor(object),
+                _ => Err(cause),
+            }),
         };
         match exported {
             Ok((_, true)) if writable => {
@@ -62,7 +81,10 @@ impl Buffer {
         let element = element.ok_or("it holds Python objects; use the methods that end in _object")?;
         let ffi::Py_buffer { buf, len, itemsize, readonly, .. } = *view.0;
         let (start, len, item) = (buf.cast(), len as usize, (itemsize as usize).max(1));
-        Ok((Self { start, len, item, element, _export: Export::View(view) }, readonly != 0))
+        Ok((
+            Self { start, len, item, element, memory: MemoryKind::Host, _export: Export::View(view) },
+            readonly != 0,
+        ))
     }
 
     /// NumPy has no format for dates, nor for the types of extensions such as bfloat16.
@@ -87,25 +109,47 @@ impl Buffer {
     }
 
     fn of_tensor(object: &Bound<'_, PyAny>) -> Result<(Self, bool), String> {
-        let tensor = dlpack::Tensor::new(object).map_err(|error| error.value(object.py()).to_string())?;
-        let Some(tensor) = tensor else {
+        let text = |error: PyErr| error.value(object.py()).to_string();
+        let Some(tensor) = dlpack::Tensor::new(object).map_err(text)? else {
+            if let Some(interface) = cuda_array::interface(object).map_err(text)? {
+                let CudaArray { start, is_read_only, count, item, element, stream } =
+                    CudaArray::new(&interface).map_err(text)?;
+                let export = Export::Array(object.clone().unbind());
+                return Ok((
+                    Self::of_elements(start, count, (element, item), MemoryKind::cuda(stream), export)?,
+                    is_read_only,
+                ));
+            }
             let kind = object.get_type().name().map_or_else(|_| "object".into(), |name| name.to_string());
             return Err(format!(
                 "a {kind} has neither the buffer protocol nor DLPack; pass an array, or use the methods that end \
                  in _object"
             ));
         };
-        if !tensor.is_on_host() {
-            return Err("it is in a device's memory; copy it to the host".into());
+        let memory =
+            tensor.memory().ok_or("it is in a device's memory, and not CUDA's; copy it to the host")?;
+        let element = tensor.element().ok_or("its elements are not whole bytes")?;
+        let (start, count, read_only) = (tensor.start(), tensor.contiguous_count(), tensor.is_read_only());
+        Ok((Self::of_elements(start, count, element, memory, Export::Tensor(tensor))?, read_only))
+    }
+
+    /// There is a `count` if the elements are contiguous.
+    #[inline]
+    fn of_elements(
+        start: *mut u8,
+        count: Option<usize>,
+        (element, item): (Element, usize),
+        memory: MemoryKind,
+        export: Export,
+    ) -> Result<Self, String> {
+        let count = count.ok_or_else(|| format!("it is not C-contiguous; {CONTIGUOUS}"))?;
+        if memory != MemoryKind::Host && !cuda::is_loaded() {
+            return Err("it claims to be in CUDA memory, but this process has no CUDA driver".into());
         }
-        let (element, item) = tensor.element().ok_or("its elements are not whole bytes")?;
-        let count =
-            tensor.contiguous_count().ok_or_else(|| format!("it is not C-contiguous; {CONTIGUOUS}"))?;
-        let (start, read_only) = (tensor.start(), tensor.is_read_only());
         if start.is_null() && count > 0 {
             return Err("it has no storage".into());
         }
-        Ok((Self { start, len: count * item, item, element, _export: Export::Tensor(tensor) }, read_only))
+        Ok(Self { start, len: count * item, item, element, memory, _export: export })
     }
 
     #[inline]

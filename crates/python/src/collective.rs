@@ -58,7 +58,11 @@ pub fn collective<'py>(
         return Err(team.refuse(py, error, |team, cause| team.refuse(collective, cause)));
     }
     let Call { operation, sent, received, loan, .. } = call;
-    let operation = Operation { extents: Extents { input: &sent, output: &received }, ..operation };
+    let operation = Operation {
+        extents: Extents { input: &sent, output: &received },
+        memory: loan.memory(),
+        ..operation
+    };
     // SAFETY: `Call` has checked the buffers' lengths and that they are apart, and `run` keeps the loan, with them and
     // the reduction, until the end. Python code that uses them meanwhile has a race, as with any extension's threads.
     run(py, team, (loan, nothing), wait, |team, _| unsafe {
@@ -99,7 +103,7 @@ impl Call {
     ) -> PyResult<(Option<Buffer>, Option<Buffer>)> {
         let export = |name, object: Argument, writable| {
             let object = object.ok_or_else(|| invalid(format!("`{name}` is None")))?;
-            let buffer = Buffer::new(name, object, writable)?;
+            let buffer = Buffer::on_any_device(name, object, writable)?;
             match dtype {
                 Some(dtype) => retyped(buffer, datatype::named(dtype)?).map(Some),
                 None => Ok(Some(buffer)),

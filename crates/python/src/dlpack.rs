@@ -4,9 +4,11 @@ use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::slice;
 
+use allhands_core::MemoryKind;
+use allhands_core::cuda::Stream;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::IntoPyDict;
 use pyo3::{ffi, intern};
 
 use crate::datatype::Element;
@@ -17,6 +19,10 @@ const IS_COPIED: u64 = 2;
 const COMPLEX: u8 = 5;
 /// Ordinary memory, and the page-locked memory of CUDA and ROCm.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+/// CUDA's device memory and managed memory.
+const CUDA_DEVICES: [i32; 2] = [2, 13];
+/// What `__dlpack__` calls CUDA's legacy default stream.
+const DEFAULT_STREAM: i32 = 1;
 
 /// `DLTensor`.
 #[repr(C)]
@@ -51,17 +57,20 @@ struct Versioned {
     layout: Layout,
 }
 
-/// The start of `DLPackExchangeAPI`, with which a type exports a tensor without a call of Python code.
+/// `DLPackExchangeAPI`, with which a type exports a tensor without a call of Python code.
 #[repr(C)]
 struct ExchangeApi {
     version: [u32; 2],
     previous: *const c_void,
     allocator: *const c_void,
     export: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut *mut Versioned) -> c_int>,
+    import: *const c_void,
+    borrow: *const c_void,
+    current_stream: Option<unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int>,
 }
 
-/// An exported tensor, which keeps its memory alive.
-pub struct Tensor(Managed);
+/// An exported tensor, which keeps its memory alive, and the stream that its producer's work on it is ordered before.
+pub struct Tensor(Managed, Stream);
 
 enum Managed {
     Unversioned(NonNull<Unversioned>),
@@ -75,20 +84,31 @@ impl Tensor {
         if let Some(tensor) = Self::by_exchange_api(object)?.filter(|it| it.layout().code != COMPLEX) {
             return Ok(Some(tensor));
         }
-        let py = object.py();
-        let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else { return Ok(None) };
-        let options = PyDict::new(py);
+        let Some(export) = object.getattr_opt(intern!(object.py(), "__dlpack__"))? else { return Ok(None) };
+        // Only a CUDA tensor may be asked to have a stream wait for it, and an export is the quickest way to tell.
+        match Self::by_method(&export, None)? {
+            tensor if tensor.is_cuda() => Self::by_method(&export, Some(DEFAULT_STREAM)).map(Some),
+            tensor => Ok(Some(tensor)),
+        }
+    }
+
+    fn by_method(export: &Bound<'_, PyAny>, stream: Option<i32>) -> PyResult<Self> {
+        let py = export.py();
+        let with_stream = || stream.map(|it| (intern!(py, "stream"), it)).into_py_dict(py);
+        let options = with_stream()?;
         options.set_item(intern!(py, "max_version"), (MAJOR_VERSION, 0))?;
         options.set_item(intern!(py, "copy"), false)?;
         let capsule = match export.call((), Some(&options)) {
-            Err(error) if error.is_instance_of::<PyTypeError>(py) => export.call0()?,
+            Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+                export.call((), Some(&with_stream()?))?
+            }
             capsule => capsule?,
         };
         if let Some(managed) = consume(&capsule, c"dltensor_versioned", c"used_dltensor_versioned") {
-            return Self::versioned(managed).map(Some);
+            return Self::versioned(managed);
         }
         match consume(&capsule, c"dltensor", c"used_dltensor") {
-            Some(managed) => Ok(Some(Self(Managed::Unversioned(managed)))),
+            Some(managed) => Ok(Self(Managed::Unversioned(managed), Stream::DEFAULT)),
             None => Err(PyBufferError::new_err("its __dlpack__ returned no DLPack capsule")),
         }
     }
@@ -105,11 +125,26 @@ impl Tensor {
         if unsafe { export(object.as_ptr(), &mut managed) } != 0 {
             return Err(PyErr::fetch(py));
         }
-        NonNull::new(managed).map(Self::versioned).transpose()
+        let Some(mut tensor) = NonNull::new(managed).map(Self::versioned).transpose()? else {
+            return Ok(None);
+        };
+        if tensor.is_cuda() {
+            // This export orders nothing, so the operation waits for the producer's current stream.
+            let Some(current_stream) = api.and_then(|api| api.current_stream) else { return Ok(None) };
+            let (layout, mut stream) = (tensor.layout(), ptr::null_mut());
+            // SAFETY: the function is the producer's, and this thread is attached. A current stream is valid.
+            unsafe {
+                if current_stream(layout.device_type, layout.device_id, &mut stream) != 0 {
+                    return Err(PyErr::fetch(py));
+                }
+                tensor.1 = Stream::from_raw(stream);
+            }
+        }
+        Ok(Some(tensor))
     }
 
     fn versioned(managed: NonNull<Versioned>) -> PyResult<Self> {
-        let tensor = Self(Managed::Versioned(managed));
+        let tensor = Self(Managed::Versioned(managed), Stream::DEFAULT);
         // SAFETY: the tensor is ours until it is dropped, and every version starts with these numbers.
         match unsafe { (*managed.as_ptr()).version[0] } {
             MAJOR_VERSION => Ok(tensor),
@@ -133,8 +168,14 @@ impl Tensor {
         matches!(self.0, Managed::Versioned(managed) if unsafe { managed.as_ref() }.flags & (READ_ONLY | IS_COPIED) != 0)
     }
 
-    pub fn is_on_host(&self) -> bool {
-        HOST_DEVICES.contains(&self.layout().device_type)
+    fn is_cuda(&self) -> bool {
+        CUDA_DEVICES.contains(&self.layout().device_type)
+    }
+
+    /// `None` for the memory of other makers' devices.
+    pub fn memory(&self) -> Option<MemoryKind> {
+        let host = HOST_DEVICES.contains(&self.layout().device_type).then_some(MemoryKind::Host);
+        host.or(self.is_cuda().then(|| MemoryKind::cuda(self.1)))
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -157,19 +198,23 @@ impl Tensor {
             // SAFETY: the shape and the strides have an entry for each dimension.
             false => unsafe { slice::from_raw_parts(start, dimensions as usize) },
         };
-        let (shape, strides) = (list(shape), list(strides));
-        if shape.contains(&0) {
-            return Some(0);
-        }
-        let mut count = 1i64;
-        for (axis, &extent) in shape.iter().enumerate().rev() {
-            if extent != 1 && strides.get(axis).is_some_and(|&stride| stride != count) {
-                return None;
-            }
-            count = count.checked_mul(extent)?;
-        }
-        count.try_into().ok()
+        contiguous_count(list(shape), list(strides), 1)
     }
+}
+
+/// The same for any array, whose strides count `unit` for each element. Without strides it is contiguous.
+pub fn contiguous_count(shape: &[i64], strides: &[i64], unit: usize) -> Option<usize> {
+    if shape.contains(&0) {
+        return Some(0);
+    }
+    let mut step = i64::try_from(unit).ok()?;
+    for (axis, &extent) in shape.iter().enumerate().rev() {
+        if extent != 1 && strides.get(axis).is_some_and(|&stride| stride != step) {
+            return None;
+        }
+        step = step.checked_mul(extent)?;
+    }
+    Some(usize::try_from(step).ok()? / unit)
 }
 
 impl Drop for Tensor {

@@ -9,6 +9,7 @@ mod buffer;
 mod collective;
 mod connect;
 mod context;
+mod cuda_array;
 mod datatype;
 mod dlpack;
 mod error;

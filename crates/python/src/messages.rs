@@ -1,6 +1,6 @@
 //! Tagged and active messages.
 
-use allhands_core::{self as core, Incoming, Notice, Outgoing, RecvBuffer, Status, Transfer};
+use allhands_core::{self as core, Incoming, MemoryKind, Notice, Outgoing, RecvBuffer, Status, Transfer};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -31,11 +31,13 @@ pub unsafe fn transfer<'a>(
     (wait, timeout): Manner,
     describe: impl FnOnce(*mut Report) -> Transfer<'a>,
 ) -> PyResult<Py<PyAny>> {
-    let timeout = duration(timeout)?;
+    let (timeout, memory) = (duration(timeout)?, held.0.memory());
     // SAFETY: `run` keeps the loan and the report until the end.
     run(py, team, held, wait, |team, report| unsafe {
         let transfer = describe(report);
-        if wait {
+        if memory != MemoryKind::Host {
+            team.start_transfer_in(memory, &transfer, timeout)
+        } else if wait {
             team.start_transfer_to_wait(&transfer, timeout)
         } else {
             team.start_transfer(&transfer, timeout)
@@ -85,7 +87,7 @@ pub fn send(
     synchronous: bool,
     manner: Manner,
 ) -> PyResult<Py<PyAny>> {
-    let buffer = Buffer::new("data", data, false)?;
+    let buffer = Buffer::on_any_device("data", data, false)?;
     let kind = if synchronous { Transfer::SynchronousSend } else { Transfer::Send };
     let send = kind(outgoing(&buffer, to, tag)?);
     // SAFETY: it only reads the loan's buffer.
@@ -112,7 +114,7 @@ pub fn recv(
             })
         };
     };
-    let out = Buffer::new("out", out, true)?;
+    let out = Buffer::on_any_device("out", out, true)?;
     let incoming = into_buffer(wanted, &out);
     // SAFETY: it writes to the report, and to the loan's buffer, which is writable.
     unsafe {
@@ -130,7 +132,8 @@ pub fn sendrecv(
     tag: &Any,
     manner: Manner,
 ) -> PyResult<Py<PyAny>> {
-    let (input, output) = (Buffer::new("data", data, false)?, Buffer::new("out", out, true)?);
+    let (input, output) =
+        (Buffer::on_any_device("data", data, false)?, Buffer::on_any_device("out", out, true)?);
     if input.overlaps(&output) {
         return Err(invalid("`data` and `out` overlap; pass a copy"));
     }
@@ -179,7 +182,7 @@ pub fn send_active(
     id: &Any,
     manner: Manner,
 ) -> PyResult<Py<PyAny>> {
-    let buffers = [Buffer::new("header", header, false)?, Buffer::new("payload", payload, false)?];
+    let buffers = [Buffer::new("header", header, false)?, Buffer::on_any_device("payload", payload, false)?];
     let (to, id) = (natural("receiver", to)?, natural("id", id)?);
     let active = Transfer::Active { to, id, header: buffers[0].bytes(), payload: buffers[1].bytes() };
     let loan = Loan { buffers: buffers.map(Some), custom: None };

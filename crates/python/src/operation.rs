@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use allhands_core::{self as core, Block, Status};
+use allhands_core::{self as core, Block, MemoryKind, Status};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -35,6 +35,14 @@ unsafe impl Sync for Loan {}
 impl Loan {
     pub fn of(buffer: Buffer) -> Self {
         Self { buffers: [Some(buffer), None], custom: None }
+    }
+
+    /// The kind of its buffers, of which the first is the input. One buffer alone gives its kind to both sides.
+    #[inline]
+    pub fn memory(&self) -> MemoryKind {
+        let [input, output] =
+            self.buffers.each_ref().map(|it| it.as_ref().map_or(MemoryKind::Host, |it| it.memory));
+        MemoryKind::of_pair(input, output)
     }
 }
 

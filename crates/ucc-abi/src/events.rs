@@ -1,17 +1,21 @@
-//! Execution engines for CPU threads: requests that are posted when the client signals an event.
+//! Execution engines. That of a CPU thread posts a request when the client signals an event. That of a CUDA stream
+//! posts it at once, to run after the stream's earlier work and before its later work.
 
 use std::collections::VecDeque;
 
+use allhands_core::MemoryKind;
+use allhands_core::cuda::{self, Stream};
 use parking_lot::{Condvar, Mutex};
 
 use crate::abi::*;
 use crate::failure::{Result, entry, unsupported};
 use crate::handle::{Handle, Out, Owned, Structure};
-use crate::request::ucc_collective_post;
+use crate::request::post;
 use crate::team::Team;
 
 #[derive(Default)]
 struct Engine {
+    stream: Option<Stream>,
     queues: Mutex<Queues>,
     has_posted: Condvar,
 }
@@ -31,12 +35,13 @@ impl Engine {
     fn update(&self, change: impl FnOnce(&mut Queues)) -> Result<Status> {
         let mut queues = self.queues.lock();
         change(&mut queues);
-        let due = if queues.signals > 0 { queues.waiting.pop_front() } else { None };
+        let due = if queues.signals > 0 || self.stream.is_some() { queues.waiting.pop_front() } else { None };
         let Some(event) = due else { return Ok(OK) };
-        queues.signals -= 1;
+        queues.signals = queues.signals.saturating_sub(1);
         drop(queues);
         // The client keeps a triggered request until it has ended.
-        let status = ucc_collective_post(event.req);
+        let status =
+            post(event.req, self.stream.map(|it| MemoryKind::Cuda { streams: [it; 2], holds_stream: true }));
         self.queues.lock().posted.push_back(Event { ev_type: EVENT_COLLECTIVE_POST, ..event });
         self.has_posted.notify_one();
         Ok(status)
@@ -52,10 +57,14 @@ extern "C" fn ucc_ee_create(
     entry("ucc_ee_create", |_| {
         team.get("team")?;
         let (params, out) = (params.fields("parameter structure")?, out.place("place for the engine")?);
-        if params.ee_type() != EE_CPU_THREAD {
-            unsupported!("allhands has execution engines for CPU threads only");
-        }
-        out.write(Box::default());
+        let stream = match params.ee_type() {
+            EE_CPU_THREAD => None,
+            // SAFETY: the context of such an engine is a stream, which the client keeps as long as the engine.
+            EE_CUDA_STREAM if cuda::is_loaded() => Some(unsafe { Stream::from_raw(params.ee_context()) }),
+            EE_CUDA_STREAM => unsupported!("this process has not loaded the CUDA driver"),
+            _ => unsupported!("allhands has execution engines for CPU threads and CUDA streams only"),
+        };
+        out.write(Box::new(Engine { stream, ..Engine::default() }));
         Ok(OK)
     })
 }

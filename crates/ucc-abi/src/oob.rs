@@ -35,7 +35,7 @@ pub fn poll_to_end<F: Future>(future: F) -> F::Output {
 pub struct Restrictions(AtomicU8);
 
 impl Restrictions {
-    /// A GPU runtime is loaded, so memory of unknown type may be a device's.
+    /// A GPU runtime other than CUDA is loaded, so memory of unknown type may be a device's.
     pub const DEVICES: u8 = 1;
     /// The client may offer a call on some ranks only, because of its datatypes.
     pub const MIXED_DATATYPES: u8 = 2;

@@ -133,6 +133,7 @@ impl Team {
             size: core.size(),
             client,
             has_devices,
+            unknown_memory: allhands_frontend::devices::unknown_kind(),
             mixes_datatypes,
             one_sided,
         };

@@ -32,7 +32,11 @@ pub fn sweep(collective: Collective, args: &Args) -> Fallible<Sweep<'_>> {
             }
         }
         let mut rows = Vec::new();
-        let call = |bytes| Call { in_place: args.in_place, ..Call::new(collective, args.datatype, bytes) };
+        let call = |bytes| Call {
+            in_place: args.in_place,
+            memory: args.memory,
+            ..Call::new(collective, args.datatype, bytes)
+        };
         call(sizes[sizes.len() - 1]).check_fits(world, kinds.len())?;
         for bytes in sizes {
             let call = call(bytes);

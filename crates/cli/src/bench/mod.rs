@@ -1,6 +1,7 @@
 //! `allhands bench`, and the measuring that `check` and `tune` share with it.
 
 mod collective;
+mod device;
 pub mod memory;
 mod pairs;
 mod pattern;
@@ -53,6 +54,10 @@ pub struct Args {
     /// Compare ordinary buffers with those of `Team::alloc`
     #[arg(long)]
     shared: bool,
+
+    /// Where the buffers are
+    #[arg(long, default_value = "host", ignore_case = true, conflicts_with = "shared")]
+    memory: device::Residence,
 
     /// How long to measure each size of each variant
     #[arg(long, value_name = "SECONDS", default_value = "0.05", value_parser = seconds)]

@@ -12,6 +12,7 @@ use allhands::{Atomic, Min, Result, Team, Transport, Update, wait_all};
 
 use super::Args;
 use super::collective::Sweep;
+use super::device::Residence;
 use super::memory::{self, zeroed};
 use super::report::{Report, Row};
 use crate::{Fallible, show};
@@ -52,10 +53,11 @@ struct Pair<'a> {
 
 /// Checks the arguments, before any rank is started.
 pub fn sweep<'a>(test: &'static str, args: &'a Args) -> Fallible<Sweep<'a>> {
-    if args.in_place || args.shared || !args.algorithm.is_empty() {
-        return Err(
-            format!("--in-place, --shared and --algorithm are for collectives, not for {test}").into()
-        );
+    if args.in_place || args.shared || args.memory != Residence::Host || !args.algorithm.is_empty() {
+        return Err(format!(
+            "--memory, --in-place, --shared and --algorithm are for collectives, not for {test}"
+        )
+        .into());
     }
     let sizes = if test == "atomic" { vec![4, 8] } else { args.sizes(1)? };
     Ok(Box::new(move |world| {

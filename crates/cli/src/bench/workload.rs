@@ -2,10 +2,12 @@
 
 use std::ops::{DerefMut, Range};
 
+use allhands::cuda::DeviceBuffer;
 use allhands::{self as ah, Element, Operator, Sum, Team, bf16, f16};
 use allhands_core::Collective::{self, *};
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use super::device::{self, Residence, View};
 use super::memory;
 use super::pattern::{Datatype, Pattern, phase};
 use crate::Fallible;
@@ -22,11 +24,20 @@ pub struct Call {
     pub uneven: bool,
     /// Whether the buffers come from `Team::alloc`.
     pub shared: bool,
+    pub memory: Residence,
 }
 
 impl Call {
     pub fn new(collective: Collective, datatype: Datatype, bytes: usize) -> Self {
-        Self { collective, datatype, bytes, in_place: false, uneven: false, shared: false }
+        Self {
+            collective,
+            datatype,
+            bytes,
+            in_place: false,
+            uneven: false,
+            shared: false,
+            memory: Residence::Host,
+        }
     }
 
     /// How many times `bytes` the input and the output hold, in a team of `size`.
@@ -67,6 +78,10 @@ pub struct Workload {
     layout: Vec<Range<usize>>,
     input: Memory,
     output: Memory,
+    /// If the call runs on device memory, its input and output, of which those above are then copies.
+    device: Option<[DeviceBuffer<u64>; 2]>,
+    /// The outcome of the latest copy to the device.
+    uploaded: ah::Result<()>,
     given: Pattern,
     expected: Pattern,
     /// Moves the data and the root from call to call.
@@ -114,9 +129,13 @@ impl Workload {
             }
             Ok(Box::new(memory::zeroed(words)?))
         };
+        let (input, output) = (allocate(input)?, allocate(output)?);
+        let on_device = call.memory == Residence::Cuda;
         Ok(Self {
-            input: allocate(input)?,
-            output: allocate(output)?,
+            device: on_device.then(|| device::copies_of(team, [&input, &output])).transpose()?,
+            uploaded: Ok(()),
+            input,
+            output,
             given: Pattern::sum(call.datatype, 1, most)?,
             expected: Pattern::sum(call.datatype, terms, most)?,
             call,
@@ -161,11 +180,15 @@ impl Workload {
         let Some(range) = self.part().input else { return };
         let buffer = if self.call.in_place { &mut self.output } else { &mut self.input };
         let input = &mut cast_slice_mut(buffer)[range];
-        if !splits_input(self.call.collective) {
-            return self.given.write(phase(self.round, self.rank, 0), input);
+        if splits_input(self.call.collective) {
+            for (peer, block) in self.blocks.iter().enumerate() {
+                self.given.write(phase(self.round, self.rank, peer), &mut input[block.clone()]);
+            }
+        } else {
+            self.given.write(phase(self.round, self.rank, 0), input);
         }
-        for (peer, block) in self.blocks.iter().enumerate() {
-            self.given.write(phase(self.round, self.rank, peer), &mut input[block.clone()]);
+        if let Some(device) = &mut self.device {
+            self.uploaded = device[usize::from(self.call.in_place)].write(buffer);
         }
     }
 
@@ -174,7 +197,10 @@ impl Workload {
         let (Part { root, output: Some(range), .. }, collective) = (self.part(), self.call.collective) else {
             return true;
         };
-        let output = &cast_slice(&self.output)[range];
+        let Ok(downloaded) = self.device.as_ref().map(|[_, output]| output.to_vec()).transpose() else {
+            return false;
+        };
+        let output = &cast_slice(downloaded.as_deref().unwrap_or(&self.output))[range];
         let block = if splits_input(collective) { self.rank } else { 0 };
         let came_from = |from, data| self.expected.matches(phase(self.round, from, block), data);
         match splits_output(collective) {
@@ -200,21 +226,30 @@ impl Workload {
             Datatype::F32 => reduce::<f32>,
             Datatype::F64 => reduce::<f64>,
         };
+        // Rank 0 of an exscan has no result, but needs its buffer all the same.
+        let output = if in_place || collective == Exscan { input.max(output) } else { output };
+        let input = if in_place { 0 } else { input };
+        // SAFETY: the closure that uses the views borrows this workload.
+        let (input, output) = unsafe {
+            match &mut self.device {
+                Some([first, second]) => (View::of(first, input), View::of(second, output)),
+                None => (View::of(&mut self.input[..], input), View::of(&mut self.output[..], output)),
+            }
+        };
+        let uploaded = self.uploaded.clone();
         let arguments = Arguments {
-            input: (!in_place).then(|| &cast_slice(&self.input)[..input]),
-            // Rank 0 of an exscan has no result, but needs its buffer all the same.
-            output: &mut cast_slice_mut(&mut self.output)
-                [..if in_place || collective == Exscan { input.max(output) } else { output }],
+            input: (!in_place).then_some(input),
+            output,
             layout: if collective.is_reduction() { &self.layout } else { &self.blocks },
             root,
         };
-        move || run(team, collective, arguments)
+        move || uploaded.and_then(|()| run(team, collective, arguments))
     }
 }
 
 struct Arguments<'a> {
-    input: Option<&'a [u8]>,
-    output: &'a mut [u8],
+    input: Option<View<u8>>,
+    output: View<u8>,
     layout: &'a [Range<usize>],
     root: usize,
 }
@@ -235,7 +270,7 @@ fn transfer(team: &Team, collective: Collective, arguments: Arguments) -> ah::Re
         Barrier => team.barrier(),
         Fanin => team.run(ah::Fanin::new(root)),
         Fanout => team.run(ah::Fanout::new(root)),
-        Bcast => team.bcast(output, root),
+        Bcast => team.run(ah::Bcast::new(output, root)).map(drop),
         Allgather => either!(team, Allgather(input, output)),
         Allgatherv => either!(team, Allgatherv(input, output, layout)),
         Gather => either!(team, Gather(input, output, root)),
@@ -244,7 +279,7 @@ fn transfer(team: &Team, collective: Collective, arguments: Arguments) -> ah::Re
         Scatterv => either!(team, Scatterv(input, output, layout, root)),
         Alltoall => either!(team, Alltoall(input, output)),
         Alltoallv => match input {
-            Some(input) => team.alltoallv(input, layout, output, layout),
+            Some(input) => team.run(ah::Alltoallv::new((input, output), layout, layout)).map(drop),
             None => team.run(ah::Alltoallv::in_place(output, layout)).map(drop),
         },
         _ => unreachable!("{collective:?} is a reduction"),
@@ -256,7 +291,7 @@ where
     Sum: Operator<T>,
 {
     let Arguments { input, output, layout, root } = arguments;
-    let (input, output) = (input.map(cast_slice::<u8, T>), cast_slice_mut::<u8, T>(output));
+    let (input, output) = (input.map(View::cast::<T>), output.cast::<T>());
     match collective {
         Allreduce => either!(team, Allreduce(input, output, Sum)),
         Reduce => either!(team, Reduce(input, output, Sum, root)),

@@ -101,3 +101,19 @@ fn sizes_beyond_the_memory_are_an_error() {
         .exits(0)
         .says(1, "lowered to");
 }
+
+#[test]
+fn it_measures_and_checks_device_memory() {
+    let build = concat!(env!("CARGO_MANIFEST_DIR"), "/../cuda/tests/standin/build");
+    sh(&format!(
+        "[ \"$GPU\" = real ] || {{ {build} $SCRATCH && export LD_LIBRARY_PATH=$SCRATCH; }}
+        for IT in allreduce 'alltoall --in-place' bcast; do
+            allhands bench $IT --memory cuda -n 3 --min 4k --max 4k --time 0 || exit
+        done"
+    ))
+    .exits(0)
+    .says(3, "4 KiB");
+    sh("echo > $SCRATCH/libcuda.so.1; LD_LIBRARY_PATH=$SCRATCH allhands bench allreduce --memory cuda -n 1 --max 8")
+        .exits(1)
+        .says(1, "loading libcuda.so.1 failed");
+}

@@ -63,6 +63,8 @@ pub(crate) enum Fault {
     },
     /// A user's reduction has panicked.
     Panicked,
+    /// A call into the CUDA driver has failed.
+    Device(String),
     NoMemory {
         bytes: usize,
     },
@@ -87,6 +89,8 @@ pub(crate) struct Channel {
     free: Vec<PeerId>,
     /// The peers whose messages are read in place.
     pub local: Vec<(PeerId, Link)>,
+    /// Whether an operation has waited for a GPU since the engine last prepared to sleep.
+    pub awaits_device: bool,
     /// Counts the changes of any peer's [`Peer::gone`].
     pub departures: u64,
     /// Failed peers of which the transport is still finding out whether they have ended.

@@ -31,6 +31,8 @@ pub(crate) struct Send {
     pub to: Envelope,
     data: RawBuf<'static>,
     done: usize,
+    /// How many bytes of the message follow `data`.
+    rest: usize,
     state: State,
     hints: Hints,
     /// Pieces are multiples of this many bytes.
@@ -56,7 +58,12 @@ impl Send {
     #[inline(always)]
     pub fn new(to: Envelope, data: RawBuf<'static>, hints: Hints, grain: u32, setup: bool) -> Self {
         let state = if data.len() > MIN_PIECE { State::Undecided } else { State::Eager };
-        Self { to, data, done: 0, state, hints, grain, setup, requested: false, blocked: None }
+        Self { to, data, done: 0, rest: 0, state, hints, grain, setup, requested: false, blocked: None }
+    }
+
+    /// Replaces the data with the message's next bytes, which `rest` more will follow. They leave in eager pieces.
+    pub fn continue_with(&mut self, data: RawBuf<'static>, rest: usize) {
+        (self.data, self.done, self.rest, self.state) = (data, 0, rest, State::Eager);
     }
 
     /// Whether so many bytes have gone in pieces, while this rank has other work in the round.
@@ -71,7 +78,7 @@ impl Send {
 
     #[inline(always)]
     fn header(&self) -> RawHeader {
-        Header::data(self.to.key, self.to.signature, self.data.len() - self.done)
+        Header::data(self.to.key, self.to.signature, self.data.len() - self.done + self.rest)
     }
 
     /// Sends at most one piece. True once the bytes are no longer needed.
@@ -132,7 +139,7 @@ impl Send {
         (self.done, self.blocked, channel.moved) = (self.done + len, None, true);
         let whole = self.done == self.data.len();
         fail_points::reach(if whole { "message sent" } else { "piece sent" });
-        if whole {
+        if whole && self.rest == 0 {
             self.forget_credit_request(channel);
         }
         if let Some(transfer) = transfer {

@@ -1,5 +1,6 @@
 //! Turns a call into a checked schedule, and keeps those of a team's recent and prepared calls.
 
+use std::cell::OnceCell;
 use std::mem::take;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use allhands_kernels::{Kernel, Op};
 use super::checked::{Checked, Limits};
 use super::executor::Pool;
 use super::inline::InlinePlan;
+use super::task::PackedPlan;
 use crate::base::Base;
 use crate::call::{Call, Phase};
 use crate::channel::PeerId;
@@ -54,10 +56,26 @@ pub(super) struct Compiled {
     /// Whether ranks outnumber cores, so that a sender and its receiver seldom run at once.
     pub oversubscribed: bool,
     pub choice: Choice,
+    /// Its forms for staging, by which of the input and the output are on a device.
+    pub packed_plans: [OnceCell<Rc<PackedPlan>>; 4],
     extents: [Vec<Extent>; 2],
 }
 
 impl Compiled {
+    /// The same call on host copies of its buffers, which are small enough for the cache.
+    pub fn with_schedule(&self, schedule: Checked) -> Self {
+        Self {
+            schedule,
+            inline: InlinePlan::default(),
+            pool: self.pool.clone(),
+            members: Rc::clone(&self.members),
+            streams: false,
+            packed_plans: Default::default(),
+            extents: Default::default(),
+            ..*self
+        }
+    }
+
     #[inline(always)]
     fn serves(&self, call: Call, operation: &Operation) -> bool {
         let Extents { input, output } = operation.extents;
@@ -250,6 +268,7 @@ impl Planner<'_> {
             oversubscribed: topology.is_oversubscribed(),
             lead: if mirrored { LEAD } else { usize::MAX },
             choice: if call.has(Call::ONESIDED) { Choice::ONESIDED } else { choice },
+            packed_plans: Default::default(),
             extents,
         };
         *self.built += 1;
@@ -285,6 +304,7 @@ impl Planner<'_> {
             oversubscribed: team.topology.is_oversubscribed(),
             lead: usize::MAX,
             choice: Choice { algorithm: Algorithm::Flat, radix: 0, segment: 0, depth: 1 },
+            packed_plans: Default::default(),
             extents: Default::default(),
         }))
     }

@@ -8,12 +8,14 @@ mod cache;
 mod checked;
 mod executor;
 mod inline;
+mod layout;
 mod procedure;
 mod task;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use allhands_algorithms::Choice;
 
@@ -25,12 +27,13 @@ pub(crate) use self::inline::SpinBudget;
 use self::procedure::Sequel;
 pub(crate) use self::procedure::{Outcome, Steps, Work};
 pub(crate) use self::task::Awaited;
-use self::task::{Job, Position, Task};
+use self::task::{Candidate, Job, Position, Staged, Task};
 use crate::base::Base;
 use crate::buffer::{RawBufMut, Scratch};
 use crate::call::Call;
 use crate::channel::{Blocked, Channel, DirectPiece, Fault, PeerId};
 use crate::fabric::Fabric;
+use crate::log::Level;
 use crate::operation::Arguments;
 use crate::requests::{RequestId, Subject};
 use crate::teams::TeamSlot;
@@ -87,6 +90,7 @@ pub(crate) struct Collectives {
     inline_scratch: Scratch,
     pool: Option<Arc<dyn Pool>>,
     pub plans_built: u64,
+    has_warned_of_ipc: bool,
 }
 
 impl Collectives {
@@ -158,6 +162,13 @@ impl Collectives {
             (true, true) => SpinBudget::YIELDING,
         };
         let (input, output) = (arguments.input, arguments.output);
+        if (!arguments.is_on_host() | base.settings.cuda_ipc)
+            && let Some(staged) =
+                Staged::new(arguments, Candidate::new(&base.settings, team, plan, arguments.operation))
+        {
+            let job = Job { key, plan: Rc::clone(plan), user: arguments.user, input, output };
+            return Ok(self.start_staged(base, fabric, slot, job, staged, arguments.operation.timeout));
+        }
         // An observer must see every call, and the inline path opens no request.
         let rest = match self
             .inline_scratch
@@ -181,6 +192,23 @@ impl Collectives {
         let timeout = arguments.operation.timeout.or(team.timeout);
         let id = base.open(slot, Subject::Collective { call, seq: key.seq }, timeout);
         Ok(self.start_task(base, fabric, id, job, position))
+    }
+
+    #[cold]
+    fn start_staged(
+        &mut self,
+        base: &mut Base,
+        fabric: &mut Fabric,
+        slot: TeamSlot,
+        job: Job,
+        staged: Box<Staged>,
+        timeout: Option<Duration>,
+    ) -> Option<RequestId> {
+        let (call, team) = (job.plan.call, &mut base.teams[slot]);
+        let (seq, timeout) = (team.record(call), timeout.or(team.timeout));
+        let id = base.open(slot, Subject::Collective { call, seq }, timeout);
+        id.entry_in(&mut self.tasks).task.staged = Some(staged);
+        self.start_task(base, fabric, id, job, Position::default())
     }
 
     #[inline(never)]
@@ -230,6 +258,14 @@ impl Collectives {
     fn end(&mut self, base: &mut Base, id: RequestId) {
         let (entry, slot) = (&mut self.tasks[id.index()], base.requests[id].team);
         entry.task.end(&mut base.channel);
+        // This waits for its copies.
+        if let Some(cause) = entry.task.staged.take().and_then(|staged| staged.obstacle)
+            && !std::mem::replace(&mut self.has_warned_of_ipc, true)
+        {
+            base.log(Level::Warn, |_| {
+                format!("CUDA IPC could not be used, so such calls are staged: {cause}")
+            });
+        }
         entry.sequel = None;
         let (older, newer, failed) = (entry.older, entry.newer, entry.state == State::Failing);
         let team = &mut self.teams[slot.0];
@@ -282,10 +318,12 @@ impl Collectives {
         moved
     }
 
-    /// Stops polling a task, unless a transport has one of its buffers.
+    /// Stops polling a task, unless a transport has one of its buffers, or it waits for a GPU.
     fn park(&mut self, id: RequestId) -> bool {
         let entry = &mut self.tasks[id.index()];
-        if entry.task.awaited().any(|it| it.is_rendezvous) {
+        if entry.task.awaited().any(|it| it.is_rendezvous)
+            || entry.task.staged.as_ref().is_some_and(|it| it.awaits_device)
+        {
             return false;
         }
         entry.is_ready = false;

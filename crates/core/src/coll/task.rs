@@ -1,11 +1,20 @@
 //! A task runs a schedule: a few segments side by side, each round after round.
 
+mod direct;
+mod offer;
+mod packed;
+mod staged;
+mod streamed;
+
 use std::ops::Range;
 use std::rc::Rc;
 
 use allhands_algorithms::{self as algorithms, Buffer, Link, Operand, Plan, Span};
 use allhands_transport::{Hints, MIN_PIECE};
 
+pub(super) use self::offer::Candidate;
+pub(super) use self::packed::PackedPlan;
+pub(super) use self::staged::Staged;
 use super::cache::Compiled;
 use super::executor::{Accumulate, Buffers, Reducer, Role, Target, expect_label, stream, write_label};
 use crate::buffer::{RawBuf, RawBufMut, Scratch};
@@ -373,6 +382,8 @@ pub(super) struct Task {
     /// The next segment to begin: its stage, and its index there.
     next: (usize, usize),
     slots: Vec<Slot>,
+    /// Set if the job's buffers may be in CUDA memory.
+    pub staged: Option<Box<Staged>>,
 }
 
 impl Task {
@@ -404,6 +415,9 @@ impl Task {
 
     /// Does what can be done now. True once all is done.
     pub fn advance(&mut self, channel: &mut Channel, fabric: &mut Fabric) -> Step<bool> {
+        if self.staged.is_some() {
+            return self.advance_staged(channel, fabric);
+        }
         let Some(job) = &self.job else { return Ok(true) };
         let schedule = &job.plan.schedule;
         let mut busy = false;
@@ -465,6 +479,9 @@ impl Task {
             slot.receives.retain_mut(|it| !it.receive.stop(channel, fabric));
             slot.busy = false;
         }
+        if let Some((staged, job)) = self.staged.as_mut().zip(self.job.as_ref()) {
+            staged.stop(job, channel, fabric);
+        }
         self.awaited().next().is_none()
     }
 
@@ -478,7 +495,7 @@ impl Task {
     }
 
     pub fn sends(&self) -> impl Iterator<Item = &Send> {
-        self.slots.iter().flat_map(|slot| &slot.sends)
+        self.slots.iter().flat_map(|slot| &slot.sends).chain(self.staged.iter().flat_map(|it| it.sends()))
     }
 
     pub fn awaited(&self) -> impl Iterator<Item = Awaited> {
@@ -486,7 +503,9 @@ impl Task {
             .slots
             .iter()
             .flat_map(|slot| &slot.receives)
-            .map(|it| (it.receive.from, it.receive.is_rendezvous()));
+            .map(|it| &it.receive)
+            .chain(self.staged.iter().flat_map(|it| it.receives()))
+            .map(|it| (it.from, it.is_rendezvous()));
         let sends = self.sends().map(|send| (send.to, send.is_rendezvous()));
         sends.chain(receives).map(|(envelope, is_rendezvous)| Awaited { envelope, is_rendezvous })
     }

@@ -52,6 +52,8 @@ pub struct Statistics {
     pub oob_bytes: usize,
     /// Plans that were built.
     pub plans_built: u64,
+    /// Collectives that went from device to device.
+    pub cuda_ipc_calls: u64,
     /// The contexts that this one keeps state for, itself included.
     pub peers: usize,
     /// The endpoints and workers, if UCX is in use.

@@ -142,6 +142,7 @@ impl Faults {
                 let text = format!("rank {own} could not read the buffer of rank {rank} ({cause})");
                 FailureKind::Transport.of(own, text + "; ALLHANDS_SINGLE_COPY=off avoids that")
             }
+            Fault::Device(cause) => Failure::of_device(own, &cause),
             Fault::Panicked => {
                 FailureKind::Peer.of(own, format!("the reduction's closure panicked on rank {own}"))
             }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use allhands_transport::Hints;
 
-use super::PointToPoint;
+use super::{PointToPoint, Record};
 use crate::base::Base;
 use crate::buffer::{RawBuf, RawBufMut};
 use crate::channel::{Channel, DirectPiece, Envelope, Fault, LastPiece, Peer, PeerId, Receive, Send};
@@ -56,13 +56,14 @@ fn envelope(peer: PeerId, part: Part, number: u32) -> Envelope {
     }
 }
 
-fn cause_of(fault: Fault, rank: u32) -> Cause {
+pub(super) fn cause_of(fault: Fault, rank: u32) -> Cause {
     match fault {
         Fault::Gone { .. } => Cause::Left(Some(rank)),
         Fault::Broken { cause, .. } => Cause::Broken(rank, cause),
         Fault::Unreadable { cause, .. } => {
             Cause::Broken(rank, format!("{cause}; ALLHANDS_SINGLE_COPY=off avoids that"))
         }
+        Fault::Device(cause) => Cause::Device(cause),
         _ => Cause::Broken(rank, "it was not as long as announced".into()),
     }
 }
@@ -107,6 +108,7 @@ impl Active<Send> {
     /// Sends some pieces, and returns the outcome once the buffer is free.
     fn advance(
         &mut self,
+        record: &mut Record,
         channel: &mut Channel,
         fabric: &mut Fabric,
         moved: &mut bool,
@@ -114,7 +116,7 @@ impl Active<Send> {
         let (peer, send) = (self.state.to.peer, &mut self.state);
         for _ in 0..if self.outcome.is_none() { PIECES_PER_TURN } else { 0 } {
             channel.moved = false;
-            match send.advance(channel, fabric, &mut LastPiece::default()) {
+            match record.advance_send(send, channel, fabric) {
                 Ok(true) => return Some(Ok(())),
                 Ok(false) if channel.moved => *moved = true,
                 Ok(false) => break,
@@ -185,18 +187,21 @@ impl PointToPoint {
     /// Passes a piece that a transport has in hand to its long message. Returns whether that took it.
     #[inline]
     pub fn deliver(&mut self, base: &mut Base, from: PeerId, header: &Header, piece: &[u8]) -> bool {
-        let receiving = &mut self.peers.get(from).long.receiving;
-        receiving.iter_mut().filter(|it| it.outcome.is_none()).any(
-            |Active { state: (receive, into), .. }| {
-                receive.deliver(&mut base.channel, from, header, piece, into)
-            },
-        )
+        self.open_receives(from)
+            .any(|(receive, into)| receive.deliver(&mut base.channel, from, header, piece, into))
+    }
+
+    /// The receives from a peer that a transport may deliver to.
+    #[inline(always)]
+    fn open_receives(&mut self, from: PeerId) -> impl Iterator<Item = &mut (Receive, RawBufMut)> {
+        (self.peers.get(from).long.receiving.iter_mut())
+            .filter(|it| it.outcome.is_none() && !self.records[it.part.request.index()].stages_receive())
+            .map(|it| &mut it.state)
     }
 
     /// As [`Receive::place`].
     pub fn place(&mut self, base: &Base, piece: &DirectPiece) -> Option<RawBufMut> {
-        let mut open = self.peers.get(piece.from).long.receiving.iter_mut().filter(|it| it.outcome.is_none());
-        open.find_map(|Active { state: (receive, into), .. }| receive.place(&base.channel, piece, *into))
+        self.open_receives(piece.from).find_map(|(receive, into)| receive.place(&base.channel, piece, *into))
     }
 
     /// Whether a key is that of a long message.
@@ -216,22 +221,23 @@ impl PointToPoint {
     pub(super) fn advance_long(&mut self, base: &mut Base, fabric: &mut Fabric, peer: PeerId) -> bool {
         let mut moved = false;
         self.peers.get(peer).long.sending.retain_mut(|send| {
-            send.advance(&mut base.channel, fabric, &mut moved)
+            send.advance(&mut self.records[send.part.request.index()], &mut base.channel, fabric, &mut moved)
                 .map(|outcome| base.parts.end(send.part, outcome))
                 .is_none()
         });
         let mut position = 0;
-        while let Some(Active { state: (receive, into), outcome, part }) =
+        while let Some(Active { state, outcome, part }) =
             self.peers.get(peer).long.receiving.get_mut(position)
         {
             base.channel.moved = false;
             if outcome.is_none() {
-                let ended = receive
-                    .advance(&mut base.channel, fabric, into)
-                    .map_err(|fault| cause_of(*fault, receive.from.rank));
+                let ended = self.records[part.request.index()]
+                    .advance_receive(state, &mut base.channel, fabric)
+                    .map_err(|fault| cause_of(*fault, state.0.from.rank));
                 *outcome = ended.map(|whole| whole.then_some(())).transpose();
             }
             moved |= base.channel.moved;
+            let (receive, _) = state;
             let Some(outcome) = outcome.take_if(|_| receive.stop(&base.channel, fabric)) else {
                 position += 1;
                 continue;

@@ -9,6 +9,7 @@ mod long;
 mod match_queue;
 mod receive;
 mod send;
+mod staged;
 
 use std::collections::BTreeMap;
 
@@ -23,7 +24,7 @@ use crate::base::Base;
 use crate::buffer::Owned;
 use crate::channel::{PeerId, PerPeer};
 use crate::fabric::Fabric;
-use crate::parts::Cause;
+use crate::parts::{Cause, Part};
 use crate::requests::RequestId;
 use crate::teams::TeamSlot;
 use crate::wire::{Kind, Packet};
@@ -69,6 +70,8 @@ struct Record {
     copy: Owned,
     /// The peer whose buffered bytes that copy counts toward, if the caller did not wait for the send.
     buffered_for: Option<PeerId>,
+    /// Set if its buffers may be in CUDA memory.
+    staged: Option<Box<staged::Staged>>,
 }
 
 #[derive(Default)]
@@ -85,6 +88,8 @@ pub(crate) struct PointToPoint {
     buffered: usize,
     /// Where a packet's payload is put together.
     staging: Vec<u8>,
+    /// The receives whose short message is on its way to CUDA memory.
+    landing: Vec<Part>,
 }
 
 impl PointToPoint {
@@ -103,6 +108,7 @@ impl PointToPoint {
     #[inline]
     pub fn parts_ended(&mut self, id: RequestId) -> Option<Cause> {
         let record = self.record(id)?;
+        record.staged.iter_mut().for_each(|staged| staged.release());
         let (copy, buffered_for, cause) =
             (std::mem::take(&mut record.copy), record.buffered_for, record.unfit.1.take());
         if let Some(peer) = buffered_for {
@@ -130,12 +136,12 @@ impl PointToPoint {
 
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.peers.has_work()
+        self.peers.has_work() | !self.landing.is_empty()
     }
 
     /// Gives each peer that has queued packets or long messages a turn. Returns whether anything happened.
     pub fn progress(&mut self, base: &mut Base, fabric: &mut Fabric) -> bool {
-        let (mut moved, mut position) = (false, 0);
+        let (mut moved, mut position) = (!self.landing.is_empty() && self.land_short_messages(base), 0);
         while let Some(peer) = self.peers.active(position) {
             moved |= self.send_queued(base, fabric, peer);
             if !self.peers.get(peer).long.is_idle() {

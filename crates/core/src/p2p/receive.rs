@@ -279,8 +279,14 @@ impl PointToPoint {
                 return base.parts.end(part, Err(cause));
             }
         };
-        let receipt = Receipt { arrival, bytes: place.as_const(), whole: long.is_none(), abandoned: false };
-        self.records[part.request.index()].receipt = Some(receipt);
+        let record = &mut self.records[part.request.index()];
+        if let (Some(staged), None) = (&mut record.staged, &record.unfit.1)
+            && let Err(cause) = staged.receive_into(place, long.is_none().then_some(bytes))
+        {
+            return base.parts.end(part, Err(cause));
+        }
+        let whole = long.is_none() && !record.stages_receive();
+        record.receipt = Some(Receipt { arrival, bytes: place.as_const(), whole, abandoned: false });
         receive.status.set(message);
         match long {
             Some(rts) => self.receive_long(
@@ -289,7 +295,8 @@ impl PointToPoint {
                 rts,
                 place,
             ),
-            None => place.write(0, bytes),
+            None if whole => place.write(0, bytes),
+            None => self.landing.push(base.parts.fork(part, Awaits::Nobody)),
         }
         base.parts.end(part, Ok(()));
     }
@@ -343,7 +350,13 @@ impl PointToPoint {
 
     /// Passes a received message on to the next receive. Returns false if there is no memory to keep it.
     fn give_back(&mut self, base: &mut Base, id: RequestId, Receipt { arrival, bytes, .. }: Receipt) -> bool {
-        let kept = std::mem::take(&mut self.records[id.index()].unfit.0);
+        let record = &mut self.records[id.index()];
+        let (mut kept, mut bytes) = (std::mem::take(&mut record.unfit.0), bytes);
+        if record.stages_receive() {
+            let Some(copy) = record.read_received() else { return false };
+            kept = Owned::new(copy);
+            bytes = kept.raw().as_const();
+        }
         let Some(queues) = self.teams.get_mut(&arrival.team) else { return true };
         if let Some(posted) = queues.match_posted(base, &arrival) {
             self.fill(base, posted, arrival, bytes.as_slice(), None);

@@ -1,6 +1,7 @@
 //! The send queue to one peer: packets leave in order, as fast as the transport takes them.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use allhands_algorithms::Rank;
@@ -31,6 +32,8 @@ struct Outgoing {
     data: RawBuf<'static>,
     /// Whether its data waits for a CTS, which shows that a receive has matched it.
     synchronous: bool,
+    /// Whether its data may be in CUDA memory.
+    is_staged: bool,
 }
 
 impl Outgoing {
@@ -39,14 +42,14 @@ impl Outgoing {
         let (team, header) = (&base.teams[slot], send.header.unwrap_or(RawBuf::EMPTY));
         let kind = if send.header.is_some() { Kind::Active } else { Kind::Tagged };
         let packet = Packet { name: send.tag, value: header.len(), ..Packet::new(kind, team.id, team.rank) };
-        Self { packet, header, data: send.data, synchronous: send.synchronous }
+        Self { packet, header, data: send.data, synchronous: send.synchronous, is_staged: false }
     }
 
     /// Whether it may go in one packet now.
     #[inline(always)]
     fn is_short(&self, base: &Base, fabric: &mut Fabric, to: PeerId) -> bool {
         let peer = &base.channel[to];
-        !self.synchronous
+        !(self.synchronous | self.is_staged)
             && peer.credit > 0
             && self.header.len() + self.data.len() <= fabric.max_payload(peer.route)
     }
@@ -134,11 +137,16 @@ impl PointToPoint {
         let mut owner = whole;
         if buffered_for.is_some() || message.header.len() > LONGEST_HEADER {
             let len = message.header.len() + message.data.len();
-            let copy =
-                try_concat(&[message.header.as_slice(), message.data.as_slice()]).ok_or_else(|| {
-                    let subject = base.teams[slot].subject(summary, None);
-                    Error::transport(format!("{subject} failed: there is no memory to copy its {len} bytes"))
-                })?;
+            let failed = |cause: &dyn Display| {
+                Error::transport(format!("{} failed: {cause}", base.teams[slot].subject(summary, None)))
+            };
+            let copy = match &mut self.records[whole.request.index()].staged {
+                Some(staged) => {
+                    staged.read_send(message.header.as_slice(), message.data).map_err(|it| failed(&it))?
+                }
+                None => try_concat(&[message.header.as_slice(), message.data.as_slice()]),
+            };
+            let copy = copy.ok_or_else(|| failed(&format!("there is no memory to copy its {len} bytes")))?;
             if let Some(peer) = buffered_for {
                 // A message to this rank itself is as good as delivered, however long it stays unreceived.
                 let is_own = base.channel[peer].route == Route::Myself;
@@ -154,6 +162,9 @@ impl PointToPoint {
             let record = &mut self.records[owner.request.index()];
             (record.copy, record.buffered_for) = (Owned::new(copy), buffered_for);
             (message.header, message.data) = (RawBuf::EMPTY, record.copy.raw().as_const());
+        } else if let Some(staged) = &mut self.records[whole.request.index()].staged {
+            staged.send_from(message.data);
+            message.is_staged = true;
         }
         if let Some((part, peer)) = base.part_for(slot, owner, send.to as Rank) {
             self.peers.activate(peer).queue.packets.push_back(Queued::Message(part, message));

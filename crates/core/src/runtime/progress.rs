@@ -116,6 +116,7 @@ fn serve(shared: &Shared, status: &mut Option<StatusServer>) {
             if due || needed { Some(shared.lock()) } else { away.then(|| shared.try_lock()).flatten() };
         let Some(mut engine) = engine else { continue };
         if due {
+            allhands_cuda::forget_host_addresses();
             engine.tick(Instant::now());
             engine.fire_timers(Instant::now());
             next_tick = Instant::now() + TICK;

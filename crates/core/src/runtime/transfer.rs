@@ -11,8 +11,9 @@ use super::lock::Locked;
 use crate::buffer::{Grow, RawBuf, RawBufMut, RawCell, RawGrow};
 use crate::requests::RequestId;
 use crate::rma::{Access, AccessKind, Remote, Update};
+use crate::staging::{MemoryKind, Staging};
 use crate::transfer::{Destination, RecvArgs, SendArgs, Status, Summary, TransferArgs};
-use crate::{Region, Request, Result, Team};
+use crate::{Error, Region, Request, Result, Team};
 
 /// How long a send that waits for room in its window sleeps between polls.
 const ROOM_POLL: Duration = Duration::from_micros(100);
@@ -249,6 +250,37 @@ impl Team {
             self.shared.leave_running();
         }
         Ok(Request::new(&self.shared, id))
+    }
+
+    /// As [`start_transfer`](Self::start_transfer), for buffers of this kind. The input is what a message sends,
+    /// without an active message's header, and the output is what it receives. Remote access takes only host memory.
+    ///
+    /// # Safety
+    /// As for `start_transfer`.
+    pub unsafe fn start_transfer_in(
+        &self,
+        memory: MemoryKind,
+        transfer: &Transfer,
+        timeout: Option<Duration>,
+    ) -> Result<Request> {
+        // SAFETY: the caller makes these promises.
+        let arguments = unsafe { transfer.arguments() };
+        let subject = || format!("{} on rank {} of {}", arguments.summary(), self.rank(), self.size());
+        let staging = match arguments.addresses() {
+            Some(addresses) => Staging::new(memory, addresses)
+                .map_err(|cause| Error::transport(format!("{} failed: {cause}", subject())))?,
+            None if memory == MemoryKind::Host => None,
+            None => {
+                return Err(Error::invalid(format!("{} was refused: it takes only host memory", subject())));
+            }
+        };
+        // SAFETY: the caller makes the same promises, and the buffers are host memory.
+        let Some(staging) = staging else { return unsafe { self.start_transfer(transfer, timeout) } };
+        let id = self.shared.guarded(self.shared.enter()?, |mut engine| {
+            engine.start_staged(self.slot, &arguments, timeout, Box::new(staging))
+        })?;
+        self.shared.leave_running();
+        Ok(Request::new(&self.shared, Some(id)))
     }
 
     /// Does remote access with loads and stores, if it can. All else, errors too, is left to the engine.

@@ -40,6 +40,6 @@ void set(list *list, int at, long value);
 
 #define CASES(X) X(moves) X(different_types) X(reductions) X(unserved) X(progress) X(constructors) X(threads) \
     X(callbacks) X(churn) X(spawn) X(bad_arguments) X(aliasing) X(mismatch) X(killed) X(recovery) X(late) \
-    X(rounding) X(huge) X(sessions)
+    X(rounding) X(huge) X(sessions) X(cuda)
 #define DECLARE(name) void name(void);
 CASES(DECLARE)

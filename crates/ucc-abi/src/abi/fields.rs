@@ -61,7 +61,7 @@ getters! {
         contig_size: usize, if flags & GENERIC_DT_OPS_FLAG_CONTIG;
         reduce: ReduceCallback, if flags & GENERIC_DT_OPS_FLAG_REDUCE;
     }
-    EeParams { ee_type: c_uint; }
+    EeParams { ee_type: c_uint; ee_context: *mut c_void; }
     Event { req: RequestHandle; }
     LibAttr { mask: u64; }
     ContextAttr { mask: u64; }

@@ -77,9 +77,12 @@ constants! {
         COLL_TYPE_BCAST = 1 << 6,
         COLL_TYPE_REDUCE_SCATTER = 1 << 12,
         MEMORY_TYPE_HOST = 0,
+        MEMORY_TYPE_CUDA = 1,
+        MEMORY_TYPE_CUDA_MANAGED = 2,
         MEMORY_TYPE_UNKNOWN = 5,
         MEM_MAP_MODE_EXPORT = 0,
         MEM_MAP_MODE_IMPORT = 1,
+        EE_CUDA_STREAM = 0,
         EE_CPU_THREAD = 1,
         EVENT_COLLECTIVE_POST = 1 << 0,
     }

@@ -3,7 +3,7 @@
 //! It takes only valid calls of common collectives on predefined datatypes, and leaves all else,
 //! and every explanation, to [`DecodedCall::decode`]. So it calls nothing and needs no stack frame.
 
-use allhands_core::{Collective, Operation, Reduction};
+use allhands_core::{Collective, MemoryKind, Operation, Reduction};
 
 use super::{Args, Contiguous, DecodedCall, TeamInfo};
 use crate::abi::*;
@@ -44,7 +44,7 @@ fn contiguous(side: &BufferInfo) -> Option<Contiguous> {
 }
 
 impl DecodedCall {
-    /// Does what `decode` would, or returns `None`. No member of the team has a GPU runtime.
+    /// Does what `decode` would, or returns `None`. No member of the team has another GPU runtime than CUDA.
     #[inline(always)]
     pub fn decode_fast(&mut self, args: Args, team: &TeamInfo, valid_ops: &ValidOps) -> Option<()> {
         use Collective::*;
@@ -91,6 +91,13 @@ impl DecodedCall {
                 }
                 _ => return None,
             }
+            let side = match operation.collective {
+                Barrier => return Some(()),
+                Bcast => args.src(),
+                _ => args.dst(),
+            };
+            operation.memory =
+                if side.mem_type == MEMORY_TYPE_HOST { MemoryKind::Host } else { team.unknown_memory };
         }
         Some(())
     }
@@ -122,6 +129,7 @@ mod tests {
             size: 3,
             client: Client::OpenMpi,
             has_devices: false,
+            unknown_memory: MemoryKind::Unknown,
             mixes_datatypes: true,
             one_sided: false,
         };

@@ -5,12 +5,15 @@
 
 mod fast;
 
+use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
 use allhands_core::kernels::Kernel;
-use allhands_core::{Collective, Datatype, Extent, Extents, Op, Operation, Reduction, Team as CoreTeam};
+use allhands_core::{
+    Collective, Datatype, Extent, Extents, MemoryKind, Op, Operation, Reduction, Team as CoreTeam,
+};
 use allhands_frontend::blocks::{self, pack};
 use allhands_frontend::devices;
 
@@ -50,12 +53,29 @@ pub struct TeamInfo {
     pub rank: usize,
     pub size: usize,
     pub client: Client,
-    /// Whether some member has a GPU runtime, so that memory of unknown type may be a device's.
+    /// Whether some member has a GPU runtime other than CUDA, so that memory of unknown type cannot be served.
     pub has_devices: bool,
+    /// What such memory is taken for otherwise.
+    pub unknown_memory: MemoryKind,
     /// Whether some ranks may keep a call from this library that others offer.
     pub mixes_datatypes: bool,
     /// Whether the settings ask for UCC's one-sided alltoallv.
     pub one_sided: bool,
+}
+
+/// The team of the call that is being decoded, and the kind of the buffers that have been read.
+struct Reading<'a> {
+    team: &'a TeamInfo,
+    memory: Cell<MemoryKind>,
+}
+
+impl std::ops::Deref for Reading<'_> {
+    type Target = TeamInfo;
+
+    #[inline(always)]
+    fn deref(&self) -> &TeamInfo {
+        self.team
+    }
 }
 
 /// A decoded call, and the storage that it points into. It is reused from call to call.
@@ -147,6 +167,7 @@ impl DecodedCall {
     #[inline(always)]
     pub fn decode(&mut self, args: Args, collective: Collective, root: usize, team: &TeamInfo) -> Result {
         use Collective::*;
+        let team = &Reading { team, memory: Cell::default() };
         self.operation = Operation { root, ..Operation::new(collective) };
         if let Some(seconds) = args.timeout() {
             self.operation.timeout = timeout(seconds)?;
@@ -195,6 +216,7 @@ impl DecodedCall {
                 _ => self.decode_vector(args, in_place, team)?,
             }
         }
+        self.operation.memory = team.memory.get();
         if team.mixes_datatypes {
             client::refuse_if_ranks_may_disagree(&self.operation)?;
         }
@@ -208,7 +230,7 @@ impl DecodedCall {
 
     /// Takes `src`, which must hold that many blocks. There is none if the call is in place.
     #[inline(always)]
-    fn input(&mut self, src: Option<&BufferInfo>, blocks: usize, team: &TeamInfo) -> Result {
+    fn input(&mut self, src: Option<&BufferInfo>, blocks: usize, team: &Reading) -> Result {
         let Some(src) = src else {
             self.operation.in_place = true;
             return Ok(());
@@ -258,7 +280,7 @@ impl DecodedCall {
     /// # Safety
     /// This rank has arrays: it is the root, or the collective has none.
     #[inline(never)]
-    unsafe fn decode_vector(&mut self, args: Args, in_place: bool, team: &TeamInfo) -> Result {
+    unsafe fn decode_vector(&mut self, args: Args, in_place: bool, team: &Reading) -> Result {
         let flags = args.flags().unwrap_or(0);
         self.sent.clear();
         self.received.clear();
@@ -353,13 +375,16 @@ fn timeout(seconds: f64) -> Result<Option<Duration>> {
 }
 
 #[inline(always)]
-fn host_memory(memory_type: c_uint, team: &TeamInfo) -> Result {
-    match memory_type {
-        MEMORY_TYPE_HOST => Ok(()),
-        MEMORY_TYPE_UNKNOWN if !team.has_devices => Ok(()),
+fn note_memory(memory_type: c_uint, team: &Reading) -> Result {
+    let kind = match memory_type {
+        MEMORY_TYPE_HOST => MemoryKind::Host,
+        MEMORY_TYPE_CUDA | MEMORY_TYPE_CUDA_MANAGED => MemoryKind::Unknown,
+        MEMORY_TYPE_UNKNOWN if !team.has_devices => team.unknown_memory,
         MEMORY_TYPE_UNKNOWN => unsupported!("{}", devices::REASON),
-        _ => unsupported!("allhands serves host memory only"),
-    }
+        _ => unsupported!("allhands serves host and CUDA memory only"),
+    };
+    team.memory.set(MemoryKind::of_pair(team.memory.get(), kind));
+    Ok(())
 }
 
 #[inline(always)]
@@ -373,9 +398,9 @@ fn size_overflow(count: u64, element: usize) -> Result<usize> {
 }
 
 #[inline(always)]
-fn contiguous(side: &BufferInfo, team: &TeamInfo) -> Result<Contiguous> {
+fn contiguous(side: &BufferInfo, team: &Reading) -> Result<Contiguous> {
     let element = side.datatype.size()?;
-    host_memory(side.mem_type, team)?;
+    note_memory(side.mem_type, team)?;
     if side.count != 0 {
         required(side.buffer, "buffer")?;
     }
@@ -408,13 +433,13 @@ fn same_datatype(src: Option<&BufferInfo>, datatype: DatatypeHandle) -> Result {
 unsafe fn read_counts(
     side: *const BufferInfoV,
     flags: u64,
-    team: &TeamInfo,
+    team: &Reading,
     blocks: &mut Vec<Extent>,
 ) -> Result<usize> {
     // SAFETY: the fields are initialised, and the array has a count for each rank, of the width that the flags say.
     unsafe {
         let (counts, element) = ((*side).counts, (*side).datatype.size()?);
-        host_memory((*side).mem_type, team)?;
+        note_memory((*side).mem_type, team)?;
         required(counts, "array of counts")?;
         for rank in 0..team.size {
             let count = item::<u32, u64>(counts, rank, flags & COLL_ARGS_FLAG_COUNT_64BIT != 0);
@@ -432,7 +457,7 @@ unsafe fn read_counts(
 unsafe fn read_blocks(
     side: *const BufferInfoV,
     flags: u64,
-    team: &TeamInfo,
+    team: &Reading,
     blocks: &mut Vec<Extent>,
 ) -> Result<*mut u8> {
     // SAFETY: the collective uses this side, so its fields are initialised.

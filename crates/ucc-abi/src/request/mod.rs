@@ -3,7 +3,7 @@
 mod pool;
 mod state;
 
-use allhands_core::{Collective, Reduction, Team as CoreTeam};
+use allhands_core::{Collective, MemoryKind, Reduction, Team as CoreTeam};
 use allhands_frontend::report;
 
 pub use self::pool::{Pool, destroy_team};
@@ -162,14 +162,20 @@ extern "C" fn init(args: Structure<CollArgs>, out: Out<RequestHandle>, team: Han
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ucc_collective_post(request: RequestHandle) -> Status {
+extern "C" fn ucc_collective_post(request: RequestHandle) -> Status {
+    post(request, None)
+}
+
+/// As [`Idle::post`].
+#[inline(always)]
+pub fn post(request: RequestHandle, memory: Option<MemoryKind>) -> Status {
     entry("ucc_collective_post", |client| {
         let request = request.idle()?;
         *client = request.client;
         if request.reports {
             report::served(request.call.operation().collective.name(), None);
         }
-        request.post()?;
+        request.post(memory)?;
         Ok(OK)
     })
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use allhands_core::{Error, Team as CoreTeam};
+use allhands_core::{Error, MemoryKind, Operation, Team as CoreTeam};
 
 use crate::abi::*;
 use crate::client::Client;
@@ -153,13 +153,17 @@ impl Idle {
     }
 
     /// Once the core has the call, another thread's progress may end the request, so it is not touched again.
+    /// `memory` replaces the call's kind for this post.
     #[inline(always)]
-    pub fn post(self) -> Result {
+    pub fn post(self, memory: Option<MemoryKind>) -> Result {
         self.status.store(INPROGRESS, Relaxed);
         let (token, will_wait) = (self.0.as_ptr().expose_provenance(), self.callback.cb.is_none());
+        let on_stream = memory.map(|memory| Operation { memory, ..*self.call.operation() });
         // SAFETY: the client leaves the buffers to the library until the request has ended. The request holds
         // the extents and the reduction, and cannot be changed or finalized while it is in progress.
-        match unsafe { self.core().post(self.call.operation(), token, will_wait) } {
+        match unsafe {
+            self.core().post(on_stream.as_ref().unwrap_or(self.call.operation()), token, will_wait)
+        } {
             Ok(true) => Running(self.0).end(Ok(())),
             Ok(false) => {}
             Err(error) => {

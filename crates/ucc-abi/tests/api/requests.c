@@ -176,7 +176,7 @@ CASE(bad_arguments_are_refused_before_any_transfer) {
     open_world();
 #define REFUSED(change, status) \
     do { ucc_coll_args_t args = sum_in_place(values, 1); change; EXPECT(run(args, world) == status); } while (0)
-    REFUSED(args.dst.info.mem_type = UCC_MEMORY_TYPE_CUDA, UCC_ERR_NOT_SUPPORTED);
+    REFUSED(args.dst.info.mem_type = UCC_MEMORY_TYPE_ROCM, UCC_ERR_NOT_SUPPORTED);
     REFUSED(args.dst.info.mem_type = UCC_MEMORY_TYPE_ROCM_MANAGED, UCC_ERR_NOT_SUPPORTED);
     REFUSED(args.coll_type = 3, UCC_ERR_INVALID_PARAM);
     REFUSED(args.op = UCC_OP_LAST, UCC_ERR_INVALID_PARAM);
@@ -210,7 +210,7 @@ CASE(a_call_refused_on_one_rank_does_not_pair_with_the_next) {
 /* scripts/interop builds an empty library of that name beside this program. */
 static void check_unknown_memory(ucc_status_t status) {
     int value = 1;
-    if (rank == size - 1) EXPECT(dlopen("libcuda.so.mock", RTLD_NOW));
+    if (rank == size - 1) EXPECT(dlopen("libamdhip64.so.mock", RTLD_NOW));
     open_world();
     ucc_coll_args_t args = sum_in_place(&value, 1);
     OK(run(args, world));
@@ -218,7 +218,7 @@ static void check_unknown_memory(ucc_status_t status) {
     EXPECT(run(args, world) == status);
 }
 
-CASE(one_gpu_runtime_makes_all_ranks_refuse_unknown_memory) { check_unknown_memory(UCC_ERR_NOT_SUPPORTED); }
+CASE(one_rocm_runtime_makes_all_ranks_refuse_unknown_memory) { check_unknown_memory(UCC_ERR_NOT_SUPPORTED); }
 
 CASE(the_user_can_declare_unknown_memory_host) {
     setenv("ALLHANDS_UNKNOWN_MEMORY", "host", 1);

@@ -421,7 +421,7 @@ typedef enum {
     UCC_COLL_TYPE_LAST
 } ucc_coll_type_t;
 
-/* Device memory is refused. So is UNKNOWN, if any rank has a GPU runtime loaded. */
+/* ROCm memory is refused. So is UNKNOWN, if any rank has a GPU runtime other than CUDA loaded. */
 typedef enum ucc_memory_type {
     UCC_MEMORY_TYPE_HOST,
     UCC_MEMORY_TYPE_CUDA, UCC_MEMORY_TYPE_CUDA_MANAGED,
@@ -534,7 +534,7 @@ static inline ucc_status_t ucc_collective_test(ucc_coll_req_h request) {
 
 typedef enum ucc_ee_type {
     UCC_EE_FIRST,
-    UCC_EE_CUDA_STREAM = UCC_EE_FIRST, /* refused */
+    UCC_EE_CUDA_STREAM = UCC_EE_FIRST, /* ee_context is the stream */
     UCC_EE_CPU_THREAD,
     UCC_EE_ROCM_STREAM, /* refused */
     UCC_EE_LAST,

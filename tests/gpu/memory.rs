@@ -1,0 +1,195 @@
+//! Buffers of every kind behind one type, and tests of what it costs to tell them apart.
+
+use allhands::cuda::{DeviceBuffer, Stream};
+use allhands::{Allreduce, Buffer, BufferMut, Element, Put, Sum};
+use allhands_core::MemoryKind;
+
+use crate::assert_fails;
+use crate::common::Net;
+use crate::driver::{self, HeldStream, call, get, job, on_gpu};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Host,
+    Device,
+    /// On the second GPU, if there is one.
+    OtherDevice,
+    /// From a memory pool, which belongs to no context.
+    Pooled,
+    Managed,
+    Pinned,
+}
+
+impl Kind {
+    pub const ALL: [Self; 6] =
+        [Self::Device, Self::Host, Self::Pooled, Self::OtherDevice, Self::Managed, Self::Pinned];
+}
+
+/// Elements that lie inside their allocation, off any wider alignment, between two guards.
+pub struct Memory<T: Element> {
+    kind: Kind,
+    host: Vec<T>,
+    /// With the guards, and without.
+    whole: DeviceBuffer<T>,
+    inner: DeviceBuffer<T>,
+}
+
+fn guard<T: Element>() -> T {
+    bytemuck::pod_read_unaligned(&vec![0xa5; size_of::<T>()])
+}
+
+impl<T: Element> Memory<T> {
+    pub fn new(kind: Kind, elements: &[T]) -> Self {
+        Self::on_stream(kind, elements, Stream::DEFAULT)
+    }
+
+    pub fn on_stream(kind: Kind, elements: &[T], stream: Stream) -> Self {
+        let mut host = [&[guard()], elements, &[guard()]].concat();
+        let (len, bytes) = (host.len(), size_of_val(&host[..]));
+        // SAFETY: the allocations take a length and flags or a stream. The memory is freed last.
+        unsafe {
+            let allocate = |gpu, name, last| on_gpu(gpu, || get(name, &[bytes, last])) as *mut T;
+            let start = match kind {
+                Kind::Host => host.as_mut_ptr(),
+                Kind::Device => allocate(0, "cuMemAlloc_v2", 0),
+                Kind::OtherDevice => allocate(1, "cuMemAlloc_v2", 0),
+                Kind::Pooled => allocate(0, "cuMemAllocAsync", 0),
+                Kind::Managed => allocate(0, "cuMemAllocManaged", 1),
+                Kind::Pinned => allocate(0, "cuMemAllocHost_v2", 0),
+            };
+            let mut whole = DeviceBuffer::from_raw_parts(start, len, Stream::DEFAULT);
+            if kind != Kind::Host {
+                whole.write(&std::mem::take(&mut host)).unwrap();
+            }
+            Self {
+                kind,
+                host,
+                whole,
+                inner: DeviceBuffer::from_raw_parts(start.wrapping_add(1), len - 2, stream),
+            }
+        }
+    }
+
+    /// Elements that are `stale` until the stream is released, and `fresh` then. The second buffer must outlive that.
+    pub fn written_late(kind: Kind, stale: &[T], fresh: &[T], held: &HeldStream) -> (Self, Self) {
+        let (memory, source) = (Self::on_stream(kind, stale, held.stream()), Self::new(Kind::Device, fresh));
+        // SAFETY: both are as long, and freeing either waits for the stream.
+        unsafe { held.copy(memory.address(), source.address(), size_of_val(stale)) };
+        (memory, source)
+    }
+
+    pub fn address(&self) -> usize {
+        self.inner.as_ptr().expose_provenance()
+    }
+
+    /// It does not wait for the buffer's own stream.
+    pub fn read(&self) -> Vec<T> {
+        let all = if self.kind == Kind::Host { self.host.clone() } else { self.whole.to_vec().unwrap() };
+        let guards = [all[0], all[all.len() - 1]];
+        assert!(
+            bytemuck::cast_slice::<T, u8>(&guards).iter().all(|&it| it == 0xa5),
+            "a guard was overwritten"
+        );
+        all[1..all.len() - 1].to_vec()
+    }
+
+    fn memory(&self) -> MemoryKind {
+        if self.kind == Kind::Host { MemoryKind::Host } else { self.inner.locate().1 }
+    }
+}
+
+impl<T: Element> Drop for Memory<T> {
+    fn drop(&mut self) {
+        let free = if self.kind == Kind::Pinned { "cuMemFreeHost" } else { "cuMemFree_v2" };
+        // Freeing waits for all streams, and a test that fails may have left one held.
+        if self.kind != Kind::Host && !std::thread::panicking() {
+            // SAFETY: it was allocated so.
+            on_gpu(0, || unsafe { call(free, &[self.whole.as_ptr().expose_provenance()]) });
+        }
+    }
+}
+
+// SAFETY: the elements lie behind a pointer, and are owned.
+unsafe impl<T: Element> Buffer for Memory<T> {
+    type Element = T;
+
+    fn elements(&self) -> &[T] {
+        self.inner.elements()
+    }
+
+    fn locate(&self) -> (*const [T], MemoryKind) {
+        (self.inner.locate().0, self.memory())
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<T: Element> BufferMut for Memory<T> {
+    fn elements_mut(&mut self) -> &mut [T] {
+        self.inner.elements_mut()
+    }
+
+    fn locate_mut(&mut self) -> (*mut [T], MemoryKind) {
+        (self.inner.locate_mut().0, self.memory())
+    }
+}
+
+#[test]
+fn a_program_with_host_memory_never_calls_the_driver() {
+    if driver::has_standin() {
+        job(2, Net::Shm).run(|world| {
+            world.allreduce(&mut [1], Sum).unwrap();
+            assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda"));
+            driver::library();
+            world.allreduce(&mut [1], Sum).unwrap();
+            assert_eq!(["cuInit", "cuPointerGetAttributes"].map(driver::count), [0, 0]);
+        });
+    }
+}
+
+#[test]
+fn the_library_allocates_device_memory_and_says_when_there_is_none() {
+    job(2, Net::Shm).run(|world| {
+        driver::library();
+        let mut values = DeviceBuffer::from_slice(0, &[1u64, 2, 3]).unwrap();
+        world.run(Allreduce::new(&mut values, Sum)).unwrap();
+        assert_eq!(values.to_vec().unwrap(), [2, 4, 6]);
+        assert_fails!(values.write(&[1]), InvalidArgument, "1 elements", "3");
+        let beyond = allhands::cuda::gpu_count().unwrap();
+        assert_fails!(
+            DeviceBuffer::from_slice(beyond, &[1]),
+            Transport,
+            "cuDeviceGet",
+            "CUDA_ERROR_INVALID_DEVICE"
+        );
+        if !driver::is_real() {
+            driver::fail("cuMemAlloc_v2", 0, 2);
+            assert_fails!(
+                DeviceBuffer::from_slice(0, &[1]),
+                Transport,
+                "cuMemAlloc",
+                "CUDA_ERROR_OUT_OF_MEMORY"
+            );
+        }
+    });
+}
+
+#[test]
+fn operations_that_need_host_memory_refuse_a_device_buffer() {
+    job(1, Net::Shm).run(|world| {
+        let (device, window) = (Memory::new(Kind::Device, &[7u32]), world.window::<u32>(1).unwrap());
+        let fused = allhands::Fused::new(vec![Memory::new(Kind::Device, &[7u32])]);
+        assert_fails!(world.run(Allreduce::new(fused, Sum)), InvalidArgument, "host memory");
+        assert_fails!(world.run(allhands::AllgatherVec::new(&device)), InvalidArgument, "host memory");
+        assert_fails!(world.run(Put::new(&device, window.at(0).unwrap(), 0)), InvalidArgument, "host memory");
+        assert_fails!(
+            world.run(allhands::SendActive::new(&device, &[1u8], 0, 1)),
+            InvalidArgument,
+            "host memory"
+        );
+        assert_fails!(
+            world.run(allhands::WindowAlltoall::new(&device, &window)),
+            InvalidArgument,
+            "host memory"
+        );
+    });
+}
