@@ -86,7 +86,9 @@ def mpi4py() -> tuple[Path, Path]:
     return home / "bin/python", tests / "main.py"
 
 
-def provide_cuda(folder: Path) -> None:
-    """Builds the stand-in for the CUDA driver in a folder that the tests' programs search, unless GPU=real."""
-    if os.environ.get("GPU") != "real":
-        run(PROJECT / "crates/cuda/tests/standin/build", folder)
+def provide_cuda(folder: Path) -> str:
+    """Builds the stand-in for the CUDA driver in a folder, and returns its path. With GPU=real, that is empty."""
+    if os.environ.get("GPU") == "real":
+        return ""
+    run(PROJECT / "crates/cuda/tests/standin/build", folder)
+    return str(folder / "libcuda.so.1")

@@ -1,4 +1,4 @@
-/* What the tests in C do as a CUDA application would. They load the driver by name, at their first call. */
+/* The CUDA calls of the tests in C. They load the driver, or CUDA_STANDIN, at their first call. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -8,7 +8,8 @@ typedef uintptr_t Word;
 
 /* Calls a function whose arguments are all integers or pointers, and returns its status. */
 static inline int cuda_status(const char *name, Word a, Word b, Word c, Word d) {
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW), *function = driver ? dlsym(driver, name) : NULL;
+    const char *path = getenv("CUDA_STANDIN");
+    void *driver = dlopen(path && *path ? path : "libcuda.so.1", RTLD_NOW), *function = driver ? dlsym(driver, name) : NULL;
     if (!function) fprintf(stderr, "%s\n", dlerror()), exit(1);
     return ((int (*)(Word, Word, Word, Word))function)(a, b, c, d);
 }
