@@ -27,6 +27,7 @@ lint:
 interop: build
 	scripts/interop $(FLAGS)
 	scripts/interop-preload
+	scripts/interop-torch
 
 gpu:
 	scripts/gpu
