@@ -28,6 +28,7 @@ interop: build
 	scripts/interop $(FLAGS)
 	scripts/interop-preload
 	scripts/interop-torch
+	scripts/interop-dask
 
 gpu:
 	scripts/gpu
