@@ -97,11 +97,13 @@ fn lock<T>(half: &Mutex<T>) -> MutexGuard<'_, T> {
     half.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+type Outcome<O> = Result<<O as crate::Operation>::Output, crate::Failed<<O as crate::Operation>::Buffers>>;
+
 /// Waits for a request if there is no task to wake, and takes it once it has ended.
 fn finish<O: crate::Operation + Send>(
     pending: &mut Option<Request<O>>,
     task: Option<&mut Context>,
-) -> Poll<Option<Result<O::Output, crate::Failed<O::Buffers>>>> {
+) -> Poll<Option<Outcome<O>>> {
     let Some((request, task)) = pending.as_mut().zip(task) else {
         return Poll::Ready(pending.take().map(Request::wait));
     };
