@@ -199,6 +199,7 @@ impl Base {
             .gone()
             .filter(|gone| gone.silent || !needs_only_reply)
             .map(|_| Cause::Left(part.rank()))
+            .or_else(|| self.abandonment(part, peer))
     }
 
     /// Ends an operation whose parts have all ended. `otherwise` is its failure if no part had one.

@@ -221,6 +221,9 @@ impl PointToPoint {
     pub(super) fn advance_long(&mut self, base: &mut Base, fabric: &mut Fabric, peer: PeerId) -> bool {
         let mut moved = false;
         self.peers.get(peer).long.sending.retain_mut(|send| {
+            if let (Some(cause), None) = (base.abandonment(send.part, peer), &send.outcome) {
+                send.outcome = Some(Err(cause));
+            }
             send.advance(&mut self.records[send.part.request.index()], &mut base.channel, fabric, &mut moved)
                 .map(|outcome| base.parts.end(send.part, outcome))
                 .is_none()
@@ -235,6 +238,9 @@ impl PointToPoint {
                     .advance_receive(state, &mut base.channel, fabric)
                     .map_err(|fault| cause_of(*fault, state.0.from.rank));
                 *outcome = ended.map(|whole| whole.then_some(())).transpose();
+            }
+            if outcome.is_none() && !base.channel.moved {
+                *outcome = base.abandonment(*part, peer).map(Err);
             }
             moved |= base.channel.moved;
             let (receive, _) = state;

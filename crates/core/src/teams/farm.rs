@@ -9,12 +9,22 @@ use super::{Team, TeamSlot, UNKNOWN_RANK};
 use crate::base::Base;
 use crate::channel::{Gone, PeerId};
 use crate::error::{Failure, FailureKind};
+use crate::parts::{Cause, Part};
 use crate::wire::{CallState, Control, Key};
+
+impl Failure {
+    /// Whether the rank that it names has only closed or dropped the team. That rank's sends then run to their end.
+    fn is_departure(&self) -> bool {
+        *self == Self::dropped_by(self.rank) || self.text.ends_with(Gone::CLOSED)
+    }
+}
 
 impl Team {
     /// Whether this failure leaves messages and remote access working.
     pub fn survives(&self, failure: &Failure) -> bool {
-        self.group.is_farm && failure.kind == FailureKind::Peer && failure.rank != self.rank
+        self.group.is_farm
+            && failure.kind == FailureKind::Peer
+            && (failure.rank != self.rank || failure.is_departure())
     }
 
     /// Whether all operations fail, and not only collectives.
@@ -40,15 +50,20 @@ impl Base {
             || peer.has_crashed() && !team.left.contains_key(&team.members[rank as usize])
     }
 
+    /// Why a part cannot end if it still needs its peer: the farm is revoked there, and all that it sent has come.
+    #[inline]
+    pub fn abandonment(&self, part: Part, peer: PeerId) -> Option<Cause> {
+        let team = &self.teams[self.requests[part.request].team];
+        let rank = part.rank().filter(|rank| team.is_farm_without(peer) && team.failed.contains(rank))?;
+        Some(Cause::Left(Some(rank)))
+    }
+
     /// Remembers the rank that a team's failure names, unless that rank has only left.
     pub fn note_failed_rank(&mut self, slot: TeamSlot, failure: &Failure) {
         let (team, rank) = (&mut self.teams[slot], failure.rank);
         let Some(&peer) = team.members.get(rank as usize) else { return };
         self.channel[peer].has_panicked |= *failure == Failure::panic_of(rank);
-        if team.survives(failure)
-            && *failure != Failure::dropped_by(rank)
-            && !failure.text.ends_with(Gone::CLOSED)
-        {
+        if team.survives(failure) && !failure.is_departure() {
             self.needs_review |= team.failed.insert(rank);
         }
     }

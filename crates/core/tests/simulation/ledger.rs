@@ -24,6 +24,8 @@ pub struct Ledger {
     pub closes_may_be_forced: bool,
     /// Whether a rank has begun to close in the middle of its program.
     pub has_left_early: bool,
+    /// The ranks that have been killed, or made to close or panic.
+    pub lost: BTreeSet<u32>,
     /// How many buffers are in use, and those that no longer are.
     pub buffers: usize,
     pub released: Vec<Released>,

@@ -35,7 +35,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 pub(crate) use self::fabric::{SimulatedLocal, SimulatedNetwork};
-use self::program::{collectives, irregular};
+use self::program::{collectives, farm, irregular};
 use self::rank::Rank;
 use self::scenario::{Fault, Properties, Scenario};
 use self::world::{Counts, World};
@@ -109,6 +109,22 @@ fn random_programs_survive_random_faults() {
     for what in COVERED.iter().copied().chain(Fault::ALL.map(Fault::name)).filter(|_| seeds == SEEDS) {
         assert!(counts.contains_key(what), "no run had {what}");
     }
+}
+
+#[test]
+fn on_a_farm_only_what_needs_a_lost_rank_fails() {
+    let seeds =
+        variable("SIMULATION_SEEDS").map_or(0..1500, |it| it[0]..it.get(1).map_or(it[0] + 1, |end| *end));
+    let spared = |seed| {
+        let scenario = farm::scenario(seed);
+        let run = || run::run(&scenario, |rank, scenario| Box::pin(farm::random(rank, scenario)));
+        let world = std::panic::catch_unwind(run)
+            .unwrap_or_else(|_| panic!("seed {seed} has failed, with {scenario:?}"));
+        world.counts.get("messages after a loss").copied().unwrap_or(0)
+    };
+    let spared: u64 = seeds.clone().map(spared).sum();
+    println!("{spared} messages succeeded after a loss");
+    assert!(spared > 0 || seeds.count() < 100);
 }
 
 #[test]

@@ -93,6 +93,10 @@ pub fn inflict(fault: Fault, rank: &Rank) {
         // A stopped rank is waited for. One that is stopped as it closes may miss the end of the barrier.
         world.ledger.errors_are_due |= fault != Fault::Stop;
         world.ledger.closes_may_be_forced = true;
+        world
+            .ledger
+            .lost
+            .extend(matches!(fault, Fault::Kill | Fault::Leave | Fault::Panic).then_some(rank.id));
         world.wake(rank.id, now());
     });
     if strike(fault, rank) {

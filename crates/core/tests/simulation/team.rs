@@ -62,6 +62,15 @@ impl<'a> Team<'a> {
     /// The team of some of this one's ranks, with no communication.
     pub fn child(&self, id: u64, origin: &str, ranks: &[usize]) -> Self {
         let (own, group) = self.group.select(self.own, ranks).unwrap();
+        self.adopt(id, origin, own, group)
+    }
+
+    pub fn farm(&self) -> Self {
+        let group = Arc::new(Group { is_farm: true, ..Group::clone(&self.group) });
+        self.adopt(child_id(self.id, digest_words("farm", []), 1), "farm", self.own, group)
+    }
+
+    fn adopt(&self, id: u64, origin: &str, own: usize, group: Arc<Group>) -> Self {
         let parent = Some((self.slot, origin));
         let slot =
             self.rank.engine(|engine| engine.add_team(id, parent, own as TeamRank, Arc::clone(&group)));

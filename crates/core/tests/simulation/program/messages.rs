@@ -42,7 +42,7 @@ pub(super) fn send<'a>(
 }
 
 /// Starts a receive with room for so many words. `check` is given its status, once its bytes have been checked.
-fn receive<'a>(
+pub(super) fn receive<'a>(
     team: &Team<'a>,
     (from, tag): (Option<usize>, Option<u64>),
     room: usize,

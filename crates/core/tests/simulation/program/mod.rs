@@ -8,6 +8,7 @@
 //! To add an operation, give it a line in [`STEPS`].
 
 pub mod collectives;
+pub mod farm;
 pub mod irregular;
 mod messages;
 mod remote_memory;
