@@ -149,7 +149,7 @@ impl Team {
     /// let farm = world.farm()?;
     /// match farm.rank() {
     ///     0 => {
-    ///         assert!(farm.barrier().is_err());
+    ///         assert!(farm.recv_vec::<i32>(2, 0).is_err());
     ///         farm.send(&[7], 1, 0)?;
     ///     }
     ///     1 => assert_eq!(farm.recv_vec::<i32>(0, 0)?.0, [7]),

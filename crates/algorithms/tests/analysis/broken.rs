@@ -150,18 +150,25 @@ fn half_a_barrier_is_none() {
 fn no_step_of_any_algorithm_can_go_unnoticed() {
     let topology = Topology::new(&[0, 1, 0, 1, 1]);
     for collective in Collective::ALL {
-        let call = shape(collective, 640);
-        for choice in candidates(&call, &topology) {
-            let (calls, schedules) = TeamCall::new(call, &topology).build(choice);
+        for choice in candidates(&shape(collective, 640), &topology) {
+            // The hybrid alltoallv's slots carry only small blocks. Bruck's alltoall also copies a rank's own slot,
+            // which nobody reads.
+            let (bytes, spare) = if choice.name() == "hybrid" { (64, 1) } else { (640, 0) };
+            let (calls, schedules) = TeamCall::new(shape(collective, bytes), &topology).build(choice);
             for (rank, schedule) in schedules.iter().enumerate() {
-                for step in 0..schedule.stages[0].plan.steps.len() {
+                let steps = &schedule.stages[0].plan.steps;
+                let is_unnoticed = |&step: &usize| {
                     let mut damaged = schedules.clone();
                     remove_step(plan(&mut damaged[rank]), step);
-                    assert!(
-                        verify(&calls, &damaged).is_err(),
-                        "{collective:?} {choice}: rank {rank}, step {step}"
-                    );
-                }
+                    // A check of another rank's count adds nothing to the result of a correct call.
+                    !matches!(steps[step], Step::Expect { .. }) && verify(&calls, &damaged).is_ok()
+                };
+                let unnoticed: Vec<_> = (0..steps.len()).filter(is_unnoticed).collect();
+                assert_eq!(
+                    unnoticed.len(),
+                    spare,
+                    "{collective:?} {choice}: rank {rank}, steps {unnoticed:?}"
+                );
             }
         }
     }

@@ -135,7 +135,8 @@ fn running_out_of_descriptors_fails_the_dialler_on_either_side() {
     });
     let mut other = spawn(1);
     let mut rank = Rank::joined(&config(1), &mut other.channel);
-    assert_eq!(rank.send(1, 8), Sent::Done);
+    // The other process may refuse the connection before this call has returned.
+    assert_ne!(rank.send(1, 8), Sent::Busy);
     let (state, cause) = rank.failure();
     assert!(state == PeerState::Unreachable && cause.contains("too many open files"), "{cause}");
     other.channel.signal();
