@@ -228,7 +228,9 @@ fn a_blocked_rank_is_idle_however_much_is_pending() {
         let share = loads::blocked_with_work_pending(world, &teams, MANY as usize, Duration::from_secs(2));
         assert!(share.is_none_or(|it| it < 0.05), "it used {share:?} of a core");
     };
-    Job::side_by_side(&PAIRS, 2, |&net| job(2, net), |_, _| in_world(body), |_, _| {});
+    // Most of the sends need a round trip for credit, which takes a time slice on a busy machine.
+    let job = |&net: &Net| job(2, net).limit(Duration::from_secs(240));
+    Job::side_by_side(&PAIRS, 2, job, |_, _| in_world(body), |_, _| {});
 }
 
 /// What a context holds once all its peers have gone: address space in KiB, segments and descriptors.
