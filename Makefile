@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 # Open MPI and UCX pick a real network interface unless they are told not to.
 export UCX_NET_DEVICES ?= lo
 
-.PHONY: build demo test lint interop gpu soak race install dist
+.PHONY: build demo test lint interop rdma gpu soak race install dist
 
 build:
 	@scripts/need build-essential
@@ -29,6 +29,9 @@ interop: build
 	scripts/interop-preload
 	scripts/interop-torch
 	scripts/interop-dask
+
+rdma:
+	scripts/rdma
 
 gpu:
 	scripts/gpu
