@@ -6,6 +6,9 @@ mod common;
 #[path = "../suite/model.rs"]
 #[allow(dead_code, reason = "the suite uses all of it")]
 mod model;
+#[path = "../suite/failures/strikes.rs"]
+#[allow(dead_code, reason = "the suite uses all of it")]
+mod strikes;
 
 mod collectives;
 mod rig;
