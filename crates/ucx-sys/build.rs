@@ -17,7 +17,8 @@ fn regenerate() {
         "ucp_config_(read|modify|release)",
         "ucp_(init_version|cleanup|context_print_info|get_version)",
         "ucp_dt_create_generic",
-        "ucp_ep_(create|close_nbx|flush_nbx|print_info)",
+        "ucp_ep_(create|close_nbx|flush_nbx|print_info|rkey_unpack)",
+        "ucp_(mem_map|mem_unmap|rkey_pack|rkey_buffer_release|rkey_destroy|put_nbx|get_nbx)",
         "ucp_request_(check_status|free)",
         "ucp_worker_(create|destroy|progress|arm|get_efd|get_address|release_address|set_am_recv_handler)",
         "ucs_async_context_(create|destroy)",
@@ -29,7 +30,7 @@ fn regenerate() {
     ];
     const TYPES: &[&str] = &[
         "ucp_(feature|params_field|worker_params_field|ep_params_field|ep_close_flags_t|op_attr_t)",
-        "ucp_(am_handler_param_field|am_cb_flags|am_recv_attr_t|send_am_flags)",
+        "ucp_(am_handler_param_field|am_cb_flags|am_recv_attr_t|send_am_flags|mem_map_params_field)",
         "uct_(component_attr_field|iface_params_field|iface_open_mode)",
     ];
 

@@ -176,6 +176,12 @@ pub const UCP_ERR_HANDLING_MODE_PEER: ucp_err_handling_mode_t = 1;
 pub type ucp_err_handling_mode_t = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
+pub struct ucp_rkey {
+    _unused: [u8; 0],
+}
+pub type ucp_rkey_h = *mut ucp_rkey;
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct ucp_mem {
     _unused: [u8; 0],
 }
@@ -327,6 +333,12 @@ pub const UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR: ucp_ep_params_field = 256;
 pub type ucp_ep_params_field = ::std::os::raw::c_uint;
 pub const UCP_EP_CLOSE_FLAG_FORCE: ucp_ep_close_flags_t = 1;
 pub type ucp_ep_close_flags_t = ::std::os::raw::c_uint;
+pub const UCP_MEM_MAP_PARAM_FIELD_ADDRESS: ucp_mem_map_params_field = 1;
+pub const UCP_MEM_MAP_PARAM_FIELD_LENGTH: ucp_mem_map_params_field = 2;
+pub const UCP_MEM_MAP_PARAM_FIELD_FLAGS: ucp_mem_map_params_field = 4;
+pub const UCP_MEM_MAP_PARAM_FIELD_PROT: ucp_mem_map_params_field = 8;
+pub const UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE: ucp_mem_map_params_field = 16;
+pub type ucp_mem_map_params_field = ::std::os::raw::c_uint;
 pub const UCP_AM_FLAG_WHOLE_MSG: ucp_am_cb_flags = 1;
 pub const UCP_AM_FLAG_PERSISTENT_DATA: ucp_am_cb_flags = 2;
 pub type ucp_am_cb_flags = ::std::os::raw::c_uint;
@@ -443,6 +455,26 @@ impl Default for ucp_worker_params {
     }
 }
 pub type ucp_worker_params_t = ucp_worker_params;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ucp_mem_map_params {
+    pub field_mask: u64,
+    pub address: *mut ::std::os::raw::c_void,
+    pub length: usize,
+    pub flags: ::std::os::raw::c_uint,
+    pub prot: ::std::os::raw::c_uint,
+    pub memory_type: ucs_memory_type_t,
+}
+impl Default for ucp_mem_map_params {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type ucp_mem_map_params_t = ucp_mem_map_params;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct ucp_tag_recv_info {
@@ -1067,6 +1099,25 @@ pub struct Functions {
     pub ucp_ep_print_info: unsafe extern "C" fn(ep: ucp_ep_h, stream: *mut FILE),
     pub ucp_ep_flush_nbx:
         unsafe extern "C" fn(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
+    pub ucp_mem_map: unsafe extern "C" fn(
+        context: ucp_context_h,
+        params: *const ucp_mem_map_params_t,
+        memh_p: *mut ucp_mem_h,
+    ) -> ucs_status_t,
+    pub ucp_mem_unmap: unsafe extern "C" fn(context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t,
+    pub ucp_rkey_pack: unsafe extern "C" fn(
+        context: ucp_context_h,
+        memh: ucp_mem_h,
+        rkey_buffer_p: *mut *mut ::std::os::raw::c_void,
+        size_p: *mut usize,
+    ) -> ucs_status_t,
+    pub ucp_rkey_buffer_release: unsafe extern "C" fn(rkey_buffer: *mut ::std::os::raw::c_void),
+    pub ucp_ep_rkey_unpack: unsafe extern "C" fn(
+        ep: ucp_ep_h,
+        rkey_buffer: *const ::std::os::raw::c_void,
+        rkey_p: *mut ucp_rkey_h,
+    ) -> ucs_status_t,
+    pub ucp_rkey_destroy: unsafe extern "C" fn(rkey: ucp_rkey_h),
     pub ucp_worker_set_am_recv_handler:
         unsafe extern "C" fn(worker: ucp_worker_h, param: *const ucp_am_handler_param_t) -> ucs_status_t,
     pub ucp_am_send_nbx: unsafe extern "C" fn(
@@ -1086,6 +1137,22 @@ pub struct Functions {
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
     pub ucp_am_data_release: unsafe extern "C" fn(worker: ucp_worker_h, data: *mut ::std::os::raw::c_void),
+    pub ucp_put_nbx: unsafe extern "C" fn(
+        ep: ucp_ep_h,
+        buffer: *const ::std::os::raw::c_void,
+        count: usize,
+        remote_addr: u64,
+        rkey: ucp_rkey_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t,
+    pub ucp_get_nbx: unsafe extern "C" fn(
+        ep: ucp_ep_h,
+        buffer: *mut ::std::os::raw::c_void,
+        count: usize,
+        remote_addr: u64,
+        rkey: ucp_rkey_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t,
     pub ucp_request_check_status: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void) -> ucs_status_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
     pub ucp_dt_create_generic: unsafe extern "C" fn(
@@ -1189,11 +1256,20 @@ impl Functions {
         let ucp_ep_close_nbx = unsafe { __library.get(b"ucp_ep_close_nbx\0") }.map(|sym| *sym)?;
         let ucp_ep_print_info = unsafe { __library.get(b"ucp_ep_print_info\0") }.map(|sym| *sym)?;
         let ucp_ep_flush_nbx = unsafe { __library.get(b"ucp_ep_flush_nbx\0") }.map(|sym| *sym)?;
+        let ucp_mem_map = unsafe { __library.get(b"ucp_mem_map\0") }.map(|sym| *sym)?;
+        let ucp_mem_unmap = unsafe { __library.get(b"ucp_mem_unmap\0") }.map(|sym| *sym)?;
+        let ucp_rkey_pack = unsafe { __library.get(b"ucp_rkey_pack\0") }.map(|sym| *sym)?;
+        let ucp_rkey_buffer_release =
+            unsafe { __library.get(b"ucp_rkey_buffer_release\0") }.map(|sym| *sym)?;
+        let ucp_ep_rkey_unpack = unsafe { __library.get(b"ucp_ep_rkey_unpack\0") }.map(|sym| *sym)?;
+        let ucp_rkey_destroy = unsafe { __library.get(b"ucp_rkey_destroy\0") }.map(|sym| *sym)?;
         let ucp_worker_set_am_recv_handler =
             unsafe { __library.get(b"ucp_worker_set_am_recv_handler\0") }.map(|sym| *sym)?;
         let ucp_am_send_nbx = unsafe { __library.get(b"ucp_am_send_nbx\0") }.map(|sym| *sym)?;
         let ucp_am_recv_data_nbx = unsafe { __library.get(b"ucp_am_recv_data_nbx\0") }.map(|sym| *sym)?;
         let ucp_am_data_release = unsafe { __library.get(b"ucp_am_data_release\0") }.map(|sym| *sym)?;
+        let ucp_put_nbx = unsafe { __library.get(b"ucp_put_nbx\0") }.map(|sym| *sym)?;
+        let ucp_get_nbx = unsafe { __library.get(b"ucp_get_nbx\0") }.map(|sym| *sym)?;
         let ucp_request_check_status =
             unsafe { __library.get(b"ucp_request_check_status\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
@@ -1247,10 +1323,18 @@ impl Functions {
             ucp_ep_close_nbx,
             ucp_ep_print_info,
             ucp_ep_flush_nbx,
+            ucp_mem_map,
+            ucp_mem_unmap,
+            ucp_rkey_pack,
+            ucp_rkey_buffer_release,
+            ucp_ep_rkey_unpack,
+            ucp_rkey_destroy,
             ucp_worker_set_am_recv_handler,
             ucp_am_send_nbx,
             ucp_am_recv_data_nbx,
             ucp_am_data_release,
+            ucp_put_nbx,
+            ucp_get_nbx,
             ucp_request_check_status,
             ucp_request_free,
             ucp_dt_create_generic,
@@ -1383,6 +1467,40 @@ impl Functions {
     ) -> ucs_status_ptr_t {
         unsafe { (self.ucp_ep_flush_nbx)(ep, param) }
     }
+    pub unsafe fn ucp_mem_map(
+        &self,
+        context: ucp_context_h,
+        params: *const ucp_mem_map_params_t,
+        memh_p: *mut ucp_mem_h,
+    ) -> ucs_status_t {
+        unsafe { (self.ucp_mem_map)(context, params, memh_p) }
+    }
+    pub unsafe fn ucp_mem_unmap(&self, context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t {
+        unsafe { (self.ucp_mem_unmap)(context, memh) }
+    }
+    pub unsafe fn ucp_rkey_pack(
+        &self,
+        context: ucp_context_h,
+        memh: ucp_mem_h,
+        rkey_buffer_p: *mut *mut ::std::os::raw::c_void,
+        size_p: *mut usize,
+    ) -> ucs_status_t {
+        unsafe { (self.ucp_rkey_pack)(context, memh, rkey_buffer_p, size_p) }
+    }
+    pub unsafe fn ucp_rkey_buffer_release(&self, rkey_buffer: *mut ::std::os::raw::c_void) {
+        unsafe { (self.ucp_rkey_buffer_release)(rkey_buffer) }
+    }
+    pub unsafe fn ucp_ep_rkey_unpack(
+        &self,
+        ep: ucp_ep_h,
+        rkey_buffer: *const ::std::os::raw::c_void,
+        rkey_p: *mut ucp_rkey_h,
+    ) -> ucs_status_t {
+        unsafe { (self.ucp_ep_rkey_unpack)(ep, rkey_buffer, rkey_p) }
+    }
+    pub unsafe fn ucp_rkey_destroy(&self, rkey: ucp_rkey_h) {
+        unsafe { (self.ucp_rkey_destroy)(rkey) }
+    }
     pub unsafe fn ucp_worker_set_am_recv_handler(
         &self,
         worker: ucp_worker_h,
@@ -1414,6 +1532,28 @@ impl Functions {
     }
     pub unsafe fn ucp_am_data_release(&self, worker: ucp_worker_h, data: *mut ::std::os::raw::c_void) {
         unsafe { (self.ucp_am_data_release)(worker, data) }
+    }
+    pub unsafe fn ucp_put_nbx(
+        &self,
+        ep: ucp_ep_h,
+        buffer: *const ::std::os::raw::c_void,
+        count: usize,
+        remote_addr: u64,
+        rkey: ucp_rkey_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        unsafe { (self.ucp_put_nbx)(ep, buffer, count, remote_addr, rkey, param) }
+    }
+    pub unsafe fn ucp_get_nbx(
+        &self,
+        ep: ucp_ep_h,
+        buffer: *mut ::std::os::raw::c_void,
+        count: usize,
+        remote_addr: u64,
+        rkey: ucp_rkey_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        unsafe { (self.ucp_get_nbx)(ep, buffer, count, remote_addr, rkey, param) }
     }
     pub unsafe fn ucp_request_check_status(&self, request: *mut ::std::os::raw::c_void) -> ucs_status_t {
         unsafe { (self.ucp_request_check_status)(request) }
