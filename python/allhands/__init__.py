@@ -11,7 +11,7 @@ Start four copies of that program with `allhands run -n 4 python program.py`, or
 """
 
 from . import _native
-from ._context import Context, Listener, rendezvous, threads, world
+from ._context import Context, Listener, Respawn, rendezvous, threads, world
 from ._errors import (
     BootstrapError,
     Cancelled,
@@ -28,6 +28,7 @@ from ._errors import (
     Truncated,
     Unsupported,
 )
+from ._graph import NOBODY, Graph, Grid
 from ._messages import Handler
 from ._remote import Region, Remote, RemoteFile, Window
 from ._request import Request, wait_all, wait_any
@@ -37,6 +38,7 @@ from ._types import Custom, Status
 __version__ = _native.VERSION
 
 __all__ = [
+    "NOBODY",
     "BootstrapError",
     "Cancelled",
     "Closed",
@@ -44,6 +46,8 @@ __all__ = [
     "Custom",
     "Error",
     "Excluded",
+    "Graph",
+    "Grid",
     "Handler",
     "InvalidArgument",
     "Listener",
@@ -53,6 +57,7 @@ __all__ = [
     "Remote",
     "RemoteFile",
     "Request",
+    "Respawn",
     "Revoked",
     "SettingsError",
     "Status",

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias, overload
 from . import _native
 from ._native import collective
 from ._request import ENDED, Request
-from ._types import Buffer, Counts, Op
+from ._types import Buffer, Counts, DType, Op
 
 Blocks: TypeAlias = dict[int, memoryview]
 
@@ -46,7 +46,7 @@ class Collectives:
         return ENDED if started is None else Request(started)
 
     def allreduce(
-        self, data: Buffer, out: Buffer = None, *, op: Op = "sum", dtype: str | None = None,
+        self, data: Buffer, out: Buffer = None, *, op: Op = "sum", dtype: DType = None,
         wait: bool = True, timeout: float | None = None,
     ) -> Request[None]:
         """Combines all ranks' vectors element by element, and gives every rank the same result."""
@@ -54,7 +54,7 @@ class Collectives:
         return ENDED if started is None else Request(started)
 
     def reduce(
-        self, data: Buffer, out: Buffer = None, *, root: int = 0, op: Op = "sum", dtype: str | None = None,
+        self, data: Buffer, out: Buffer = None, *, root: int = 0, op: Op = "sum", dtype: DType = None,
         wait: bool = True, timeout: float | None = None,
     ) -> Request[None]:
         """As `allreduce`, but only the root gets the result. Other ranks' `out` is ignored."""
@@ -62,7 +62,7 @@ class Collectives:
         return ENDED if started is None else Request(started)
 
     def scan(
-        self, data: Buffer, out: Buffer = None, *, op: Op = "sum", dtype: str | None = None,
+        self, data: Buffer, out: Buffer = None, *, op: Op = "sum", dtype: DType = None,
         wait: bool = True, timeout: float | None = None,
     ) -> Request[None]:
         """Gives each rank the combination of its own vector and those of all lower ranks."""
@@ -70,7 +70,7 @@ class Collectives:
         return ENDED if started is None else Request(started)
 
     def exscan(
-        self, data: Buffer, out: Buffer = None, *, op: Op = "sum", dtype: str | None = None,
+        self, data: Buffer, out: Buffer = None, *, op: Op = "sum", dtype: DType = None,
         wait: bool = True, timeout: float | None = None,
     ) -> Request[None]:
         """Gives each rank the combination of all lower ranks' vectors. Rank 0's output stays as it is."""
@@ -78,7 +78,7 @@ class Collectives:
         return ENDED if started is None else Request(started)
 
     def reduce_scatter(
-        self, data: Buffer, out: Buffer = None, *, op: Op = "sum", dtype: str | None = None,
+        self, data: Buffer, out: Buffer = None, *, op: Op = "sum", dtype: DType = None,
         wait: bool = True, timeout: float | None = None,
     ) -> Request[None]:
         """Combines vectors that have an equal block for each rank, and gives each rank its block.
@@ -89,7 +89,7 @@ class Collectives:
         return ENDED if started is None else Request(started)
 
     def reduce_scatterv(
-        self, data: Buffer, out: Buffer = None, *, counts: Counts, op: Op = "sum", dtype: str | None = None,
+        self, data: Buffer, out: Buffer = None, *, counts: Counts, op: Op = "sum", dtype: DType = None,
         wait: bool = True, timeout: float | None = None,
     ) -> Request[None]:
         """A `reduce_scatter` whose blocks differ in length. `counts` describes `data`, alike on all ranks."""

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, NamedTuple, Self, TypeVar, overload
 
 from . import _native
 from ._errors import BootstrapError, InvalidArgument, PeerFailed
@@ -147,6 +147,24 @@ class Listener(Closable):
         self._native.close()
 
 
+class Respawn(NamedTuple):
+    """Where the ranks of `allhands run --respawn` meet again.
+
+    One survivor listens at `address` with `token`, and all call `Team.grow`. A process that `replaces` a rank calls
+    `Context.join` with the same two.
+    """
+
+    address: str
+    token: str
+    replaces: int | None
+
+    @classmethod
+    def from_env(cls) -> Respawn | None:
+        """None unless the process was started so."""
+        found = _native.respawn()
+        return None if found is None else cls(*found)
+
+
 def _text_of(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
@@ -222,7 +240,7 @@ def _on_uncaught(kind: type[BaseException], error: BaseException, traceback: Tra
 def _on_exit() -> None:
     """Stops all that could call Python from the library's threads, while the interpreter still works."""
     stop_callbacks()
-    for handler in list(Handler.installed):
+    for handler in list(Handler._installed):
         handler.close()
     for context in list(_contexts):
         context._native.release()

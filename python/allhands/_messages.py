@@ -34,7 +34,7 @@ class Handler(Closable):
     allhands, but must not wait for what only another handler would do. An exception revokes the team.
     """
 
-    installed: ClassVar[set[Handler]] = set()
+    _installed: ClassVar[set[Handler]] = set()
 
     def __init__(self, team: _native.Team, id: int | None, function: Callable[..., object]) -> None:
         def call(*arguments: object) -> None:
@@ -45,12 +45,12 @@ class Handler(Closable):
                 team.revoke(f"its handler raised {type(error).__name__}: {error}")
 
         self._native = _native.Handler(team, id, call)
-        self.installed.add(self)
+        self._installed.add(self)
 
     def close(self) -> None:
         """Removes the handler, and waits for a call of it that is under way. Later messages wait for the next one."""
         self._native.close()
-        self.installed.discard(self)
+        self._installed.discard(self)
 
 
 class Messages:

@@ -7,18 +7,18 @@ import errno
 import io
 import operator
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias, overload
+from typing import Literal, TypeAlias, overload
 
 from . import _native
 from ._errors import InvalidArgument
 from ._request import Request, requested
-from ._types import Buffer, Closable, Counts
+from ._types import Buffer, Closable, Counts, DType
 
 Update: TypeAlias = Literal["load", "swap", "compare_exchange", "add", "and", "or", "xor"]
 
 
 class Region(Closable):
-    """Memory of this rank's that the ranks of a team can access, from `Team.region`.
+    """Memory of this rank's that the ranks of a team can access, from `Team.allocate_region`.
 
     It ends when it is closed or collected and no view of it is left. Other ranks' access then fails.
     """
@@ -28,7 +28,7 @@ class Region(Closable):
 
     @property
     def key(self) -> bytes:
-        """What a rank of the team passes to `Team.remote`. Carry it there by any means."""
+        """What a rank of the team passes to `Team.unpack`. Carry it there by any means."""
         return self._native.key()
 
     def view(self) -> memoryview:
@@ -78,7 +78,7 @@ class Remote:
 
         `compare_exchange` stores `value` only if it finds `expected`.
         """
-        if self.dtype not in ("i32", "u32", "i64", "u64"):
+        if self.dtype not in ("int32", "uint32", "int64", "uint64"):
             raise InvalidArgument(f"atomics need a region of 32-bit or 64-bit integers, but this one is {self.dtype}")
         modulus = 1 << 8 * self.itemsize
         lowest = -modulus // 2 if self.dtype.startswith("i") else 0
@@ -182,14 +182,14 @@ class Window(Closable):
 
 
 class RemoteMemory:
-    """The remote memory of `Team`. A `dtype` is a name such as "f32" or "float32", or a NumPy dtype."""
+    """The remote memory of `Team`. A `dtype` is a name such as "float32", or a dtype of NumPy or PyTorch."""
 
     _native: _native.Team
 
-    def window(self, length: int, dtype: Any = "u8") -> Window:
+    def window(self, length: int, dtype: DType = "uint8") -> Window:
         """Creates a window with `length` zeroed elements on this rank. It is a collective, but lengths may differ."""
         try:
-            local = self.region(length, dtype)
+            local = self.allocate_region(length, dtype)
         except (InvalidArgument, TypeError):
             with contextlib.suppress(InvalidArgument):
                 Request(_native.share(self._native, None)).wait()
@@ -197,13 +197,13 @@ class RemoteMemory:
         remotes: list[_native.Remote] = Request(_native.share(self._native, local._native)).wait()
         return Window(local, remotes, self._native)
 
-    def region(self, length: int, dtype: Any = "u8") -> Region:
+    def allocate_region(self, length: int, dtype: DType = "uint8") -> Region:
         """Exposes `length` zeroed elements. It involves no other rank."""
-        return Region(_native.Region(self._native, length, _name_of(dtype)))
+        return Region(_native.Region(self._native, length, dtype))
 
-    def remote(self, key: bytes, dtype: Any = "u8") -> Remote:
+    def unpack(self, key: bytes, dtype: DType = "uint8") -> Remote:
         """Gives access to the region with this `Region.key`."""
-        return Remote(_native.Remote(self._native, key, _name_of(dtype)), self._native)
+        return Remote(_native.Remote(self._native, key, dtype), self._native)
 
     def flush(self, rank: int | None = None, *, wait: bool = True, timeout: float | None = None) -> Request[None]:
         """Completes this rank's remote access so far, to one rank or all."""
@@ -212,8 +212,3 @@ class RemoteMemory:
     def fence(self) -> None:
         """Orders this rank's earlier puts before its later remote access to the same rank."""
         self._native.fence()
-
-
-def _name_of(dtype: Any) -> str:
-    """The name of `"f32"`, `numpy.float32`, `numpy.dtype("float32")` or `torch.float32`."""
-    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

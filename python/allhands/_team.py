@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, overload
 
 from . import _native
+from ._graph import Graph, Grid, Neighbour
 from ._messages import Messages
 from ._objects import ObjectCollectives
 from ._remote import RemoteMemory
@@ -23,7 +24,8 @@ class Team(ObjectCollectives, Messages, RemoteMemory, Closable):
     Threads that run collectives at the same time need a team each, which `duplicate` provides.
 
     A buffer is anything C-contiguous with the buffer protocol or DLPack, and is used without a copy. Without `out`, a
-    collective works in place. A reduction takes its type from the buffer, unless `dtype` names another.
+    collective works in place. A reduction takes its type from the buffer, unless `dtype` names another. A collective
+    also takes a list of buffers of one type, which it copies to one and back.
 
     A call blocks unless `wait=False`, and then returns a `Request`. After `timeout` seconds an operation fails, and
     revokes the team. So does Ctrl-C in a blocking call, except in a receive.
@@ -67,6 +69,17 @@ class Team(ObjectCollectives, Messages, RemoteMemory, Closable):
         """A team of the same ranks, on which the loss of a rank fails only the operations that need it."""
         return self._child(self._native.farm())
 
+    def graph(self, sources: Iterable[Neighbour], destinations: Iterable[Neighbour]) -> Graph:
+        """The graph in which this rank receives from `sources` and sends to `destinations`. It is a collective.
+
+        Several edges between two ranks match in order. If the ends of any edge disagree, all ranks get an error.
+        """
+        return Graph(self._native, [(it, 0) for it in sources], [(it, 0) for it in destinations])
+
+    def grid(self, shape: Iterable[int], periodic: bool | Iterable[bool] = False) -> Grid:
+        """The ranks as a grid, whose `periodic` axes wrap around. Extents of 0 are chosen. It sends nothing."""
+        return Grid(self._native, shape, periodic)
+
     @overload
     def shrink(self, *, wait: Literal[True] = True) -> Team: ...
     @overload
@@ -77,22 +90,22 @@ class Team(ObjectCollectives, Messages, RemoteMemory, Closable):
 
     @overload
     def grow(
-        self, listener: Listener | None = None, count: int = 1, *, patience: float = 60, wait: Literal[True] = True
+        self, listener: Listener | None = None, count: int = 1, *, timeout: float = 60, wait: Literal[True] = True
     ) -> Team: ...
     @overload
     def grow(
-        self, listener: Listener | None = None, count: int = 1, *, patience: float = 60, wait: Literal[False]
+        self, listener: Listener | None = None, count: int = 1, *, timeout: float = 60, wait: Literal[False]
     ) -> Request[Team]: ...
     def grow(
-        self, listener: Listener | None = None, count: int = 1, *, patience: float = 60, wait: bool = True
+        self, listener: Listener | None = None, count: int = 1, *, timeout: float = 60, wait: bool = True
     ) -> Team | Request[Team]:
         """The team of the surviving ranks, followed by newcomers that have called `Context.join`.
 
-        It is a collective, and works on a revoked team. Usually one rank passes a listener: it waits up to `patience`
-        seconds for `count` newcomers, and admits those that have come. All ranks pass the same `patience`.
+        It is a collective, and works on a revoked team. Usually one rank passes a listener: it waits up to `timeout`
+        seconds for `count` newcomers, and admits those that have come. All ranks pass the same `timeout`.
         """
         native = None if listener is None else listener._native
-        return waited(Request(self._native.grow(native, count, patience), self._child), wait)
+        return waited(Request(self._native.grow(native, count, timeout), self._child), wait)
 
     @overload
     def agree(self, flag: bool, *, wait: Literal[True] = True) -> bool: ...
@@ -105,10 +118,6 @@ class Team(ObjectCollectives, Messages, RemoteMemory, Closable):
     def revoke(self, reason: str) -> None:
         """Fails the team's running and later operations on all ranks, with an error that quotes `reason`."""
         self._native.revoke(reason)
-
-    def check(self) -> None:
-        """Raises the error that a new operation would get, if the team is known to have failed."""
-        self._native.check()
 
     def set_timeout(self, timeout: float | None) -> None:
         """Fails each later operation of this rank on this team that takes more than `timeout` seconds."""

@@ -13,6 +13,12 @@ Buffer: TypeAlias = Any
 # An entry for each rank, in elements: counts of blocks that follow each other, or ranges that lie anywhere.
 Counts: TypeAlias = Iterable[int] | Iterable[range]
 
+# An entry for each neighbour: a count, a range, or an index of the array.
+Layout: TypeAlias = Iterable[int | range | slice | tuple[int | slice, ...]]
+
+# A name such as "float32", or a dtype of NumPy or PyTorch.
+DType: TypeAlias = Any
+
 Op: TypeAlias = """Custom | Literal[
     "sum", "product", "min", "max", "avg", "minloc", "maxloc",
     "logical_and", "logical_or", "logical_xor", "bit_and", "bit_or", "bit_xor",
@@ -54,8 +60,8 @@ class Custom:
 
         self._dtype = numpy.dtype(dtype)
         self._function = function
-        self.itemsize: int = self._dtype.itemsize
-        self.commutative = commutative
+        self._itemsize: int = self._dtype.itemsize
+        self._commutative = commutative
 
     def _combine(self, left: bytes, right: bytes) -> Buffer:
         import numpy

@@ -18,6 +18,8 @@ from distributed.utils import ensure_memoryview, nbytes
 
 from . import BootstrapError, SettingsError, aio
 
+__all__ = ["Backend"]
+
 PREFIX = "allhands://"
 
 logger = logging.getLogger(__name__)

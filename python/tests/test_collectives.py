@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import allhands
-from jobs import processes, threads
+from jobs import LIMIT, processes, threads
 
 REDUCTIONS = {
     "sum": np.add,
@@ -140,7 +140,7 @@ def test_averages_pairs_and_named_types(world):
         assert pairs.tolist() == [(4, 1), (7, 0)]
 
     wide = bytearray((2**64 - 1).to_bytes(16, "little"))
-    world.allreduce(wide, dtype="u128")
+    world.allreduce(wide, dtype="uint128")
     assert int.from_bytes(wide, "little") == 2**65 - 2
 
 
@@ -158,6 +158,38 @@ def test_a_reduction_in_python_keeps_the_order_of_the_ranks(world):
 def test_an_exception_in_a_reduction_fails_the_team(world):
     with pytest.raises(allhands.Error, match="reduction"):
         world.allreduce(np.ones(4), op=allhands.Custom(lambda *_: 1 / 0, "f8"))
+
+
+@threads(2)
+def test_a_receive_that_is_collected_during_a_reduction_loses_no_message(world):
+    def add(left, right):
+        garbage.clear()
+        return left + right
+
+    garbage = [world.recv_object(1 - world.rank, wait=False)]
+    world.allreduce(np.ones(1), op=allhands.Custom(add, float))
+    garbage.clear()
+    world.barrier()
+    for word in "first", "second":
+        world.send_object(word, 1 - world.rank)
+    assert {world.recv_object(timeout=LIMIT / 2) for _ in range(2)} == {"first", "second"}
+
+
+@pytest.mark.parametrize("count", [5, 100_000])
+@threads(3)
+def test_a_list_of_buffers_is_one_buffer(world, count):
+    def cut(values):
+        return [part.copy() for part in np.split(values, [world.rank, world.rank, 4])]
+
+    values = np.arange(count, dtype="f4")
+    sums, received = cut(values + world.rank), cut(values * (world.rank == 1))
+    gathered = [np.zeros(count, "f4") for _ in range(world.size)]
+    requests = [world.allreduce(sums, wait=False), world.allgather(cut(values + world.rank), gathered, wait=False)]
+    world.bcast([part.tobytes() for part in received] if world.rank == 1 else received, 1)
+    allhands.wait_all(requests)
+    assert_array_equal(np.concatenate(sums), 3 * values + 3)
+    assert_array_equal(np.concatenate(received), values)
+    assert_array_equal(gathered, [values, values + 1, values + 2])
 
 
 @threads(2)

@@ -1,6 +1,8 @@
 """How ranks meet, and an exception for each kind of error."""
 
+import os
 import pickle
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 import allhands
-from jobs import threads
+from jobs import LIMIT, run, threads
 
 
 def test_without_a_launcher_the_world_is_this_process():
@@ -78,6 +80,25 @@ def test_a_team_grows(world):
         with world.context.listen("127.0.0.1:0") as listener, ThreadPoolExecutor() as pool:
             joined = pool.submit(newcomer, listener.address)
             assert world.grow(listener).allgather_object(1) == joined.result() == [0, 1, "new"]
+
+
+def lose_a_rank_and_admit_its_replacement(team):
+    respawn = allhands.Respawn.from_env()
+    if respawn.replaces is not None:
+        team = team.context.join(respawn.address, respawn.token)
+    elif team.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    else:
+        with pytest.raises(allhands.PeerFailed):
+            team.barrier()
+        team = team.grow(team.context.listen(respawn.address, respawn.token), timeout=LIMIT)
+    print(team.allgather_object(respawn.replaces))
+
+
+def test_a_dead_rank_is_respawned():
+    assert allhands.Respawn.from_env() is None
+    job = run(2, lose_a_rank_and_admit_its_replacement, "--respawn", ALLHANDS_DEVICES="lo")
+    assert job.stdout.count("[None, 1]") == 2, job.stdout
 
 
 @threads(3)

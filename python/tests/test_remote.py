@@ -16,7 +16,7 @@ def test_puts_gets_and_atomics(shm):
         other = 1 - world.rank
         with world.window(4, np.int32) as window:
             remote, local = window[other], np.frombuffer(window.local.view(), "i4")
-            assert (remote.rank, len(remote), remote.dtype) == (other, 4, "i32")
+            assert (remote.rank, len(remote), remote.dtype) == (other, 4, "int32")
             remote.put(1, np.array([5], "i4"))
             remote.put(2, np.array([world.rank, 7], "i4"), implicit=True)
             world.flush()
@@ -45,8 +45,8 @@ def test_puts_gets_and_atomics(shm):
 
 @threads(2)
 def test_a_region_is_a_file(world):
-    region = world.region(12)
-    with world.remote(world.allgather_object(region.key)[1 - world.rank]).open() as file:
+    region = world.allocate_region(12)
+    with world.unpack(world.allgather_object(region.key)[1 - world.rank]).open() as file:
         text = io.TextIOWrapper(io.BufferedRandom(file))
         text.write("one\ntwo\n")
         text.seek(0)
@@ -66,16 +66,17 @@ def test_a_region_is_a_file(world):
 
 @threads(2)
 def test_wrong_access_is_refused(world):
-    floats, integers = world.window(2, "f64"), world.window(2, "uint32")
+    floats, integers = world.window(2, "float64"), world.window(2, "uint32")
     for cause, call in {
         "out of bounds": lambda: floats[0].put(1, np.ones(2)),
         "the index is -1": lambda: floats[0].get(-1, np.ones(1)),
-        "`data` is i64, but the region is f64": lambda: floats[0].put(0, np.ones(1, "i8")),
+        "`data` is int64, but the region is float64": lambda: floats[0].put(0, np.ones(1, "i8")),
+        'no dtype "i8"': lambda: world.allocate_region(2, "i8"),
         "atomics need": lambda: floats[0].atomic(0, "add", 1),
-        "does not fit in u32": lambda: integers[0].atomic(0, "add", 2**32),
+        "does not fit in uint32": lambda: integers[0].atomic(0, "add", 2**32),
         "no atomic": lambda: integers[0].atomic(0, "times", 2),
         "only a region of bytes": floats[0].open,
-        "key was refused": lambda: world.remote(b"nonsense"),
+        "key was refused": lambda: world.unpack(b"nonsense"),
         "could not allocate|the length is -1": lambda: world.window(world.rank - 1),
     }.items():
         with pytest.raises(allhands.InvalidArgument, match=cause):

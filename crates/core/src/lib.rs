@@ -70,7 +70,7 @@ pub use buffer::Grow;
 pub use call::Irregular;
 pub use error::{Error, Result};
 pub use fabric::{NetworkChoice, NetworkKind, Path, Statistics, ucp};
-pub use irregular::{Block, Edge, Graph, NeighbourPlan, Strided};
+pub use irregular::{Block, Edge, Graph, NeighbourPlan, Strided, complete_shape};
 pub use operation::{Combine, Operation, Reduction};
 pub use rma::{Remote, Update, UpdateKind};
 pub use runtime::{

@@ -67,7 +67,7 @@ pub fn extents(
 }
 
 /// `None` unless the range has step 1 and can index memory.
-fn bounds(range: &Bound<'_, PyRange>) -> Option<(usize, usize)> {
+pub fn bounds(range: &Bound<'_, PyRange>) -> Option<(usize, usize)> {
     let index = |bound: PyResult<isize>| bound.ok()?.try_into().ok();
     index(range.start()).zip(index(range.stop())).filter(|_| matches!(range.step(), Ok(1)))
 }

@@ -2,16 +2,19 @@
 //! `__cuda_array_interface__`.
 
 use std::ffi::{CStr, c_int};
+use std::hint::black_box;
 use std::ptr;
 
-use allhands_core::{MemoryKind, cuda};
+use allhands_core::{Datatype, MemoryKind, cuda};
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
-use pyo3::{ffi, intern};
+use pyo3::{IntoPyObjectExt, ffi, intern};
 
 use crate::cuda_array::{self, CudaArray};
 use crate::datatype::Element;
 use crate::dlpack;
 use crate::error::invalid;
+use crate::memory::Memory;
 
 const CONTIGUOUS: &str = "pass a copy, as from numpy.ascontiguousarray or Tensor.contiguous";
 
@@ -68,6 +71,22 @@ impl Buffer {
         }
     }
 
+    /// New memory with the bytes of these buffers one after another.
+    ///
+    /// # Panics
+    /// If one is in a device's memory.
+    pub fn joined(py: Python<'_>, parts: &[Self]) -> PyResult<Self> {
+        let mut bytes = Vec::new();
+        let len = parts.iter().fold(0, |len, part| part.len.saturating_add(len));
+        bytes.try_reserve_exact(len).map_err(|cause| PyMemoryError::new_err(cause.to_string()))?;
+        for part in parts.iter().filter(|part| part.len > 0) {
+            assert_eq!(part.memory, MemoryKind::Host);
+            // SAFETY: the export keeps these bytes readable.
+            bytes.extend_from_slice(unsafe { &*part.bytes() });
+        }
+        Self::new("copy", &Memory::from(bytes).into_bound_py_any(py)?, true)
+    }
+
     /// With whether it is read-only.
     #[inline]
     fn of_view(object: &Bound<'_, PyAny>) -> Result<(Self, bool), String> {
@@ -101,7 +120,7 @@ impl Buffer {
             let is_plain = !dtype.getattr(intern!(py, "hasobject"))?.is_truthy()?;
             let name = dtype.getattr(intern!(py, "name"))?;
             PyResult::Ok(is_plain.then_some(match name.extract()? {
-                name @ "bfloat16" => Element::of_name(name),
+                "bfloat16" => Element::Number(Datatype::Bf16),
                 _ => Element::Opaque,
             }))
         };
@@ -176,7 +195,8 @@ struct View(Box<ffi::Py_buffer>);
 impl View {
     #[inline]
     fn new(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Self> {
-        let mut view = Box::new(ffi::Py_buffer::new());
+        // The compiler would turn a box of zeros into `calloc`, which takes a lock where `malloc` does not.
+        let mut view = Box::write(black_box(Box::new_uninit()), ffi::Py_buffer::new());
         // SAFETY: the object is alive, the view is writable, and this thread is attached.
         match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, flags) } {
             0 => Ok(Self(view)),

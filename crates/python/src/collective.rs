@@ -3,11 +3,13 @@
 use allhands_core::Collective::{self, *};
 use allhands_core::{Datatype, Extent, Extents, Operation};
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::arguments::{block_of, duration, extents, natural};
 use crate::buffer::Buffer;
 use crate::datatype::{self, Element};
 use crate::error::invalid;
+use crate::fused::Fused;
 use crate::operation::{Loan, nothing, run};
 use crate::reduction::reduction;
 use crate::team::Team;
@@ -25,49 +27,41 @@ pub fn collective<'py>(
     out: Argument<'_, 'py>,
     root: Argument<'_, 'py>,
     op: Argument<'_, 'py>,
-    dtype: Option<&str>,
+    dtype: Argument<'_, 'py>,
     send_counts: Argument<'_, 'py>,
     recv_counts: Argument<'_, 'py>,
     wait: bool,
     timeout: Option<f64>,
 ) -> PyResult<Py<PyAny>> {
-    let collective = Collective::ALL.into_iter().find(|it| it.name() == name);
-    let collective = collective.ok_or_else(|| invalid(format!("there is no collective {name:?}")))?;
-    let mut call = Call {
-        rank: team.rank,
-        size: team.size,
-        operation: Operation::new(collective),
-        sent: Vec::new(),
-        received: Vec::new(),
-        loan: Loan::default(),
-    };
-    let described = (|| {
-        call.operation.timeout = duration(timeout)?;
-        if collective.is_rooted() {
-            call.set_root(root)?;
-        }
-        if matches!(collective, Barrier | Fanin | Fanout) {
-            return Ok(());
-        }
-        let (input, output) = call.buffers(data, out, dtype)?;
-        call.measure(input.as_ref(), output.as_ref(), [send_counts, recv_counts])?;
-        call.loan.buffers = [input, output];
-        if collective.is_reduction() { call.reduce(op) } else { Ok(()) }
-    })();
-    if let Err(error) = described {
-        return Err(team.refuse(py, error, |team, cause| team.refuse(collective, cause)));
+    let mut call = Call::new(team, name)?;
+    let described = duration(timeout).and_then(|timeout| {
+        call.operation.timeout = timeout;
+        call.describe([data, out], root, op, dtype, [send_counts, recv_counts])
+    });
+    let collective = call.operation.collective;
+    match described {
+        Ok(()) => call.run(py, team, wait),
+        Err(error) => Err(team.refuse(py, error, |team, cause| team.refuse(collective, cause))),
     }
-    let Call { operation, sent, received, loan, .. } = call;
-    let operation = Operation {
-        extents: Extents { input: &sent, output: &received },
-        memory: loan.memory(),
-        ..operation
-    };
-    // SAFETY: `Call` has checked the buffers' lengths and that they are apart, and `run` keeps the loan, with them and
-    // the reduction, until the end. Python code that uses them meanwhile has a race, as with any extension's threads.
-    run(py, team, (loan, nothing), wait, |team, _| unsafe {
-        if wait { team.start_to_wait(&operation) } else { team.start(&operation) }
-    })
+}
+
+/// Runs a collective if its arguments will do as they are, and returns whether it did. If not, it was no call.
+///
+/// An alltoall in place will not do, since other ranks' buffers may be apart.
+#[pyfunction]
+pub fn try_collective(
+    py: Python<'_>,
+    team: &Team,
+    name: &str,
+    data: Argument,
+    out: Argument,
+    root: Argument,
+    op: Argument,
+) -> PyResult<bool> {
+    let mut call = Call::new(team, name)?;
+    let will_do = call.describe([data, out], root, op, None, [None; 2]).is_ok()
+        && !(call.operation.collective == Alltoall && call.operation.in_place);
+    if will_do { call.run(py, team, true).map(|_| true) } else { Ok(false) }
 }
 
 /// An operation that is being filled in.
@@ -81,6 +75,61 @@ struct Call {
 }
 
 impl Call {
+    #[inline(always)]
+    fn new(team: &Team, name: &str) -> PyResult<Self> {
+        let collective = Collective::ALL.iter().find(|it| it.name() == name);
+        let collective = collective.ok_or_else(|| invalid(format!("there is no collective {name:?}")))?;
+        Ok(Self {
+            rank: team.rank,
+            size: team.size,
+            operation: Operation::new(*collective),
+            sent: Vec::new(),
+            received: Vec::new(),
+            loan: Loan::default(),
+        })
+    }
+
+    #[inline(always)]
+    fn describe(
+        &mut self,
+        [data, out]: [Argument; 2],
+        root: Argument,
+        op: Argument,
+        dtype: Argument,
+        counts: [Argument; 2],
+    ) -> PyResult<()> {
+        let collective = self.operation.collective;
+        if collective.is_rooted() {
+            self.set_root(root)?;
+        }
+        if matches!(collective, Barrier | Fanin | Fanout) {
+            return Ok(());
+        }
+        let (input, output) = self.buffers(data, out, dtype)?;
+        self.measure(input.as_ref(), output.as_ref(), counts)?;
+        self.loan.buffers = [input, output];
+        if collective.is_reduction() { self.reduce(op) } else { Ok(()) }
+    }
+
+    /// For a call that has been described without an error.
+    #[inline(always)]
+    fn run(self, py: Python<'_>, team: &Team, wait: bool) -> PyResult<Py<PyAny>> {
+        let Self { operation, sent, received, loan, .. } = self;
+        let extents = Extents { input: &sent, output: &received };
+        let operation = Operation { extents, memory: loan.memory(), ..operation };
+        let pieces = loan.fused.as_deref().map(Fused::pieces);
+        // SAFETY: `describe` has checked the buffers' lengths and that they are apart. `run` keeps the loan until the
+        // end, with them, the pieces and the reduction. Python code that uses them meanwhile has a race, as with any
+        // extension's threads.
+        run(py, team, (loan, nothing), wait, |team, _| unsafe {
+            match pieces {
+                Some(pieces) => team.start_fused(&operation, pieces, false),
+                None if wait => team.start_to_wait(&operation),
+                None => team.start(&operation),
+            }
+        })
+    }
+
     fn set_root(&mut self, root: Argument) -> PyResult<()> {
         let root = natural("root", root.ok_or_else(|| invalid("the root is None"))?)?;
         if root >= self.size {
@@ -99,11 +148,18 @@ impl Call {
         &mut self,
         data: Argument,
         out: Argument,
-        dtype: Option<&str>,
+        dtype: Argument,
     ) -> PyResult<(Option<Buffer>, Option<Buffer>)> {
-        let export = |name, object: Argument, writable| {
+        let mut export = |name, object: Argument, writable| {
             let object = object.ok_or_else(|| invalid(format!("`{name}` is None")))?;
-            let buffer = Buffer::on_any_device(name, object, writable)?;
+            let buffer = if object.is_instance_of::<PyList>() {
+                let (packed, fused) = Fused::pack(name, object.cast()?, writable)?;
+                // A call writes only to the last buffer that it exports.
+                self.loan.fused = writable.then_some(fused);
+                packed
+            } else {
+                Buffer::on_any_device(name, object, writable)?
+            };
             match dtype {
                 Some(dtype) => retyped(buffer, datatype::named(dtype)?).map(Some),
                 None => Ok(Some(buffer)),
@@ -123,13 +179,8 @@ impl Call {
         };
         if let (Some(input), Some(output)) = (&input, &output) {
             let is_bytes = |it: &Buffer| it.element == Element::Number(Datatype::U8);
-            let may_differ =
-                !self.operation.collective.is_reduction() && (is_bytes(input) || is_bytes(output));
-            if (input.element, input.item) != (output.element, output.item) && !may_differ {
-                let (input, output) = (input.element.name(), output.element.name());
-                return Err(invalid(format!(
-                    "`data` is {input} and `out` is {output}; give them the same dtype"
-                )));
+            if self.operation.collective.is_reduction() || !(is_bytes(input) || is_bytes(output)) {
+                check_same_dtype(input, output)?;
             }
         }
         self.operation.input = input.as_ref().map_or(std::ptr::null(), |it| it.start);
@@ -214,13 +265,23 @@ impl Call {
 /// The same bytes as elements of another type.
 fn retyped(mut buffer: Buffer, datatype: Datatype) -> PyResult<Buffer> {
     if !buffer.len.is_multiple_of(datatype.size()) {
-        return Err(invalid(format!("{} bytes are not a whole number of {datatype}", buffer.len)));
+        let name = datatype::name(datatype);
+        return Err(invalid(format!("{} bytes are not a whole number of {name}", buffer.len)));
     }
     (buffer.element, buffer.item) = (Element::Number(datatype), datatype.size());
     Ok(buffer)
 }
 
+#[inline]
+pub fn check_same_dtype(input: &Buffer, output: &Buffer) -> PyResult<()> {
+    if (input.element, input.item) == (output.element, output.item) {
+        return Ok(());
+    }
+    let (input, output) = (input.element.name(), output.element.name());
+    Err(invalid(format!("`data` is {input} and `out` is {output}; give them the same dtype")))
+}
+
 #[cold]
-fn overlap() -> PyErr {
+pub fn overlap() -> PyErr {
     invalid("`data` and `out` overlap; leave out `out` to work in place, or pass a copy")
 }

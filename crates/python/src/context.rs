@@ -143,3 +143,9 @@ impl Context {
         Ok(Request::spawn(py, async move { context.close().await.map(|()| None::<bool>) }))
     }
 }
+
+/// Under `allhands run --respawn`: the address, the token, and the rank that this process replaces.
+#[pyfunction]
+pub fn respawn() -> Option<(String, String, Option<usize>)> {
+    allhands::Respawn::from_env().map(|it| (it.address, it.token, it.replaces))
+}

@@ -1,6 +1,7 @@
 //! What a buffer's elements are, from each of the ways in which Python says it.
 
 use allhands_core::Datatype::{self, *};
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::error::invalid;
@@ -15,11 +16,11 @@ pub enum Element {
 }
 
 impl Element {
-    pub fn name(self) -> &'static str {
+    pub fn name(self) -> String {
         match self {
-            Self::Number(datatype) => datatype.name(),
-            Self::Bool => "bool",
-            Self::Opaque => "of no known type",
+            Self::Number(datatype) => name(datatype),
+            Self::Bool => "bool".into(),
+            Self::Opaque => "of no known type".into(),
         }
     }
 
@@ -67,7 +68,8 @@ impl Element {
         let Some((Self::Number(value), Self::Number(I32 | U32 | I64 | U64))) = pair else {
             return Some(Self::Opaque);
         };
-        Some(Self::of_name(&format!("located_{value}")))
+        let name = format!("located_{value}");
+        Some(Datatype::ALL.into_iter().find(|it| it.name() == name).map_or(Self::Opaque, Self::Number))
     }
 
     /// From the type code of DLPack, for items of `size` bytes.
@@ -83,32 +85,29 @@ impl Element {
         };
         sized(candidates, size).map_or(Self::Opaque, Self::Number)
     }
+}
 
-    /// From our name, such as `f32`, or that of NumPy and PyTorch, such as `float32`.
-    pub fn of_name(name: &str) -> Self {
-        let long = [("uint", "u"), ("int", "i"), ("float", "f"), ("bfloat", "bf")];
-        let short = match name {
-            "bool" => return Self::Bool,
-            "complex64" => "complex_f32".into(),
-            "complex128" => "complex_f64".into(),
-            _ => long
-                .iter()
-                .find_map(|(long, short)| Some(format!("{short}{}", name.strip_prefix(long)?)))
-                .unwrap_or_else(|| name.into()),
-        };
-        Datatype::ALL.into_iter().find(|it| it.name() == short).map_or(Self::Opaque, Self::Number)
+/// The name that NumPy and PyTorch would give it. Our own, such as `i8`, mean other types to NumPy.
+pub fn name(datatype: Datatype) -> String {
+    let ours = datatype.name();
+    let (kind, bits) = ours.split_at(ours.trim_end_matches(char::is_numeric).len());
+    match (datatype, kind) {
+        (ComplexF32 | ComplexF64, _) => format!("complex{}", 8 * datatype.size()),
+        (_, "u") => format!("uint{bits}"),
+        (_, "i") => format!("int{bits}"),
+        (_, "f") => format!("float{bits}"),
+        (_, "bf") => format!("bfloat{bits}"),
+        _ => ours.into(),
     }
 }
 
-/// The datatype that a `dtype` argument names.
-pub fn named(name: &str) -> PyResult<Datatype> {
-    match Element::of_name(name) {
-        Element::Number(datatype) => Ok(datatype),
-        _ => Err(invalid(format!(
-            "there is no dtype {name:?}; use one of {}",
-            Datatype::ALL.map(Datatype::name).join(", ")
-        ))),
-    }
+/// The datatype of a `dtype` argument: `"float32"`, `numpy.float32`, `numpy.dtype("f4")` or `torch.float32`.
+pub fn named(dtype: &Bound<'_, PyAny>) -> PyResult<Datatype> {
+    let text = dtype.getattr_opt(intern!(dtype.py(), "__name__"))?.as_ref().unwrap_or(dtype).str()?;
+    let wanted = text.to_str()?.trim_start_matches("torch.");
+    Datatype::ALL.into_iter().find(|&it| name(it) == wanted).ok_or_else(|| {
+        invalid(format!("there is no dtype {wanted:?}; use one of {}", Datatype::ALL.map(name).join(", ")))
+    })
 }
 
 #[inline]

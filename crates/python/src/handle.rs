@@ -6,14 +6,15 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::error::Closed;
+use crate::reduction::IS_COMBINING;
 
 /// Holds a value until it is closed or collected, and lets go of it while detached from the interpreter.
-pub struct Handle<T: Send + Sync> {
+pub struct Handle<T: Send + Sync + 'static> {
     value: Mutex<Option<Arc<T>>>,
     name: &'static str,
 }
 
-impl<T: Send + Sync> Handle<T> {
+impl<T: Send + Sync + 'static> Handle<T> {
     /// `name` is what errors call the value.
     pub fn new(name: &'static str, value: T) -> Self {
         Self { value: Mutex::new(Some(Arc::new(value))), name }
@@ -49,15 +50,19 @@ impl<T: Send + Sync> Handle<T> {
     }
 }
 
-impl<T: Send + Sync> Drop for Handle<T> {
+impl<T: Send + Sync + 'static> Drop for Handle<T> {
     fn drop(&mut self) {
         drop_detached(self.value.get_mut().take());
     }
 }
 
 /// Drops what a Python object owned, when that is collected.
-pub fn drop_detached<T: Send>(value: Option<T>) {
-    if value.is_some() {
+pub fn drop_detached<T: Send + 'static>(value: Option<T>) {
+    let Some(value) = value else { return };
+    if IS_COMBINING.get() {
+        // This thread holds an engine's lock, which the drop may need. Without a thread, the value is dropped here.
+        _ = std::thread::Builder::new().spawn(|| drop(value));
+    } else {
         Python::try_attach(|py| py.detach(|| drop(value)));
     }
 }

@@ -13,6 +13,8 @@ mod cuda_array;
 mod datatype;
 mod dlpack;
 mod error;
+mod fused;
+mod graph;
 mod handle;
 mod memory;
 mod messages;
@@ -27,9 +29,13 @@ mod team;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::collective::{collective, try_collective};
+    #[pymodule_export]
     use crate::connect::{Listener, connect};
     #[pymodule_export]
-    use crate::context::{Channel, Context};
+    use crate::context::{Channel, Context, respawn};
+    #[pymodule_export]
+    use crate::graph::{Graph, graph, grid_shape};
     #[pymodule_export]
     use crate::memory::Memory;
     #[pymodule_export]
@@ -39,7 +45,7 @@ mod _native {
     #[pymodule_export]
     use crate::request::{Notifier, Request};
     #[pymodule_export]
-    use crate::{collective::collective, sparse::sparse_exchange, team::Team};
+    use crate::{sparse::sparse_exchange, team::Team};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -138,7 +138,7 @@ pub fn sendrecv(
         return Err(invalid("`data` and `out` overlap; pass a copy"));
     }
     let (outgoing, incoming) = (outgoing(&input, to, tag)?, into_buffer(wanted(source, Some(tag))?, &output));
-    let loan = Loan { buffers: [Some(input), Some(output)], custom: None };
+    let loan = Loan { buffers: [Some(input), Some(output)], ..Loan::default() };
     // SAFETY: it reads one of the loan's buffers, and writes to the other, which is writable, and to the report.
     unsafe {
         transfer(data.py(), team, (loan, status), manner, |it| {
@@ -185,7 +185,7 @@ pub fn send_active(
     let buffers = [Buffer::new("header", header, false)?, Buffer::on_any_device("payload", payload, false)?];
     let (to, id) = (natural("receiver", to)?, natural("id", id)?);
     let active = Transfer::Active { to, id, header: buffers[0].bytes(), payload: buffers[1].bytes() };
-    let loan = Loan { buffers: buffers.map(Some), custom: None };
+    let loan = Loan { buffers: buffers.map(Some), ..Loan::default() };
     // SAFETY: it only reads the loan's buffers.
     unsafe { transfer(header.py(), team, (loan, nothing), manner, |_| active) }
 }

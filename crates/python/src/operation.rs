@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
 use crate::error::raise;
+use crate::fused::Fused;
 use crate::reduction::Custom;
 use crate::request::{Request, SIGNALS_EVERY};
 use crate::team::Team;
@@ -24,6 +25,8 @@ const GRACE: Duration = Duration::from_millis(100);
 pub struct Loan {
     pub buffers: [Option<Buffer>; 2],
     pub custom: Option<Box<Custom>>,
+    /// The list that the output was packed from.
+    pub fused: Option<Box<Fused>>,
 }
 
 // SAFETY: Python's buffers may be released by any thread that is attached. A loan is dropped either by the call
@@ -34,7 +37,7 @@ unsafe impl Sync for Loan {}
 
 impl Loan {
     pub fn of(buffer: Buffer) -> Self {
-        Self { buffers: [Some(buffer), None], custom: None }
+        Self { buffers: [Some(buffer), None], ..Self::default() }
     }
 
     /// The kind of its buffers, of which the first is the input. One buffer alone gives its kind to both sides.
@@ -115,7 +118,8 @@ fn block(
     let running = py.detach(|| {
         let team = team.core()?;
         let mut request = start.into_inner()(&team).map_err(raise)?;
-        match wait(&mut request, SIGNALS_EVERY) {
+        // A short call has ended already, and needs no clock.
+        match request.test().or_else(|| wait(&mut request, SIGNALS_EVERY)) {
             Some(result) => result.map(|()| None).map_err(raise),
             None => Ok(Some((team, request))),
         }

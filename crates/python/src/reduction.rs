@@ -1,5 +1,6 @@
 //! The `op` of a reduction: a kernel by name, or a function in Python.
 
+use std::cell::Cell;
 use std::{panic, ptr, slice};
 
 use allhands_core::{Combine, Datatype, Op, Reduction};
@@ -10,6 +11,11 @@ use pyo3::types::{PyBytes, PyString};
 use crate::buffer::Buffer;
 use crate::datatype::Element;
 use crate::error::invalid;
+
+thread_local! {
+    /// Set while the engine runs a function in Python, during which any object may be collected.
+    pub static IS_COMBINING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// An `allhands.Custom`.
 pub struct Custom {
@@ -59,8 +65,8 @@ impl Custom {
         let py = op.py();
         Ok(Self {
             combine: op.getattr(intern!(py, "_combine"))?.unbind(),
-            element: op.getattr(intern!(py, "itemsize"))?.extract()?,
-            commutative: op.getattr(intern!(py, "commutative"))?.is_truthy()?,
+            element: op.getattr(intern!(py, "_itemsize"))?.extract()?,
+            commutative: op.getattr(intern!(py, "_commutative"))?.is_truthy()?,
         })
     }
 
@@ -102,7 +108,10 @@ impl Combine for Custom {
             let result = unsafe { self.call(py, into, [left, right], bytes) };
             result.map_err(|error| error.write_unraisable(py, Some(self.combine.bind(py)))).ok()
         };
-        if bytes > 0 && Python::try_attach(call).flatten().is_none() {
+        let was_combining = IS_COMBINING.replace(true);
+        let has_failed = bytes > 0 && Python::try_attach(call).flatten().is_none();
+        IS_COMBINING.set(was_combining);
+        if has_failed {
             // The engine fails the operation on any unwinding, and this kind prints nothing.
             panic::resume_unwind(Box::new(()));
         }

@@ -27,7 +27,7 @@ pub struct Region {
 #[pymethods]
 impl Region {
     #[new]
-    fn new(py: Python<'_>, team: &Team, length: &Any, dtype: &str) -> PyResult<Self> {
+    fn new(py: Python<'_>, team: &Team, length: &Any, dtype: &Any) -> PyResult<Self> {
         let (length, datatype) = (natural("length", length)?, datatype::named(dtype)?);
         let region = team.handle.with(py, |team| match datatype.size() {
             1 => team.allocate_region::<u8>(length),
@@ -84,7 +84,8 @@ impl Remote {
         let (buffer, ours) = (Buffer::new(name, object, writable)?, self.datatype);
         if buffer.item > 1 && ours != core::Datatype::U8 && buffer.element != datatype::Element::Number(ours)
         {
-            return Err(invalid(format!("`{name}` is {}, but the region is {ours}", buffer.element.name())));
+            let (theirs, ours) = (buffer.element.name(), datatype::name(ours));
+            return Err(invalid(format!("`{name}` is {theirs}, but the region is {ours}")));
         }
         Ok(buffer)
     }
@@ -93,15 +94,15 @@ impl Remote {
 #[pymethods]
 impl Remote {
     #[new]
-    fn new(py: Python<'_>, team: &Team, key: &[u8], dtype: &str) -> PyResult<Self> {
+    fn new(py: Python<'_>, team: &Team, key: &[u8], dtype: &Any) -> PyResult<Self> {
         let datatype = datatype::named(dtype)?;
         Ok(Self { remote: team.handle.with(py, |team| team.unpack(key, datatype.size()))?, datatype })
     }
 
     /// The owner's rank, the number of elements, the bytes in each, and our name for their type.
-    fn describe(&self) -> (usize, usize, usize, &'static str) {
+    fn describe(&self) -> (usize, usize, usize, String) {
         let item = self.datatype.size();
-        (self.remote.rank(), self.remote.size() / item, item, self.datatype.name())
+        (self.remote.rank(), self.remote.size() / item, item, datatype::name(self.datatype))
     }
 
     fn put(

@@ -2,7 +2,6 @@
 
 use allhands_core::{Block, Irregular, Vectors};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 
@@ -31,20 +30,16 @@ pub fn sparse_exchange(team: &Team, messages: &Bound<'_, PyAny>, wait: bool) -> 
 
 /// The buffers one after another, and their blocks by ascending rank.
 fn pack(messages: &Bound<'_, PyAny>) -> PyResult<(Buffer, Vec<Block>)> {
-    let (mut packed, mut blocks) = (Vec::new(), Vec::new());
+    let (mut parts, mut blocks, mut start) = (Vec::new(), Vec::new(), 0);
     for item in messages.cast::<PyMapping>()?.items()? {
         let (rank, data): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item.extract()?;
         let (rank, data) = (natural("destination", &rank)?, Buffer::new("messages", &data, false)?);
-        blocks.push(Block { rank, start: packed.len(), count: data.len });
-        packed.try_reserve(data.len).map_err(|cause| PyMemoryError::new_err(cause.to_string()))?;
-        if data.len > 0 {
-            // SAFETY: the export keeps these bytes readable.
-            packed.extend_from_slice(unsafe { &*data.bytes() });
-        }
+        blocks.push(Block { rank, start, count: data.len });
+        start += data.len;
+        parts.push(data);
     }
     blocks.sort_by_key(|block| block.rank);
-    let packed = Memory::from(packed).into_bound_py_any(messages.py())?;
-    Ok((Buffer::new("messages", &packed, false)?, blocks))
+    Ok((Buffer::joined(messages.py(), &parts)?, blocks))
 }
 
 fn received(py: Python<'_>, report: Report) -> PyResult<Py<PyAny>> {

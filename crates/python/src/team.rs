@@ -81,13 +81,13 @@ impl Team {
         py: Python<'_>,
         listener: Option<&Listener>,
         count: &Bound<'_, PyAny>,
-        patience: f64,
+        timeout: f64,
     ) -> PyResult<Request> {
-        let (count, patience) = (natural("count", count)?, duration(Some(patience))?.unwrap_or_default());
+        let (count, timeout) = (natural("count", count)?, duration(Some(timeout))?.unwrap_or_default());
         let (team, listener) = (self.core()?, listener.map(Listener::core).transpose()?);
         Ok(Request::spawn(
             py,
-            async move { team.grow(listener.as_deref(), count, patience).await.map(Self::new) },
+            async move { team.grow(listener.as_deref(), count, timeout).await.map(Self::new) },
         ))
     }
 

@@ -11,8 +11,9 @@ from torch._C import _distributed_c10d as c10d
 
 import allhands
 
-from ._group import NAME, Group, listed, seconds
-from ._operations import Operations, Options
+from ._direct import DirectOperations
+from ._group import DEVICES, NAME, Group, listed, seconds
+from ._operations import Options
 from ._work import reach_through_wrapper
 
 _MONITORED_BARRIER_TAG = 1 << 32
@@ -20,8 +21,8 @@ _MONITORED_BARRIER_TAG = 1 << 32
 _open_backends: set[Backend] = set()
 
 
-class Backend(Operations, c10d.Backend):
-    """A group's backend for one kind of device. PyTorch calls it."""
+class Backend(DirectOperations, c10d.Backend):
+    """A group's backend. PyTorch calls it."""
 
     # PyTorch 2.14 recurses without end on any of these that is left out.
     supports_shrinking = supports_splitting = True
@@ -49,7 +50,7 @@ class Backend(Operations, c10d.Backend):
 
     def get_error(self) -> c10d.ErrorType:
         try:
-            self._group.team.check()
+            self._group.team._native.check()
         except allhands.Timeout:
             return c10d.ErrorType.TIMEOUT
         except allhands.Error:
@@ -112,14 +113,15 @@ class Backend(Operations, c10d.Backend):
 
 @functools.cache
 def _label_shrunk_groups() -> None:
-    """PyTorch labels any shrunk CPU group as Gloo's, and DDP then crashes by casting our backend to Gloo's class."""
+    """PyTorch labels any shrunk group as Gloo's or NCCL's, and DDP then crashes by casting our backend to that class."""
     original = dist.distributed_c10d._create_shrunk_process_group
 
     @functools.wraps(original)
     def create(backend: c10d.Backend, *arguments: object, **named: object) -> dist.ProcessGroup:
         group = original(backend, *arguments, **named)
         if isinstance(backend, Backend):
-            group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+            for device in DEVICES:
+                group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, backend)
             group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
         return group
 

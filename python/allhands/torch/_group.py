@@ -21,14 +21,15 @@ if TYPE_CHECKING:
     from ._call import Call
 
 NAME = "allhands"
-_ZERO = timedelta(0)
+DEVICES = ("cpu", "cuda")
+ZERO = timedelta(0)
 # How many callbacks of futures may block at a time. Their threads start as they are needed.
 _MOST_CALLBACKS = 256
 
 
 def seconds(timeout: timedelta | None) -> float | None:
     """PyTorch says "no timeout" with 0 in a wait, and with -1 ms in a call's options."""
-    return None if timeout is None or timeout <= _ZERO else timeout.total_seconds()
+    return None if timeout is None or timeout <= ZERO else timeout.total_seconds()
 
 
 def listed(ranks: Sequence[int]) -> str:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 Tensors = list[Tensor]
 
 _Kind = dist.ReduceOp.RedOpType
-_OPERATORS = {
+OPERATORS = {
     _Kind.SUM: "sum",
     _Kind.AVG: "avg",
     _Kind.PRODUCT: "product",
@@ -42,13 +42,13 @@ class Options(NamedTuple):
     reduceOp: dist.ReduceOp = dist.ReduceOp(_Kind.SUM)
 
 
-_DEFAULTS = Options()
+DEFAULTS = Options()
 
 
 def _reduction(op: dist.ReduceOp, data: Tensor) -> tuple[str, Tensor]:
     """The library's operator for `op`, and what this rank contributes: `data`, or a scaled copy."""
     kind = op.op
-    if name := _OPERATORS.get(kind):
+    if name := OPERATORS.get(kind):
         return name, data
     if kind != _Kind.PREMUL_SUM:
         raise allhands.InvalidArgument(f"{kind} is no reduction")
@@ -66,18 +66,18 @@ class Operations:
 
     _group: Group
 
-    def broadcast(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def broadcast(self, tensors: Tensors, opts: Options = DEFAULTS) -> Work | None:
         call, root = self._begin(opts), opts.rootRank
         stage = call.input if root == self._group.rank else call.output
         call.start(self._group.team.bcast, stage(_only(tensors)), root=root)
         return self._end(call, tensors)
 
-    def allreduce(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def allreduce(self, tensors: Tensors, opts: Options = DEFAULTS) -> Work | None:
         if _only(tensors).is_sparse:
             return self.allreduce_sparse(tensors, opts)
         return self.allreduce_coalesced(tensors, opts)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Options = DEFAULTS) -> Work | None:
         call = self._begin(opts, reduces=True)
         for tensor in tensors:
             out = call.in_place(tensor)
@@ -85,7 +85,7 @@ class Operations:
             call.start(self._group.team.allreduce, data, out, op=op)
         return self._end(call, tensors)
 
-    def allreduce_sparse(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def allreduce_sparse(self, tensors: Tensors, opts: Options = DEFAULTS) -> Work | None:
         """Adds up COO tensors. It always blocks, since the sizes of its buffers come from the other ranks."""
         if opts.reduceOp.op != _Kind.SUM:
             raise allhands.InvalidArgument(
@@ -104,19 +104,21 @@ class Operations:
         indices, values = rows_of_all(mine.indices().T).T, rows_of_all(mine.values())
         with torch.no_grad():
             tensors[0].copy_(torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=True).coalesce())
+        if mine.is_cuda:
+            torch.cuda.current_stream(mine.device).synchronize()
         return self._end(self._begin(opts), tensors)
 
-    def reduce(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def reduce(self, tensors: Tensors, opts: Options = DEFAULTS) -> Work | None:
         call, root = self._begin(opts, reduces=True), opts.rootRank
         out = (call.in_place if root == self._group.rank else call.input)(_only(tensors))
         op, data = _reduction(opts.reduceOp, out)
         call.start(self._group.team.reduce, data, out, op=op, root=root)
         return self._end(call, tensors)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = DEFAULTS) -> Work | None:
         return self.allgather_coalesced([[block] for block in _only(outputs)], [_only(inputs)], opts)
 
-    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Options = DEFAULTS) -> Work | None:
         """`outputs[rank][index]` receives that rank's `inputs[index]`."""
         call, team = self._begin(opts), self._group.team
         if any(len(of_rank) != len(inputs) for of_rank in outputs):
@@ -130,38 +132,38 @@ class Operations:
                 call.start(team.allgatherv, call.input(tensor), call.outputs(blocks), counts=counts)
         return self._end(call, [block for of_rank in outputs for block in of_rank])
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Options = _DEFAULTS) -> Work | None:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Options = DEFAULTS) -> Work | None:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = DEFAULTS) -> Work | None:
         call = self._begin(opts)
         for output, tensor in zip(outputs, inputs, strict=True):
             data = call.input(tensor)
             call.start(self._group.team.allgather, data, self._gathered(call, output, data))
         return self._end(call, outputs)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = DEFAULTS) -> Work | None:
         call, root = self._begin(opts), opts.rootRank
         blocks = self._like(_only(outputs), _only(inputs)) if root == self._group.rank else []
         out = call.outputs(blocks) if blocks else None
         call.start(self._group.team.gather, call.input(_only(inputs)), out, root=root)
         return self._end(call, blocks)
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Options = _DEFAULTS) -> Work | None:
+    def gather_single(self, output: Tensor, input: Tensor, opts: Options = DEFAULTS) -> Work | None:
         call, root = self._begin(opts), opts.rootRank
         data = call.input(input)
         out = self._gathered(call, output, data) if root == self._group.rank else None
         call.start(self._group.team.gather, data, out, root=root)
         return self._end(call, [output])
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = _DEFAULTS) -> Work | None:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = DEFAULTS) -> Work | None:
         call, root = self._begin(opts), opts.rootRank
         out = call.output(_only(outputs))
         data = call.inputs(self._like(_only(inputs), outputs[0])) if root == self._group.rank else out
         call.start(self._group.team.scatter, data, out, root=root)
         return self._end(call, outputs)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = _DEFAULTS) -> Work | None:
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = DEFAULTS) -> Work | None:
         call, team = self._begin(opts, reduces=True), self._group.team
         counts = self._counts(_only(inputs))
         op, data = _reduction(opts.reduceOp, call.inputs(inputs[0]))
@@ -171,11 +173,11 @@ class Operations:
             call.start(team.reduce_scatterv, data, call.output(_only(outputs)), op=op, counts=counts)
         return self._end(call, outputs)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options = _DEFAULTS) -> Work | None:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options = DEFAULTS) -> Work | None:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
     def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS
+        self, outputs: Tensors, inputs: Tensors, opts: Options = DEFAULTS
     ) -> Work | None:
         call = self._begin(opts, reduces=True)
         for output, tensor in zip(outputs, inputs, strict=True):
@@ -183,7 +185,7 @@ class Operations:
             call.start(self._group.team.reduce_scatter, data, call.output(output, beside=data), op=op)
         return self._end(call, outputs)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work | None:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = DEFAULTS) -> Work | None:
         call = self._begin(opts)
         counts = {"send_counts": self._counts(inputs), "recv_counts": self._counts(outputs)}
         call.start(self._group.team.alltoallv, call.inputs(inputs), call.outputs(outputs), **counts)
@@ -195,7 +197,7 @@ class Operations:
         input: Tensor,
         output_split_sizes: list[int],
         input_split_sizes: list[int],
-        opts: Options = _DEFAULTS,
+        opts: Options = DEFAULTS,
     ) -> Work | None:
         call, team = self._begin(opts), self._group.team
         data = call.input(input)
@@ -207,7 +209,7 @@ class Operations:
             call.start(team.alltoall, data, out)
         return self._end(call, [output])
 
-    def barrier(self, opts: Options = _DEFAULTS) -> Work | None:
+    def barrier(self, opts: Options = DEFAULTS) -> Work | None:
         """As with Gloo, it also waits for this rank's earlier collectives."""
         call = self._begin(opts)
         call.start(self._group.team.barrier)

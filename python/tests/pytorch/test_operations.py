@@ -91,6 +91,15 @@ def test_collectives_equal_gloo(world: Any, from_gloo: list[Tensor], layout: str
     assert_same(every_collective(world, LAYOUTS[layout], asynchronous=asynchronous), from_gloo)
 
 
+def test_ranks_may_differ_in_their_layouts(world: Any, from_gloo: list[Tensor]) -> None:
+    make = LAYOUTS["with gaps" if dist.get_rank() % 2 else "contiguous"]
+    assert_same(every_collective(world, make, asynchronous=False), from_gloo)
+    data = torch.full([dist.get_world_size()], dist.get_rank())
+    out = data if dist.get_rank() % 2 else torch.empty_like(data)
+    dist.all_to_all_single(out, data)
+    assert out.tolist() == list(range(len(out)))
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, *INTEGERS, *FLOATS, *COMPLEX], ids=str)
 def test_collectives_take_every_type(world: Any, from_gloo: list[Tensor], dtype: torch.dtype) -> None:
     got = every_collective(world, lambda tensor: tensor.to(dtype), asynchronous=False)

@@ -36,8 +36,14 @@ impl Strided {
     ///
     /// The same column is `Strided::subarray([rows, columns], [0..rows, c..c + 1])`.
     pub fn subarray<const D: usize>(shape: [usize; D], indices: [Range<usize>; D]) -> Self {
+        Self::of_axes(&shape, &indices)
+    }
+
+    /// The same, for a number of axes that is known only at run time.
+    #[doc(hidden)]
+    pub fn of_axes(shape: &[usize], indices: &[Range<usize>]) -> Self {
         let (mut runs, mut pitch) = (Runs { len: 1, ..Runs::default() }, 1usize);
-        for (axis, (extent, range)) in shape.into_iter().zip(indices).enumerate().rev() {
+        for (axis, (&extent, range)) in shape.iter().zip(indices).enumerate().rev() {
             if range.start > range.end || range.end > extent {
                 return Self(Err(format!("has the indices {range:?} on axis {axis} of the shape {shape:?}")));
             }
