@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._group import NAME, Group
+from ._group import DEVICES, NAME, Group
 
 __all__ = ["register"]
 
@@ -31,7 +31,7 @@ def _create(group: Any, _options: object) -> Any:
 
 def register() -> None:
     """Makes the name `allhands` known to `torch.distributed`. Importing this module does that too."""
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=list(DEVICES))
 
 
 register()

@@ -1,6 +1,10 @@
-"""Tensors as the library takes them: contiguous, apart from each other, and of a type that it knows."""
+"""Tensors as the library takes them: contiguous, apart from each other, and of a type that it knows.
 
-from collections.abc import Sequence
+A CUDA tensor is copied on the current stream, for which the library waits before it touches a buffer.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -23,6 +27,18 @@ def _is_direct(tensor: Tensor) -> bool:
 def overlap(one: Tensor, other: Tensor) -> bool:
     distance: int = other.data_ptr() - one.data_ptr()
     return bool(-other.nbytes < distance < one.nbytes)
+
+
+@contextlib.contextmanager
+def _on_own_stream(tensor: Tensor) -> Iterator[None]:
+    """Keeps work on a CUDA tensor from queueing behind the application's, and waits for it."""
+    if not tensor.is_cuda:
+        yield
+        return
+    stream = torch.cuda.Stream(tensor.device, priority=-1)
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()
 
 
 class Staging:
@@ -56,24 +72,32 @@ class Staging:
 
     def inputs(self, tensors: Sequence[Tensor]) -> Tensor:
         """One buffer with the tensors in a row."""
-        return torch.cat([self.input(tensor).view(-1) for tensor in tensors])
+        buffer, pairs = self._row(tensors)
+        for tensor, block in pairs:
+            block.copy_(tensor)
+        return buffer
 
     def outputs(self, tensors: Sequence[Tensor]) -> Tensor:
         """One buffer for the tensors in a row."""
-        counts = [tensor.numel() for tensor in tensors]
-        buffer = torch.empty(sum(counts), dtype=self._typed(tensors[0])[1], device=tensors[0].device)
-        for tensor, block in zip(tensors, buffer.split(counts), strict=True):
-            self._copies.append((self._typed(tensor)[0], block.view(tensor.shape)))
+        buffer, pairs = self._row(tensors)
+        self._copies += pairs
         return buffer
 
     def copy_out(self) -> None:
-        """Copies the results to their tensors, once."""
+        """Copies the results to their tensors, once. They are then in place for every thread and CUDA stream."""
         if self._copies:
             # Modes are per thread, and only this one may write to any tensor.
-            with torch.inference_mode():
+            with torch.inference_mode(), _on_own_stream(self._copies[0][0]):
                 for tensor, buffer in self._copies:
                     tensor.copy_(buffer)
             self._copies.clear()
+
+    def _row(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """A new buffer, and each tensor with its block of that."""
+        counts = [tensor.numel() for tensor in tensors]
+        buffer = torch.empty(sum(counts), dtype=self._typed(tensors[0])[1], device=tensors[0].device)
+        blocks = zip(tensors, buffer.split(counts), strict=True)
+        return buffer, [(self._typed(tensor)[0], block.view(tensor.shape)) for tensor, block in blocks]
 
     def _typed(self, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
         """A view of the tensor without autograd, and the type of its buffer."""

@@ -62,7 +62,8 @@ class Work(dist.Work):
             _search.found.append(self)
             return Future()
         if self._future is None:
-            trigger: Future[None] = Future()
+            # With its devices, a future has its waiters' streams wait for the work that its callbacks have queued.
+            trigger: Future[None] = Future(devices=list({tensor.device for tensor in self._outputs if tensor.is_cuda}))
             # Up to PyTorch 2.15, C++ callers such as DDP take `set_exception` for a result. They do see what a callback raises.
             self._future = trigger.then(lambda _: self.result())
             self._trigger.append(trigger)

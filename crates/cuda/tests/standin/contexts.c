@@ -107,6 +107,11 @@ int cuDevicePrimaryCtxRetain(Context **context, int device) {
     return SUCCESS;
 }
 
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
+    *flags = 0, *is_active = is_initialized;
+    return device >= 0 && device < GPUS ? SUCCESS : INVALID_DEVICE;
+}
+
 int cuCtxGetCurrent(Context **context) {
     ENTER(false);
     *context = current;

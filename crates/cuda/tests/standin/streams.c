@@ -154,6 +154,19 @@ int cuEventSynchronize(Event *event) {
     return SUCCESS;
 }
 
+static bool has_happened(void *data) {
+    Event *event = data;
+    return event->stream->done >= event->place;
+}
+
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
+    ENTER(true);
+    if (!(stream = resolve(stream))) return INVALID_HANDLE;
+    if (flags) return INVALID_VALUE;
+    enqueue(stream, has_happened, memcpy(malloc(sizeof *event), event, sizeof *event));
+    return SUCCESS;
+}
+
 typedef struct {
     char *into, *from;
     size_t len;
