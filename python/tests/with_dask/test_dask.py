@@ -23,6 +23,14 @@ from loops import WATCHDOG, on_loop, transport  # noqa: F401
 ANY_PORT = "allhands://127.0.0.1:0"
 
 
+@pytest.fixture(autouse=True)
+def long_timeouts() -> Iterator[None]:
+    """On a busy machine Dask would give up on a connection, or on a worker whose replacement starts slowly."""
+    names = "comm.timeouts.connect", "deploy.lost-worker-timeout"
+    with dask.config.set({f"distributed.{name}": f"{WATCHDOG}s" for name in names}):
+        yield
+
+
 async def comms(**options: Any) -> tuple[Comm, Comm]:
     """Both ends of a new connection: the client's, and the listener's."""
     accepted: asyncio.Queue[Comm] = asyncio.Queue()
@@ -98,9 +106,7 @@ async def test_a_cluster_in_one_process() -> None:
 def client(transport: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[Client]:  # noqa: F811
     monkeypatch.setenv("ALLHANDS_SHM", "on" if transport == "shm" else "off")
     options: dict[str, Any] = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
-    # The cluster would give up on a worker whose replacement starts slowly.
-    patience = dask.config.set({"distributed.deploy.lost-worker-timeout": WATCHDOG})
-    with patience, LocalCluster(protocol="allhands", **options) as cluster, Client(cluster) as client:
+    with LocalCluster(protocol="allhands", **options) as cluster, Client(cluster) as client:
         yield client
 
 
