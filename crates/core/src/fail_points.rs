@@ -2,7 +2,7 @@
 //!
 //! They exist only with the feature `faults`, and do nothing until a test installs its hooks.
 
-/// What a test does at the fail points. Both run under the engine's lock.
+/// What a test does at the fail points. They must not call the library.
 #[cfg(feature = "faults")]
 pub struct Hooks {
     /// Is told each state that this rank reaches.

@@ -18,6 +18,10 @@ fn panic_at(states: &'static [&str]) {
         if states.contains(&state) && thread::current().id() == caller && armed.swap(false, Relaxed) {
             panic!("on purpose");
         }
+        // The progress thread gets the engine as the panic has left it.
+        if state == "unlocked by a panic" {
+            pause(300);
+        }
     };
     faults::install(Hooks { reach: Box::new(reach), holds: Box::new(|_| false) });
 }

@@ -14,6 +14,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::os;
 use super::wait::{self, Backoff};
 use crate::engine::Engine;
+use crate::fail_points;
 use crate::foreign::{IN_REDUCTION, contain};
 use crate::log::Level;
 use crate::requests::{Deferred, Notify, RequestId};
@@ -50,21 +51,25 @@ pub(crate) struct Shared {
 }
 
 /// The locked engine. The application's code that the engine has put off runs once the lock is released.
-pub(crate) struct Locked<'a>(ManuallyDrop<MutexGuard<'a, State>>);
+pub(crate) struct Locked<'a> {
+    state: ManuallyDrop<MutexGuard<'a, State>>,
+    /// Whether the thread was already unwinding when it took the lock.
+    was_unwinding: bool,
+}
 
 impl Deref for Locked<'_> {
     type Target = Engine;
 
     #[inline(always)]
     fn deref(&self) -> &Engine {
-        &self.0.engine
+        &self.state.engine
     }
 }
 
 impl DerefMut for Locked<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Engine {
-        &mut self.0.engine
+        &mut self.state.engine
     }
 }
 
@@ -72,11 +77,21 @@ impl Drop for Locked<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: this is the only place that takes the guard, and `self` is not used again.
-        let state = unsafe { ManuallyDrop::take(&mut self.0) };
-        if !state.engine.base().requests.deferred.is_empty() {
+        let state = unsafe { ManuallyDrop::take(&mut self.state) };
+        if std::thread::panicking() && !self.was_unwinding {
+            abandon(state);
+        } else if !state.engine.base().requests.deferred.is_empty() {
             run_deferred(state);
         }
     }
+}
+
+/// A panic has interrupted the engine in the middle of a step. The teams are revoked before the lock is released,
+/// since another thread would otherwise go on from that state and report a false cause.
+#[cold]
+fn abandon(mut state: MutexGuard<State>) {
+    state.engine.abandon("panicked");
+    run_deferred(state);
 }
 
 #[cold]
@@ -98,15 +113,20 @@ fn run_deferred(mut state: MutexGuard<State>) {
     }
 }
 
-impl Locked<'_> {
+impl<'a> Locked<'a> {
+    #[inline(always)]
+    fn new(state: MutexGuard<'a, State>) -> Self {
+        Self { state: ManuallyDrop::new(state), was_unwinding: std::thread::panicking() }
+    }
+
     /// Whether a thread or a future sleeps until the engine wakes it.
     pub fn is_awaited(&self) -> bool {
-        self.base().requests.sleepers > 0 || !self.0.timers.is_empty()
+        self.base().requests.sleepers > 0 || !self.state.timers.is_empty()
     }
 
     /// Wakes the timers that are due, and returns the time until the next.
     pub fn fire_timers(&mut self, now: Instant) -> Option<Duration> {
-        let State { engine, timers } = &mut **self.0;
+        let State { engine, timers } = &mut **self.state;
         engine
             .requests()
             .deferred
@@ -181,12 +201,12 @@ impl Shared {
     }
 
     pub fn lock(&self) -> Locked<'_> {
-        Locked(ManuallyDrop::new(self.state.lock()))
+        Locked::new(self.state.lock())
     }
 
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Locked<'_>> {
-        self.state.try_lock().map(|engine| Locked(ManuallyDrop::new(engine)))
+        self.state.try_lock().map(Locked::new)
     }
 
     pub fn ring(&self) {
@@ -301,6 +321,7 @@ impl Shared {
         struct Guard<'a>(&'a Shared);
         impl Drop for Guard<'_> {
             fn drop(&mut self) {
+                fail_points::reach("unlocked by a panic");
                 self.0.end_all_operations("panicked");
             }
         }
@@ -349,7 +370,7 @@ impl Shared {
             }
             if !wait::is_polling() {
                 let delay = (start.elapsed() / 16).clamp(SHORTEST, LONGEST);
-                self.enter()?.0.timers.push((Instant::now() + delay, context.waker().clone()));
+                self.enter()?.state.timers.push((Instant::now() + delay, context.waker().clone()));
                 self.hand_over();
             }
             Poll::Pending
