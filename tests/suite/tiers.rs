@@ -77,7 +77,11 @@ fn a_root_that_runs_out_of_ping_pong_buffers_goes_on_and_gets_them_back() {
 
 #[test]
 fn shared_buffers_are_read_in_place_and_freed_everywhere() {
-    Job::new(3, Net::Shm).env("ALLHANDS_SINGLE_COPY", "off").run(|world| {
+    // Ranks that share a core read even those messages in place that they only copy.
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let core = (0..).find(|&core| allowed.is_set(core)).unwrap().to_string();
+    let job = (0..3).fold(Job::new(3, Net::Shm), |job, rank| job.wrap(rank, &["taskset", "-c", &core]));
+    job.env("ALLHANDS_SINGLE_COPY", "off").run(|world| {
         let segments = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("/SYSV").count();
         let before = segments();
         for len in [0, 1, 10_001, 300_001, 800_001] {

@@ -85,8 +85,10 @@ impl allhands_transport::Transport for Transport {
     #[inline]
     fn wants_rendezvous(&mut self, link: Link, bytes: *const [u8], hints: Hints) -> bool {
         let len = bytes.len();
-        let shared = len >= IN_PLACE_FROM && self.buffers.locate(bytes).is_some();
         let single_copy = len >= self.single_copy_from && !self.prefers_eager(link, len, hints);
+        // A receiver that only copies is served faster by pieces, which two cores copy at once.
+        let gains = single_copy || hints.read_in_place || hints.oversubscribed;
+        let shared = gains && len >= IN_PLACE_FROM && self.buffers.locate(bytes).is_some();
         let (id, peer) = self.link_mut(link);
         (shared || single_copy && peer.reads_us(id)) && peer.rendezvous.has_room()
     }

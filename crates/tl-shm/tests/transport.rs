@@ -27,8 +27,11 @@ fn connect(a: &mut Transport, b: &mut Transport) -> (Link, Link) {
 
 /// Sends bytes of a shared buffer by rendezvous. These ends do not use cross-memory attach.
 fn send_rts(end: &mut Transport, to: Link, bytes: *const [u8]) -> Transfer {
-    let hints = Hints { single_receiver: true, busy: true, read_in_place: false, oversubscribed: false };
+    let hints = Hints { single_receiver: true, busy: true, read_in_place: true, oversubscribed: false };
     assert!(end.wants_rendezvous(to, bytes, hints) && !end.wants_rendezvous(to, &[0; 20_000][..], hints));
+    let only_copied = Hints { read_in_place: false, ..hints };
+    assert!(!end.wants_rendezvous(to, bytes, only_copied));
+    assert!(end.wants_rendezvous(to, bytes, Hints { oversubscribed: true, ..only_copied }));
     // SAFETY: the tests keep the buffer unchanged for as long as the receiver reads it.
     unsafe { end.send_rendezvous(to, &[0; HEADER], bytes, hints) }.unwrap()
 }

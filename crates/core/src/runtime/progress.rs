@@ -33,6 +33,8 @@ const SECOND_LOOK: Duration = Duration::from_micros(200);
 const LINGER: Duration = Duration::from_micros(100);
 /// The same while the application is at other work. It covers a peer's next piece, which saves a wake-up for each.
 const LINGER_ALONE: Duration = Duration::from_micros(20);
+/// Within a host it also covers the time that the peer's thread needs to wake. Else the two take turns to sleep.
+const LINGER_ALONE_ON_HOST: Duration = Duration::from_micros(200);
 /// The time between watchdog ticks, and so the precision of deadlines.
 const TICK: Duration = Duration::from_millis(25);
 
@@ -154,7 +156,8 @@ fn drive<'a>(
         let linger = match awaited {
             true => LINGER,
             false if engine.base().oversubscribed || engine.subsystems().coll.len() == 0 => Duration::ZERO,
-            false => LINGER_ALONE,
+            false if engine.subsystems().fabric.has_network() => LINGER_ALONE,
+            false => LINGER_ALONE_ON_HOST,
         };
         if moved {
             *moved_at = now;
