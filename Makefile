@@ -12,8 +12,8 @@ build:
 
 demo:
 	@scripts/need build-essential libucx0
-	cargo build --release -p allhands-cli -p allhands --bins --example train
-	target/release/allhands run -n 4 target/release/examples/train
+	cargo build --release -p allhands-cli -p allhands-demo
+	target/release/allhands run -n 4 target/release/train
 	target/release/allhands bench allreduce -n 2 --max 1M
 	ALLHANDS_NETWORK=tcp target/release/allhands bench allreduce -n 2 --nodes 2 --max 1M
 	ALLHANDS_NETWORK=ucx target/release/allhands bench allreduce -n 2 --nodes 2 --max 1M
@@ -24,9 +24,12 @@ test:
 lint:
 	scripts/lint
 
-interop: build
-	scripts/interop $(FLAGS)
-	scripts/interop-preload
+# These share the build of the tests, which has debug assertions.
+interop:
+	@scripts/need build-essential
+	cargo build --workspace --lib --bins --examples
+	scripts/interop --built target/debug $(FLAGS)
+	scripts/interop-preload --built target/debug
 	scripts/interop-torch
 	scripts/interop-dask
 

@@ -23,13 +23,13 @@ use crate::{Context, Error, Network, Result};
 /// It cannot fail: what does not work is reported with its cause, and a mistaken setting is skipped.
 pub fn discover() -> Discovery {
     let (settings, mistakes) = core::Settings::from_env_lenient();
-    let core::Survey { shared_memory, single_copy, network, sockets, choice } = core::Survey::new(&settings);
+    let core::Survey { shared_memory, single_copy, network, tcp, choice } = core::Survey::new(&settings);
     let rules = settings.tuning().to_string();
     Discovery {
         ucx: ucp::discover().map(Ucx::of).map_err(|cause| Error::transport(cause.to_string())),
         warnings: network.clone().unwrap_or_default(),
         network: network.map(drop),
-        sockets,
+        tcp,
         chosen_network: Network::of(choice),
         shared_memory,
         single_copy,
@@ -48,7 +48,7 @@ pub struct Discovery {
     /// Whether UCX starts with the chosen transports and devices. If not, the error lists those that exist.
     pub network: Result<()>,
     /// The interfaces and addresses at which the TCP transport would listen, or why it cannot.
-    pub sockets: Result<Vec<(String, std::net::IpAddr)>>,
+    pub tcp: Result<Vec<(String, std::net::IpAddr)>>,
     /// The transport that ranks would use between hosts, if all hosts were like this one.
     pub chosen_network: Network,
     /// Whether ranks of this host talk through shared memory.

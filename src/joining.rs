@@ -104,8 +104,8 @@ impl Team {
     /// The team of the surviving ranks, in their order, followed by newcomers that have called [`Context::join`].
     ///
     /// It is a collective that works on a revoked team, like [`shrink`](Self::shrink). All members and newcomers get
-    /// the same team, whoever dies meanwhile. Usually one rank passes a listener: it waits up to `patience` for
-    /// `count` newcomers, and admits those that have come by then. All ranks pass the same `patience`.
+    /// the same team, whoever dies meanwhile. Usually one rank passes a listener: it waits up to `timeout` for
+    /// `count` newcomers, and admits those that have come by then. All ranks pass the same `timeout`.
     ///
     /// ```
     /// use std::time::Duration;
@@ -123,8 +123,8 @@ impl Team {
     /// # newcomer.join().unwrap()?;
     /// # Ok::<(), allhands::Error>(())
     /// ```
-    pub fn grow(&self, listener: Option<&Listener>, count: usize, patience: Duration) -> Result<Team> {
-        block_on(self.grow_async(listener, count, patience))
+    pub fn grow(&self, listener: Option<&Listener>, count: usize, timeout: Duration) -> Result<Team> {
+        block_on(self.grow_async(listener, count, timeout))
     }
 
     /// As [`grow`](Self::grow), without blocking. It starts at the call, and advances only while it is polled.
@@ -132,9 +132,9 @@ impl Team {
         &'a self,
         listener: Option<&'a Listener>,
         count: usize,
-        patience: Duration,
+        timeout: Duration,
     ) -> impl Future<Output = Result<Team>> + Send + 'a {
-        let team = self.inner.grow(listener.map(|it| &it.0), count, patience);
+        let team = self.inner.grow(listener.map(|it| &it.0), count, timeout);
         async { team.await.map(Self::new) }
     }
 

@@ -90,8 +90,8 @@ pub use inspect::{Algorithm, Network, Statistics, Transport};
 #[cfg(feature = "serde")]
 pub use irregular::value;
 pub use irregular::{
-    AllgatherVec, AlltoallVec, BcastVec, Blocks, GatherVec, Graph, Grid, Neighbour, NeighbourExchange,
-    Placement, SparseExchange, Strided,
+    AllgatherVec, AlltoallVec, BcastVec, BlockLayout, Blocks, GatherVec, Graph, Grid, Neighbour,
+    NeighbourExchange, SparseExchange, Strided,
 };
 pub use joining::Listener;
 pub use messages::{

@@ -12,7 +12,7 @@ pub use allhands_core::Strided;
 pub use blocks::Blocks;
 pub use graph::{Graph, Neighbour};
 pub use grid::Grid;
-pub use neighbours::{NeighbourExchange, Placement};
+pub use neighbours::{BlockLayout, NeighbourExchange};
 pub use vectors::{AllgatherVec, AlltoallVec, BcastVec, GatherVec, SparseExchange};
 
 /// Implements [`Operation`](crate::Operation) for a type with a field `buffers` and these methods:

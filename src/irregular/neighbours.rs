@@ -11,7 +11,7 @@ use crate::{Buffer, BufferMut, Buffers, Graph, Result, Strided, Team};
 
 /// Where a neighbour's block lies in a buffer, in elements: a count (`usize`) of those that follow the block before
 /// it, a `Range<usize>`, or a [`Strided`].
-pub trait Placement: sealed::Sealed {}
+pub trait BlockLayout: sealed::Sealed {}
 
 mod sealed {
     pub trait Sealed {
@@ -21,7 +21,7 @@ mod sealed {
 }
 use sealed::Sealed;
 
-impl<P: Sealed> Placement for P {}
+impl<P: Sealed> BlockLayout for P {}
 
 impl Sealed for usize {
     fn after(&self, end: usize) -> Strided {
@@ -48,7 +48,7 @@ impl<P: Sealed> Sealed for &P {
     }
 }
 
-fn lay_out(entries: impl IntoIterator<Item: Placement>) -> Vec<Strided> {
+fn lay_out(entries: impl IntoIterator<Item: BlockLayout>) -> Vec<Strided> {
     let mut end = 0;
     let place = |entry| {
         let block = Sealed::after(&entry, end);
@@ -93,8 +93,8 @@ impl<B: Buffers> NeighbourExchange<B> {
     pub fn new(
         graph: &Graph,
         buffers: B,
-        sent: impl IntoIterator<Item: Placement>,
-        received: impl IntoIterator<Item: Placement>,
+        sent: impl IntoIterator<Item: BlockLayout>,
+        received: impl IntoIterator<Item: BlockLayout>,
     ) -> Self {
         Self {
             buffers,
@@ -148,7 +148,7 @@ impl<B: Buffers> NeighbourExchange<B> {
 
 impl<I: Buffer, O: BufferMut<Element = I::Element>> NeighbourExchange<(I, O)> {
     /// An allgather among neighbours: each destination gets the whole input.
-    pub fn allgather(graph: &Graph, buffers: (I, O), received: impl IntoIterator<Item: Placement>) -> Self {
+    pub fn allgather(graph: &Graph, buffers: (I, O), received: impl IntoIterator<Item: BlockLayout>) -> Self {
         Self { buffers, graph: graph.clone(), sent: None, received: lay_out(received), plan: None }
     }
 }

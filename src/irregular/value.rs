@@ -1,6 +1,6 @@
 //! Values of any type that serde knows, with the feature `serde`.
 //!
-//! They travel as CBOR, in vectors of bytes. The team's methods, such as [`Team::allgather_values`], block. For the
+//! They travel as CBOR, in vectors of bytes. The team's methods, such as [`Team::allgather_value`], block. For the
 //! other ways to run an operation, and for sparse exchanges and messages, [`encode`] and [`decode`] the bytes.
 //!
 //! ```
@@ -81,17 +81,17 @@ impl Team {
     }
 
     /// Gives the root each rank's value, in rank order, and the other ranks none.
-    pub fn gather_values<V: Serialize + DeserializeOwned>(&self, value: &V, root: usize) -> Result<Vec<V>> {
+    pub fn gather_value<V: Serialize + DeserializeOwned>(&self, value: &V, root: usize) -> Result<Vec<V>> {
         self.gather_vec(&self.encode_for(Irregular::GatherVec, value)?, root)?.decode()
     }
 
     /// Gives every rank each rank's value, in rank order.
-    pub fn allgather_values<V: Serialize + DeserializeOwned>(&self, value: &V) -> Result<Vec<V>> {
+    pub fn allgather_value<V: Serialize + DeserializeOwned>(&self, value: &V) -> Result<Vec<V>> {
         self.allgather_vec(&self.encode_for(Irregular::AllgatherVec, value)?)?.decode()
     }
 
     /// Sends value `j` to rank `j`, and returns the value that each rank has sent to this one.
-    pub fn alltoall_values<V: Serialize + DeserializeOwned>(&self, values: &[V]) -> Result<Vec<V>> {
+    pub fn alltoall_value<V: Serialize + DeserializeOwned>(&self, values: &[V]) -> Result<Vec<V>> {
         let (kind, count, size) = (Irregular::AlltoallVec, values.len(), self.size());
         if count != size {
             let cause = format!("there are {count} values; give one for each of the {size} ranks");

@@ -24,8 +24,8 @@ pub fn main(args: Args) -> Outcome {
         // Having no UCX is no mistake, but having one that cannot start is.
         "ucx" => [found.network.as_ref().err().filter(|_| found.ucx.is_ok()), None],
         _ => [
-            found.sockets.as_ref().err(),
-            found.network.as_ref().err().filter(|_| found.ucx.is_ok() && found.sockets.is_err()),
+            found.tcp.as_ref().err(),
+            found.network.as_ref().err().filter(|_| found.ucx.is_ok() && found.tcp.is_err()),
         ],
     };
     let errors: Vec<_> = found.mistakes.iter().chain(unusable.into_iter().flatten()).collect();
@@ -66,7 +66,7 @@ fn to_text(found: &Discovery) -> String {
 }
 
 fn listeners(found: &Discovery) -> allhands::Result<Vec<String>> {
-    Ok(found.sockets.clone()?.iter().map(|(device, ip)| format!("{ip} ({device})")).collect())
+    Ok(found.tcp.clone()?.iter().map(|(device, ip)| format!("{ip} ({device})")).collect())
 }
 
 fn describe(ucx: &Ucx) -> [String; 4] {
@@ -111,7 +111,7 @@ fn to_json(found: &Discovery) -> Value {
         "shared_memory": finding(&found.shared_memory),
         "single_copy": finding(&found.single_copy),
         "network": finding(&found.network),
-        "sockets": finding(&found.sockets.clone().map(drop)),
+        "tcp": finding(&found.tcp.clone().map(drop)),
         "listeners": listeners(found).unwrap_or_default(),
         "chosen_network": { "name": found.chosen_network.name, "reason": found.chosen_network.reason },
         "ucx": found.ucx.as_ref().ok().map(ucx_to_json),

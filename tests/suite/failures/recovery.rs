@@ -7,12 +7,16 @@ use crate::assert_fails;
 
 #[path = "../../../examples/recover.rs"]
 mod example;
+#[path = "../../released/recover.rs"]
+mod released_example;
 
 #[test]
 fn the_example_loses_a_rank_and_finds_the_weights() {
     for net in Net::ALL {
-        let outcome = Job::new(5, net).dies(2).run_bare(|_| example::main().unwrap());
-        outcome.inspect(|it| assert!(it.outputs[0].contains("4 of 5 ranks found"), "{}", it.outputs[0]));
+        for main in [example::main, released_example::main] {
+            let outcome = Job::new(5, net).dies(2).run_bare(|_| main().unwrap());
+            outcome.inspect(|it| assert!(it.outputs[0].contains("4 of 5 ranks found"), "{}", it.outputs[0]));
+        }
     }
 }
 

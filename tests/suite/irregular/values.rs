@@ -31,10 +31,10 @@ fn values_arrive() {
         let each = |report: &dyn Fn(usize) -> Report| (0..world.size()).map(report).collect::<Vec<_>>();
         let own = report(rank, 1);
         assert_eq!(world.bcast_value((rank != 1).then(|| report(rank, 1)), root).unwrap(), report(root, 1));
-        assert_eq!(world.allgather_values(&own).unwrap(), each(&|from| report(from, 1)));
-        let gathered = world.gather_values(&own, root).unwrap();
+        assert_eq!(world.allgather_value(&own).unwrap(), each(&|from| report(from, 1)));
+        let gathered = world.gather_value(&own, root).unwrap();
         assert_eq!(gathered, if rank == root { each(&|from| report(from, 1)) } else { Vec::new() });
-        let received = world.alltoall_values(&each(&|to| report(rank, to))).unwrap();
+        let received = world.alltoall_value(&each(&|to| report(rank, to))).unwrap();
         assert_eq!(received, each(&|from| report(from, rank)));
     });
 }
@@ -52,11 +52,11 @@ impl Serialize for Secret {
 fn values_that_cannot_travel_are_named() {
     Job::new(2, Net::Shm).run(|world| {
         match world.rank() {
-            0 => assert_fails!(world.allgather_values(&7u8), InvalidArgument, "from rank 1", "`u8`"),
-            _ => assert_fails!(world.allgather_values(&"7".to_owned()), InvalidArgument, "from rank 0"),
+            0 => assert_fails!(world.allgather_value(&7u8), InvalidArgument, "from rank 1", "`u8`"),
+            _ => assert_fails!(world.allgather_value(&"7".to_owned()), InvalidArgument, "from rank 0"),
         }
-        assert_fails!(world.allgather_values(&Secret), InvalidArgument, "Secret", "it stays here");
-        assert_fails!(world.alltoall_values(&[1]), InvalidArgument, "1 values", "2 ranks");
+        assert_fails!(world.allgather_value(&Secret), InvalidArgument, "Secret", "it stays here");
+        assert_fails!(world.alltoall_value(&[1]), InvalidArgument, "1 values", "2 ranks");
         world.barrier().unwrap();
         let team = world.duplicate().unwrap();
         let mut result = team.bcast_value(None::<u8>, 0).map(drop);

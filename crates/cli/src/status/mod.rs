@@ -20,7 +20,7 @@ pub struct Args {
 
     /// Give up on the ranks that are left once none has answered for so many seconds
     #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = seconds)]
-    wait: Duration,
+    timeout: Duration,
 
     /// Print JSON
     #[arg(long)]
@@ -40,7 +40,7 @@ pub fn main(args: Args) -> Outcome {
         if shown.contains(&socket) {
             continue;
         }
-        match ask(socket, args.wait) {
+        match ask(socket, args.timeout) {
             Ok(mut job) => {
                 for rank in &mut job.ranks {
                     let socket = StatusSocket::of(rank.pid, rank.id);
@@ -69,11 +69,11 @@ pub fn main(args: Args) -> Outcome {
 }
 
 /// A context's job; or else, unless the context has ended, why it cannot name one.
-fn ask(socket: StatusSocket, patience: Duration) -> Result<Job, Option<Answer>> {
+fn ask(socket: StatusSocket, timeout: Duration) -> Result<Job, Option<Answer>> {
     if is_stopped(socket.pid) {
         return Err(Some(Answer::Stopped));
     }
-    match socket.ask(patience) {
+    match socket.ask(timeout) {
         Ok(job) => match job.ranks.first().filter(|it| it.report().is_some_and(|it| it.is_joining)) {
             Some(joining) => Err(Some(joining.answer.clone())),
             None => Ok(job),

@@ -109,7 +109,7 @@ fn in_each_layout(scenario: &str, pattern: &str, check: impl Fn(Finished, &Value
         for layout in LAYOUTS {
             let body = format!(
 "start {scenario} {layout}; await '{pattern}'
-                allhands status --wait {wait} > $SCRATCH/text & json --wait {wait}; wait $!; cat $SCRATCH/text");
+                allhands status --timeout {wait} > $SCRATCH/text & json --timeout {wait}; wait $!; cat $SCRATCH/text");
             let check = &check;
             scope.spawn(move || {
                 let finished = sh(&script(&body));
@@ -162,7 +162,7 @@ fn a_deadlock_is_shown_and_logged_once() {
     for (options, size) in [("-n 3", 3), ("-n 4 --nodes 4", 4), ("-n 12 --nodes 2", 12)] {
         let finished = sh(&script(&format!(
             "ALLHANDS_LONG_WAIT=1s start ring {options}
-            until grep -q deadlock $SCRATCH/log; do sleep 0.1; done; json --wait 20; cat $SCRATCH/log"
+            until grep -q deadlock $SCRATCH/log; do sleep 0.1; done; json --timeout 20; cat $SCRATCH/log"
         )));
         let findings = &printed(&finished)[0][0]["findings"];
         assert_eq!(column(findings, "kind"), json!(["deadlock"]));
@@ -178,7 +178,7 @@ fn ranks_that_join_or_close_or_have_failed_say_so() {
     sh(&script(
         "start unjoined -n 2; await joining
         start closing -n 4 --nodes 2; await 'rank 2 has not arrived; ranks 0-1, 3 wait in the close'
-        start revoked -n 1; await 'has failed'; allhands status --wait 20",
+        start revoked -n 1; await 'has failed'; allhands status --timeout 20",
     ))
     .says(1, "Ranks that cannot name their job")
     .says(1, "  joining")
@@ -190,7 +190,7 @@ fn ranks_that_join_or_close_or_have_failed_say_so() {
 fn a_job_in_good_health_is_not_disturbed() {
     for layout in LAYOUTS {
         sh(&script(&format!(
-            "start busy {layout}; await 'A job of 4'; for _ in $(seq 10); do allhands status --wait 20; done
+            "start busy {layout}; await 'A job of 4'; for _ in $(seq 10); do allhands status --timeout 20; done
             touch $SCRATCH/done; wait $job; echo \"status $?.\""
         )))
         .says(10, "A job of 4 ranks")
@@ -204,9 +204,9 @@ fn jobs_are_told_apart_and_killed_ones_leave_nothing() {
     let finished = sh(&script(
         r#"mkdir $SCRATCH/tmp; export TMPDIR=$SCRATCH/tmp XDG_RUNTIME_DIR=$SCRATCH/tmp
         start absent -n 3; await 'ranks 0-1 wait'; first=$job; start absent -n 4; await 'ranks 0-1, 3 wait'
-        json --wait 20; json --wait 20 $first
-        pids() { allhands status --json --wait 20 "$@" | sed -n 's/.*"pid": \([0-9]*\),/\1/p'; }
-        json --wait 20 $(pids $job | tail -1)
+        json --timeout 20; json --timeout 20 $first
+        pids() { allhands status --json --timeout 20 "$@" | sed -n 's/.*"pid": \([0-9]*\),/\1/p'; }
+        json --timeout 20 $(pids $job | tail -1)
         kill -KILL $(pids); wait $jobs
         allhands status; echo "status $?."; echo "left: $(grep -c allhands /proc/net/unix) $(ls $TMPDIR | wc -l).""#,
     ));
@@ -227,8 +227,8 @@ fn ranks_on_another_host_are_shown() {
         options="-n 2 --hosts 2 --rendezvous 10.9.0.1:29400 --host-index"
         nsenter -t $FAR --net --uts {OWN_SYSFS} allhands run $options 1 $program > /dev/null 2>&1 & jobs=$!
         {OWN_SYSFS} allhands run $options 0 $program > /dev/null 2>&1 & jobs="$jobs $!"
-        await 'rank 2 has not arrived; ranks 0-1, 3'; json --wait 20
-        kill -STOP $(allhands status --json --wait 20 | sed -n 's/.*"pid": \([0-9]*\),/\1/p' | tail -1)
+        await 'rank 2 has not arrived; ranks 0-1, 3'; json --timeout 20
+        kill -STOP $(allhands status --json --timeout 20 | sed -n 's/.*"pid": \([0-9]*\),/\1/p' | tail -1)
         await 'rank 3: no answer'"#
     )));
     let job = &printed(&finished)[0][0];

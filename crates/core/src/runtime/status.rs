@@ -61,11 +61,11 @@ impl StatusSocket {
         Ok(all)
     }
 
-    /// Has the context ask all ranks of its job. It waits until all have answered, or none has for `patience`.
+    /// Has the context ask all ranks of its job. It waits until all have answered, or none has for `timeout`.
     ///
     /// # Errors
     /// `TimedOut` if the context itself does not answer. Any other means that it has ended, or is not this user's.
-    pub fn ask(self, patience: Duration) -> io::Result<Job> {
+    pub fn ask(self, timeout: Duration) -> io::Result<Job> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         // A blocking connect would wait for ever once a stopped process's backlog is full.
@@ -76,7 +76,7 @@ impl StatusSocket {
         }
         let (mut stream, mut bytes) = (UnixStream::from(socket), Vec::new());
         stream.set_nonblocking(false)?;
-        stream.set_read_timeout(Some(patience))?;
+        stream.set_read_timeout(Some(timeout))?;
         let is_late = stream.read_to_end(&mut bytes).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
         let (mut job, mut rest) = postcard::take_from_bytes::<Job>(&bytes)
             .map_err(|_| if is_late { io::ErrorKind::TimedOut } else { io::ErrorKind::UnexpectedEof })?;

@@ -21,7 +21,7 @@ pub struct Survey {
     /// Whether UCX starts with the chosen transports and devices, and if so, its warnings.
     pub network: Result<Vec<String>>,
     /// Whether our own sockets start, and if so, on which interfaces and addresses.
-    pub sockets: Result<Vec<(String, std::net::IpAddr)>>,
+    pub tcp: Result<Vec<(String, std::net::IpAddr)>>,
     /// Which of the two this host would choose.
     pub choice: NetworkChoice,
 }
@@ -55,7 +55,7 @@ impl Survey {
             shared_memory,
             single_copy,
             network: probe_ucx(&settings.values).map_err(Error::transport),
-            sockets: probe_sockets(&settings.values).map_err(Error::transport),
+            tcp: probe_sockets(&settings.values).map_err(Error::transport),
             choice: Preference::of(&settings.values).choice(&settings.values),
         }
     }

@@ -97,21 +97,21 @@ impl Roster {
 impl Team {
     /// The team of the surviving members, in their order, and then the newcomers. All get the same.
     ///
-    /// A member with a listener waits up to `patience` for `count` newcomers, and admits those that have come. It starts
+    /// A member with a listener waits up to `gather_for` for `count` newcomers, and admits those that have come. It starts
     /// at the call, and works on a revoked team.
     pub fn grow<'a>(
         &'a self,
         listener: Option<&'a Listener>,
         count: usize,
-        patience: Duration,
+        gather_for: Duration,
     ) -> impl Future<Output = Result<Self>> + Send + 'a {
         let (survivors, began) = (self.shrink(), Instant::now());
         async move {
             let (mut members, mut listener) = (survivors.await?, listener);
             loop {
-                let take = |it: &Listener| it.take_newcomers(count, began.elapsed() >= patience);
+                let take = |it: &Listener| it.take_newcomers(count, began.elapsed() >= gather_for);
                 let newcomers = self.shared.repeat(|| Ok(listener.map_or(Some(Vec::new()), take))).await?;
-                let gathered = members.gather_roster(&newcomers, patience).await;
+                let gathered = members.gather_roster(&newcomers, gather_for).await;
                 fail_points::reach("roster gathered");
                 let failure = match (members.agree(gathered.is_ok().into()).await?, gathered) {
                     (_, Err(error)) => Some(error),
@@ -127,7 +127,7 @@ impl Team {
                     return Err(error);
                 }
                 // An attempt without newcomers fails only if a member is lost, so the loop ends.
-                (members, listener) = (survivors, listener.filter(|_| began.elapsed() < patience));
+                (members, listener) = (survivors, listener.filter(|_| began.elapsed() < gather_for));
             }
         }
     }
@@ -136,11 +136,11 @@ impl Team {
     async fn gather_roster(
         &self,
         newcomers: &[Newcomer],
-        patience: Duration,
+        gather_for: Duration,
     ) -> Result<(Roster, Vec<usize>)> {
         let own = self.context().full_address("grow")?;
         let own = pack([&*own].into_iter().chain(newcomers.iter().map(|it| &*it.address)));
-        let timeout = self.timeout()?.map(|limit| limit.saturating_add(patience));
+        let timeout = self.timeout()?.map(|limit| limit.saturating_add(gather_for));
         let (mut addresses, mut appended, mut hosts) = (Vec::new(), Vec::new(), Vec::new());
         for (rank, packed) in self.exchange_unequal(&own, timeout).await?.iter().enumerate() {
             let (mut parts, before) = (unpack(packed), appended.len());
