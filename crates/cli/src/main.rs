@@ -34,9 +34,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Start the ranks of a program on this machine
+    /// Start the ranks of a program on this machine. For an MPI program, use mpirun
     Run(run::Args),
     /// Run mpirun with its collectives served by allhands
+    #[command(alias = "mpiexec")]
     Mpirun(mpirun::Args),
     /// Show what the ranks of your running jobs are doing, and who holds up the others
     Status(status::Args),

@@ -115,7 +115,7 @@ impl World {
 fn give_up(cause: Option<String>) -> Reason {
     static SAID: Once = Once::new();
     if let Some(cause) = cause {
-        SAID.call_once(|| print(&format!("{cause}. The MPI runs the collectives itself")));
+        SAID.call_once(|| print(&format!("the MPI runs the collectives itself, because of this: {cause}")));
     }
     FAILED
 }

@@ -104,7 +104,7 @@ fn explain_failed_start(program: &OsString, error: &io::Error) -> u8 {
         Some(libc::EMFILE | libc::EAGAIN | libc::ENOMEM) => {
             (126, "use fewer ranks, or raise `ulimit -n` and `-u`")
         }
-        _ => (126, "check that it is an executable file"),
+        _ => (126, "check that it is an executable file, and start a script as in: python NAME"),
     };
     let _ = writeln!(io::stderr(), "allhands: cannot start {}: {error}; {remedy}", program.display());
     status
