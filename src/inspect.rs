@@ -85,7 +85,7 @@ impl Transport {
         match path {
             Path::Myself => Self::Myself,
             Path::Shm { single_copy } => Self::SharedMemory { single_copy },
-            Path::Ucp { lanes } => Self::Ucx { lanes },
+            Path::Ucp { lanes, .. } => Self::Ucx { lanes },
             Path::Tcp { device } => Self::Tcp { device },
         }
     }
@@ -129,6 +129,7 @@ impl Statistics {
             ("ucx_started", own.ucp.is_some().into()),
             ("ucx_messages", own.ucp_messages),
             ("ucx_rendezvous", ucp.rendezvous),
+            ("rendezvous_endpoints", ucp.rendezvous_endpoints as u64),
             ("ucx_progress_calls", ucp.progress_calls),
             ("endpoints", ucp.endpoints as u64),
             ("endpoints_by_rank", ucp.by_rank.into()),

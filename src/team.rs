@@ -271,6 +271,12 @@ impl Team {
     pub fn transport(&self, rank: usize) -> Result<Transport> {
         self.inner.path(rank).map(Transport::of)
     }
+
+    /// Whether a member on another host reads this rank's large messages straight from their buffers, by RDMA. That is
+    /// known once this rank has sent it anything.
+    pub fn uses_zero_copy(&self, rank: usize) -> Result<bool> {
+        Ok(matches!(self.inner.path(rank)?, allhands_core::Path::Ucp { zero_copy: true, .. }))
+    }
 }
 
 impl fmt::Debug for Team {

@@ -11,4 +11,5 @@ mod model;
 mod strikes;
 
 mod collectives;
+mod datapath;
 mod rig;

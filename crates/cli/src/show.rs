@@ -52,6 +52,12 @@ pub fn transport(team: &Team, peer: usize) -> allhands::Result<String> {
         Transport::Myself => "self".into(),
         Transport::SharedMemory { single_copy: true, .. } => "shared memory with single copy".into(),
         Transport::SharedMemory { .. } => "shared memory".into(),
+        Transport::Ucx { lanes: Some(lanes), .. } if team.uses_zero_copy(peer)? => {
+            format!("UCX {lanes} with zero-copy")
+        }
+        Transport::Ucx { lanes: Some(lanes), .. } if !lanes.starts_with("tcp/") => {
+            format!("UCX {lanes} without zero-copy")
+        }
         Transport::Ucx { lanes: Some(lanes), .. } => format!("UCX {lanes}"),
         Transport::Tcp { device: Some(device), .. } => format!("TCP {device}"),
         Transport::Tcp { .. } => "TCP".into(),

@@ -40,6 +40,8 @@ pub(crate) struct Values {
     pub transports: Option<String>,
     pub devices: Option<String>,
     pub rendezvous: Option<bool>,
+    pub rendezvous_from: usize,
+    pub rendezvous_peers: usize,
     pub preconnect: usize,
     pub service_worker: bool,
     pub service_transports: Option<String>,
@@ -94,6 +96,8 @@ settings! {
     "TRANSPORTS" = "", transports: list, "UCX transports, as in UCX_TLS";
     "DEVICES" = "", devices: list, "Network devices, as in UCX_NET_DEVICES";
     "ZERO_COPY" = "auto", rendezvous: automatic, "Send large messages over UCX without copying; auto: on RDMA";
+    "ZERO_COPY_FROM" = "32 KiB", rendezvous_from: size, "The smallest message that is sent so";
+    "ZERO_COPY_PEERS" = "256", rendezvous_peers: number, "The most peers to which a rank sends so";
     "PRECONNECT" = "0", preconnect: number, "Teams smaller than this connect all endpoints at creation";
     "SERVICE_WORKER" = "off", service_worker: switch, "Carry team set-up and control traffic on a second worker";
     "SERVICE_TRANSPORTS" = "", service_transports: optional, "That worker's UCX transports";

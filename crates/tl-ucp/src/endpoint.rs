@@ -9,7 +9,7 @@ use allhands_ucx_sys::*;
 
 use crate::log;
 use crate::send_queue::SendQueue;
-use crate::worker::{Request, Worker, printed, status_text};
+use crate::worker::{Request, Worker, is_rdma, printed, status_text};
 
 /// A UCP endpoint. It dereferences to its send queue. Dropping it force-closes it.
 pub(crate) struct Endpoint {
@@ -19,6 +19,8 @@ pub(crate) struct Endpoint {
     /// Its transports and devices, such as `tcp/lo`. The lane for messages is first.
     pub(crate) lanes: String,
     pub(crate) over_tcp: bool,
+    /// Whether it has a lane for bulk RDMA. Without one, UCX carries a rendezvous in active messages, which it copies.
+    pub(crate) reads_remotely: bool,
 }
 
 impl Endpoint {
@@ -50,9 +52,10 @@ impl Endpoint {
         }
         worker.shared.connections.note_outgoing();
         // SAFETY: the endpoint and the stream are open.
-        let lanes = parse_lanes(&printed(|stream| unsafe { ucx.ucp_ep_print_info(raw, stream) }));
+        let info = printed(|stream| unsafe { ucx.ucp_ep_print_info(raw, stream) });
+        let (lanes, reads_remotely) = (parse_lanes(&info), has_bulk_rdma_lane(&info));
         let over_tcp = lanes.starts_with("tcp/");
-        Ok(Self { worker: worker.clone(), raw, send_queue, lanes, over_tcp })
+        Ok(Self { worker: worker.clone(), raw, send_queue, lanes, over_tcp, reads_remotely })
     }
 
     /// Opens its send queue, which endpoints for rendezvous or keepalive do not use.
@@ -118,8 +121,25 @@ fn parse_lanes(info: &str) -> String {
     lanes.join(", ")
 }
 
+fn has_bulk_rdma_lane(info: &str) -> bool {
+    let mut bulk = info.lines().filter(|line| line.contains(" lane[") && line.contains(" rma_bw#"));
+    bulk.any(|line| is_rdma(parse_lanes(line).split('/').next().unwrap_or_default()))
+}
+
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn only_an_adapter_reads_remotely() {
+        for (lane, expected) in [
+            ("dc_mlx5/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[255] rma_bw#0 am", true),
+            ("rc_verbs/mlx4_0:1.0 md[4] -> md[4]/ib/sysdev[255] am wireup", false),
+            ("tcp/eth0.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#0 am", false),
+            ("cuda_ipc/cuda.0 md[2] -> md[2]/cuda_ipc/sysdev[0] rma_bw#0", false),
+        ] {
+            assert_eq!(super::has_bulk_rdma_lane(&format!("#   lane[0]:  7:{lane}")), expected, "{lane}");
+        }
+    }
+
     #[test]
     fn the_lane_for_messages_comes_first() {
         let info = "#   lane[0]:  7:tcp/eth0.100.0 md[1] -> md[1]/tcp/sysdev[255] keepalive\n\

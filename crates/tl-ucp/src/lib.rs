@@ -18,6 +18,7 @@ mod address;
 mod discovery;
 mod endpoint;
 mod error;
+mod generic;
 mod keepalive;
 mod liveness;
 mod log;
@@ -47,6 +48,8 @@ pub struct Config {
     pub id: u64,
     /// With `Some(n)`, peers are stored in an array by key `0..n`; with `None`, in a hash table.
     pub ranks: Option<usize>,
+    /// How many of those ranks run on this machine, and so share its adapters.
+    pub ranks_on_machine: Option<usize>,
     /// `UCX_TLS` for this transport alone. It takes precedence over the user's UCX settings.
     pub transports: Option<String>,
     /// `UCX_NET_DEVICES` for this transport alone. It takes precedence over the user's UCX settings.
@@ -56,9 +59,13 @@ pub struct Config {
     /// A host that is cut off fails within about this time; a stopped or slow process never does.
     /// Zero means 30 s, and the kernel's granularity makes 3 s the shortest.
     pub peer_timeout: Duration,
-    /// Whether large transfers should use rendezvous. `None` means on RDMA lanes only, and so does `Some(true)` on
-    /// UCX 1.13.
+    /// Whether large transfers should use rendezvous. `None` means only where the receiver reads them by RDMA, and so
+    /// does `Some(true)` on UCX 1.13.
     pub rendezvous: Option<bool>,
+    /// The shortest transfer that counts as large. `None` means 32 KiB.
+    pub rendezvous_from: Option<usize>,
+    /// How many peers get endpoints for rendezvous. `None` means 256.
+    pub rendezvous_peers: Option<usize>,
 }
 
 /// How to set up the service worker.
@@ -87,6 +94,8 @@ pub struct Stats {
     pub service_messages: u64,
     /// Rendezvous sends started.
     pub rendezvous: u64,
+    /// Endpoints that are open for them.
+    pub rendezvous_endpoints: usize,
     /// Polls.
     pub progress_calls: u64,
     /// Those of them that included the service worker.

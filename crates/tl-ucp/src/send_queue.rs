@@ -4,9 +4,11 @@
 //! caller's buffer, after which UCX copies whatever tail the socket did not take. If that is refused, the message
 //! is copied into a *packet*, so UCX never keeps a pointer to the caller's memory.
 //!
-//! Over RDMA, packets wait in UCX's pending queue. Over TCP they are held here while the connection is being made
-//! or the socket is full: UCX 1.13 starts a wireup handshake for anything that it has to queue, and aborts the
-//! process if the peer dies at the wrong moment of it.
+//! Over RDMA, UCX takes only the shortest messages that way. A longer one is *lent*: UCX copies it from the caller's
+//! buffer into a registered one, and we copy it into the packet only if UCX has to put it in its pending queue.
+//!
+//! Over TCP, packets are held here while the connection is being made or the socket is full: UCX 1.13 starts a wireup
+//! handshake for anything that it has to queue, and aborts the process if the peer dies at the wrong moment of it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -17,6 +19,7 @@ use std::rc::{Rc, Weak};
 use allhands_transport::Sent;
 use allhands_ucx_sys::*;
 
+use crate::generic::{self, GenericBuffer};
 use crate::receive_handler::{AmHeader, MESSAGE};
 use crate::shared::Shared;
 use crate::worker::{Request, Worker, started, status_text};
@@ -24,7 +27,7 @@ use crate::worker::{Request, Worker, started, status_text};
 /// A send queue has at most this many packets, and takes no more once they hold this many bytes.
 const MAX_PACKETS: usize = 64;
 const MAX_BYTES: usize = 64 << 10;
-/// A longer payload is not worth copying just because the socket is full.
+/// A longer payload is not worth copying just because the socket or the adapter's queue is full.
 const WORTH_COPYING: usize = 4 << 10;
 /// How many idle packets, and how many bytes in them, are kept for reuse.
 const SPARE_PACKETS: usize = 256;
@@ -35,6 +38,8 @@ const SPARE_BYTES: usize = 4 << 20;
 struct Packet {
     am_header: AmHeader,
     payload: Vec<u8>,
+    /// Where UCX finds the payload of a message that was lent.
+    lent: Rc<GenericBuffer>,
     /// Set while UCX has the packet.
     send_queue: Option<Rc<SendQueue>>,
 }
@@ -93,6 +98,8 @@ pub(crate) struct SendQueue {
     closing: RefCell<Option<Request>>,
     /// Payloads shorter than this are refused only by a full socket. It starts at zero where that is not known.
     direct_below: Cell<usize>,
+    /// The datatype with which messages are lent. There is none over TCP.
+    lending_type: Cell<Option<ucp_datatype_t>>,
     /// Whether a message has been sent, which shows that the peer was once reachable.
     reached: Cell<bool>,
     /// The packets that wait here, behind any in UCX's queue.
@@ -115,6 +122,7 @@ impl SendQueue {
             close_started: Cell::new(false),
             closing: RefCell::default(),
             direct_below: Cell::new(0),
+            lending_type: Cell::new(None),
             reached: Cell::new(false),
             held: RefCell::default(),
             packets: Cell::new(0),
@@ -133,6 +141,8 @@ impl SendQueue {
             self.connecting.replace(self.start_flush());
             // UCX stops taking payloads directly once the process has allocated memory on an accelerator.
             self.direct_below.set(if worker.context.has_accelerators() { 0 } else { usize::MAX });
+        } else {
+            self.lending_type.set(generic::datatype(self.ucx).ok());
         }
     }
 
@@ -183,13 +193,18 @@ impl SendQueue {
             _ => Attempt::Later,
         };
         let full = self.packets.get() >= MAX_PACKETS || self.bytes.get() >= MAX_BYTES;
+        let can_wait = || payload.len() >= WORTH_COPYING && self.reached.get();
         match attempt {
             _ if !self.is_ok() => return Sent::Failed,
             Attempt::Done => {}
             _ if full => return Sent::Busy,
-            Attempt::Later if payload.len() >= WORTH_COPYING && self.reached.get() => return Sent::Busy,
+            Attempt::Later if can_wait() => return Sent::Busy,
             Attempt::Later => self.hold(self.pack(am_header, payload)),
-            Attempt::NeedsQueue => self.enqueue(self.pack(am_header, payload)),
+            Attempt::NeedsQueue => match self.lending_type.get().filter(|_| !payload.is_empty()) {
+                Some(_) if self.packets.get() > 0 && can_wait() => return Sent::Busy,
+                Some(datatype) => self.lend(am_header, payload, datatype),
+                None => self.enqueue(self.pack(am_header, payload)),
+            },
         }
         if self.is_ok() { Sent::Done } else { Sent::Failed }
     }
@@ -244,12 +259,12 @@ impl SendQueue {
     unsafe fn post(
         &self,
         am_header: Option<&AmHeader>,
-        payload: &[u8],
+        payload: *const [u8],
         param: &ucp_request_param_t,
     ) -> ucs_status_ptr_t {
         let (header, length) =
             am_header.map_or((ptr::null(), 0), |it| (ptr::from_ref(it).cast(), AmHeader::SIZE));
-        let data = payload.as_ptr().cast();
+        let data = payload.cast();
         // SAFETY: the caller guarantees that the endpoint is open, and that the buffers outlive any request.
         unsafe {
             self.ucx.ucp_am_send_nbx(self.endpoint.get(), MESSAGE, header, length, data, payload.len(), param)
@@ -262,11 +277,15 @@ impl SendQueue {
         backlog.spare_bytes.update(|bytes| bytes - packet.payload.capacity());
         backlog.count.update(|count| count + 1);
         self.packets.update(|count| count + 1);
-        self.bytes.update(|bytes| bytes + payload.len());
         packet.am_header = *am_header;
-        packet.payload.clear();
-        packet.payload.extend_from_slice(payload);
+        self.fill(&mut packet.payload, payload);
         packet
+    }
+
+    fn fill(&self, copy: &mut Vec<u8>, payload: &[u8]) {
+        self.bytes.update(|bytes| bytes + payload.len());
+        copy.clear();
+        copy.extend_from_slice(payload);
     }
 
     fn recycle(&self, packet: Box<Packet>) {
@@ -314,18 +333,53 @@ impl SendQueue {
     }
 
     /// Puts a packet in UCX's queue. The queue is open and has not been closed.
-    fn enqueue(self: &Rc<Self>, mut packet: Box<Packet>) {
+    fn enqueue(self: &Rc<Self>, packet: Box<Packet>) {
+        let payload = ptr::from_ref(packet.payload.as_slice());
+        // SAFETY: the payload is the packet's own.
+        unsafe { self.submit(packet, payload, eager(0)) };
+    }
+
+    /// Sends from the caller's buffer, and copies it only if UCX queues the message. The queue is open and has not been
+    /// closed.
+    fn lend(self: &Rc<Self>, am_header: &AmHeader, payload: &[u8], datatype: ucp_datatype_t) {
+        let packet = self.pack(am_header, &[]);
+        let buffer = ptr::slice_from_raw_parts(packet.lent.as_buffer().cast(), payload.len());
+        // SAFETY: UCX reads the payload only within our calls, and before the next one it is pointed at the packet's
+        // copy. A queued packet lives until a later call runs `on_sent`.
+        unsafe {
+            packet.lent.point_at(payload);
+            let param = ucp_request_param_t { datatype, ..eager(UCP_OP_ATTR_FIELD_DATATYPE) };
+            if let Some(queued) = self.submit(packet, buffer, param) {
+                self.fill(&mut (*queued).payload, payload);
+                (*queued).lent.point_at(&(*queued).payload);
+            }
+        }
+    }
+
+    /// Gives a packet to UCX, and returns it if UCX has queued it.
+    ///
+    /// # Safety
+    ///
+    /// The queue is open and has not been closed. `buffer` suits the datatype in `param`, and lives as long as the packet.
+    unsafe fn submit(
+        self: &Rc<Self>,
+        mut packet: Box<Packet>,
+        buffer: *const [u8],
+        mut param: ucp_request_param_t,
+    ) -> Option<*mut Packet> {
         packet.send_queue = Some(self.clone());
         let packet = Box::into_raw(packet);
-        let mut param = eager(UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA);
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
         param.cb.send = Some(on_sent);
         param.user_data = packet.cast();
         // SAFETY: the packet lives until `on_sent`, which UCX calls if it made a request.
         unsafe {
-            if let Err(status) = started(self.post(Some(&(*packet).am_header), &(*packet).payload, &param)) {
-                on_sent(ptr::null_mut(), status, packet.cast());
-            }
+            let Err(status) = started(self.post(Some(&(*packet).am_header), buffer, &param)) else {
+                return Some(packet);
+            };
+            on_sent(ptr::null_mut(), status, packet.cast());
         }
+        None
     }
 
     /// Starts a graceful close: a flush, which follows the packets that are held. Nothing is sent after this.
@@ -362,7 +416,7 @@ fn eager(attributes: ucp_op_attr_t) -> ucp_request_param_t {
 }
 
 unsafe extern "C" fn on_sent(request: *mut c_void, status: ucs_status_t, packet: *mut c_void) {
-    // SAFETY: `enqueue` gave up this box, and it comes back once.
+    // SAFETY: `submit` gave up this box, and it comes back once.
     let mut packet = unsafe { Box::from_raw(packet.cast::<Packet>()) };
     let Some(send_queue) = packet.send_queue.take() else { return };
     if !request.is_null() {

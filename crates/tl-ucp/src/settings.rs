@@ -20,16 +20,21 @@ const SMALLEST_PAYLOAD: usize = 8 << 10;
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Settings that break a guarantee unless they have a value listed here, and the consequence.
-const GUARANTEES: [(&str, &[&str], &str); 7] = [
+const GUARANTEES: [(&str, &[&str], &str); 8] = [
     ("ZCOPY_THRESH", &["inf"], "UCX's zero-copy over TCP can crash a rank whose peer dies"),
     ("TCP_CONN_NB", &["y", "yes", "on", "1"], "connecting to an unreachable host blocks"),
     ("TCP_USER_TIMEOUT", &["auto"], "a peer that is only stopped or slow can be taken for dead"),
     ("RESOLVE_REMOTE_EP_ID", &["off"], "UCX 1.13 can abort a rank whose peer dies while they connect"),
     ("RNDV_THRESH", &["inf"], "larger messages are copied once more"),
+    ("RNDV_SCHEME", &[RDMA_READ], "large messages over RDMA may be copied, or land after a cancel"),
     ("MM_ERROR_HANDLING", &["n", "no", "off", "0"], "a killed rank can block UCX's shared-memory queues"),
     ("KEEPALIVE_INTERVAL", &[KEEPALIVE], "dead peers on RDMA lanes are noticed only at that interval"),
 ];
 const KEEPALIVE: &str = "250ms";
+/// The rendezvous protocol in which the receiver reads from the sender's buffer.
+const RDMA_READ: &str = "get_zcopy";
+/// The two names of a setting that is always 1. With more rails, a short message can overtake a long one.
+const EAGER_RAILS: [&str; 2] = ["MAX_EAGER_RAILS", "MAX_EAGER_LANES"];
 
 /// The settings of one transport.
 #[derive(Clone, Debug)]
@@ -38,6 +43,8 @@ pub(crate) struct Settings {
     pub(crate) segments: [usize; 2],
     /// In whole seconds, as the kernel counts.
     pub(crate) peer_timeout: u64,
+    /// The ranks in the job and on this machine, as far as they are known.
+    ranks: [Option<usize>; 2],
 }
 
 impl Settings {
@@ -46,7 +53,11 @@ impl Settings {
         let ours = PAYLOAD + FRAMING;
         let send = user_size(ucx, "TCP_TX_SEG_SIZE").unwrap_or(receive.map_or(ours, |size| size.min(ours)));
         let timeout = if config.peer_timeout.is_zero() { DEFAULT_PEER_TIMEOUT } else { config.peer_timeout };
-        Self { segments: [send, receive.unwrap_or(send)], peer_timeout: timeout.as_secs().clamp(3, 30_000) }
+        Self {
+            segments: [send, receive.unwrap_or(send)],
+            peer_timeout: timeout.as_secs().clamp(3, 30_000),
+            ranks: [config.ranks, config.ranks_on_machine],
+        }
     }
 
     /// A whole number of cache lines, so that the pieces of a vector split no element.
@@ -67,7 +78,30 @@ impl Settings {
             // rendezvous over RDMA alone. `TCP_MAX_IOV=0` would also disable the path above.
             ("ZCOPY_THRESH", "inf".into()),
         ]));
+        keys.push((EAGER_RAILS[0], "1".into()));
+        if host_has_rdma() {
+            keys.extend(self.for_rdma());
+        }
         keys
+    }
+
+    fn for_rdma(&self) -> Vec<(&'static str, String)> {
+        // By these UCX moves from RC, which has a queue pair for each peer, to DC or UD.
+        let [ranks, on_machine] = self.ranks.map(|count| count.map_or("auto".into(), |it| it.to_string()));
+        unless_set_by_user([
+            ("NUM_EPS", ranks),
+            ("NUM_PPN", on_machine),
+            // No message reaches this. With `inf`, UCX would take it that there is no rendezvous, and accept lanes on
+            // which a cancel cannot revoke the receiver's key.
+            ("RNDV_THRESH", "1t".into()),
+            // UCX would otherwise copy the messages for which its model finds that faster.
+            ("RNDV_SCHEME", RDMA_READ.into()),
+        ])
+    }
+
+    /// Whether a rendezvous is an RDMA read on the lanes that can do one.
+    pub(crate) fn reads_rendezvous() -> bool {
+        user("RNDV_SCHEME").is_none_or(|scheme| scheme.eq_ignore_ascii_case(RDMA_READ))
     }
 
     /// The keys and values for the context of the keepalive worker, whose connections must stay idle.
@@ -116,8 +150,10 @@ impl Settings {
             user(name).is_some_and(|value| !harmless.contains(&value.to_lowercase().as_str()))
         });
         let timers = ["TCP_SYN_CNT", "TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"];
+        let more_rails = EAGER_RAILS.iter().filter(|name| user(name).is_some_and(|value| value != "1"));
         broken_guarantees
             .filter_map(|(name, _, loss)| warn(name, loss))
+            .chain(more_rails.filter_map(|name| warn(name, "it would reorder messages, and so is ignored")))
             .chain(timers.iter().filter_map(|name| warn(name, "it overrides the time-out for silent hosts")))
             .collect()
     }

@@ -116,13 +116,21 @@ impl Context {
     }
 
     pub(crate) fn has_accelerators(&self) -> bool {
-        self.resources.iter().any(|(transport, _)| is_accelerator(transport))
+        self.has_transport(is_accelerator)
+    }
+
+    pub(crate) fn has_transport(&self, chosen: impl Fn(&str) -> bool) -> bool {
+        self.resources.iter().any(|(transport, _)| chosen(transport))
     }
 
     pub(crate) fn network_devices(&self) -> impl Iterator<Item = &String> {
         let network = |it: &&(String, String)| !is_accelerator(&it.0) && !it.1.starts_with("memory");
         self.resources.iter().filter(network).map(|(_, device)| device)
     }
+}
+
+pub(crate) fn is_rdma(transport: &str) -> bool {
+    ["rc_", "dc_", "ud_", "srd"].iter().any(|family| transport.starts_with(family))
 }
 
 fn is_accelerator(transport: &str) -> bool {

@@ -158,6 +158,12 @@ pub trait Transport {
         self.max_payload()
     }
 
+    /// The longest payload that reaches this peer without being cut up and put together again, which costs a copy. It
+    /// is at least 8 KiB, and finding it out may connect.
+    fn fragment_size(&mut self, _link: Link) -> usize {
+        usize::MAX
+    }
+
     /// Sends an eager message, connecting at first use. Those of one lane arrive in order.
     fn try_send(&mut self, link: Link, lane: Lane, header: &Header, payload: &[u8]) -> Sent;
 

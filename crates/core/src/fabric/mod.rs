@@ -22,7 +22,7 @@ use allhands_transport::{
 pub(crate) use self::choice::Preference;
 pub use self::choice::{NetworkChoice, NetworkKind};
 pub(crate) use self::setup::{
-    LivenessLock, LocalAddress, host_key, link_speed, probe_local, probe_sockets, probe_ucx,
+    JobSize, LivenessLock, LocalAddress, host_key, link_speed, probe_local, probe_sockets, probe_ucx,
 };
 pub use self::setup::{Path, Statistics};
 use crate::buffer::{RawBuf, RawBufMut};
@@ -177,12 +177,12 @@ impl Fabric {
 
     #[inline(always)]
     pub fn max_payload(&mut self, route: Route) -> usize {
-        routed!(self, route, it, _ => it.max_payload(), LOOPBACK_PAYLOAD)
+        routed!(self, route, it, link => it.max_payload().min(it.fragment_size(link)), LOOPBACK_PAYLOAD)
     }
 
     #[inline(always)]
     pub fn piece_size(&mut self, route: Route, len: usize, hints: Hints) -> usize {
-        routed!(self, route, it, _ => it.piece_size(len, hints), LOOPBACK_PAYLOAD)
+        routed!(self, route, it, link => it.piece_size(len, hints).min(it.fragment_size(link)), LOOPBACK_PAYLOAD)
     }
 
     /// Sends a control message, which the statistics do not count.

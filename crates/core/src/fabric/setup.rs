@@ -25,6 +25,8 @@ pub enum Path {
     Ucp {
         /// The transport and device, once the endpoint is connected.
         lanes: Option<String>,
+        /// Whether it reads large messages straight from our buffers, by RDMA.
+        zero_copy: bool,
     },
     /// Through our own sockets.
     Tcp {
@@ -60,6 +62,13 @@ pub struct Statistics {
     pub ucp: Option<ucp::Stats>,
     /// The connections, if our own sockets are.
     pub tcp: Option<tcp::Stats>,
+}
+
+/// How many ranks a job has.
+#[derive(Clone, Copy)]
+pub(crate) struct JobSize {
+    pub ranks: usize,
+    pub ranks_on_machine: usize,
 }
 
 impl Local {
@@ -138,13 +147,13 @@ pub(crate) fn probe_ucx(settings: &Values) -> Result<Vec<String>, String> {
 }
 
 impl Fabric {
-    /// Starts the transport between hosts, for a world of so many ranks or for any peers. Returns its address and
+    /// Starts the transport between hosts, for a job of this size or for any peers. Returns its address and
     /// its warnings.
     pub fn start_network(
         &mut self,
         choice: NetworkChoice,
         settings: &Values,
-        ranks: Option<usize>,
+        size: Option<JobSize>,
     ) -> Result<(Vec<u8>, Vec<String>), String> {
         if self.choice.insert(choice).kind == NetworkKind::Tcp {
             let tcp = tcp::Tcp::new(&tcp_config(self.id, settings))?;
@@ -152,8 +161,16 @@ impl Fabric {
             self.network = Some(Network::Tcp(tcp));
             return Ok((address, Vec::new()));
         }
-        let (peer_timeout, rendezvous) = (settings.peer_timeout, settings.rendezvous);
-        let config = ucp::Config { id: self.id, ranks, peer_timeout, rendezvous, ..ucp_config(settings) };
+        let config = ucp::Config {
+            id: self.id,
+            ranks: size.map(|size| size.ranks),
+            ranks_on_machine: size.map(|size| size.ranks_on_machine),
+            peer_timeout: settings.peer_timeout,
+            rendezvous: settings.rendezvous,
+            rendezvous_from: Some(settings.rendezvous_from),
+            rendezvous_peers: Some(settings.rendezvous_peers),
+            ..ucp_config(settings)
+        };
         let ucp = ucp::Transport::new(&config)
             .map_err(|cause| format!("{cause}. ALLHANDS_NETWORK=tcp does without UCX"))?;
         let started = (ucp.address().to_vec(), ucp.warnings().to_vec());
@@ -209,10 +226,12 @@ impl Fabric {
         match (route, &self.network) {
             (Route::Myself | Route::Unknown, _) => Path::Myself,
             (Route::Local(_), _) => Path::Shm { single_copy: self.can_read(route) },
-            (Route::Network(link), Some(Network::Ucp(ucp))) => Path::Ucp { lanes: ucp.lanes(link) },
+            (Route::Network(link), Some(Network::Ucp(ucp))) => {
+                Path::Ucp { lanes: ucp.lanes(link), zero_copy: ucp.uses_zero_copy(link) }
+            }
             (Route::Network(link), Some(Network::Tcp(tcp))) => Path::Tcp { device: tcp.device(link) },
             (Route::Network(_), _) if self.statistics.tcp.is_some() => Path::Tcp { device: None },
-            (Route::Network(_), _) => Path::Ucp { lanes: None },
+            (Route::Network(_), _) => Path::Ucp { lanes: None, zero_copy: false },
         }
     }
 

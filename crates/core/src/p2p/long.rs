@@ -15,8 +15,12 @@ use crate::{Map, Set};
 
 /// What the keys of long messages have in place of a team's id.
 const NO_TEAM: u64 = u64::from_be_bytes(*b"ah-long.");
-/// With this many long messages under way to a peer, further ones wait for a CTS.
+/// Users are promised that a message of this length does not wait for its receive. On RDMA it takes several packets.
+const ALWAYS_EAGER: usize = 32 << 10;
+/// With this many long messages under way to a peer, further ones beyond that length wait for a CTS.
 const SENDS_WITHOUT_CTS: usize = 4;
+/// With this many, shorter ones wait their turn. It exceeds the number of those that can be waiting for a receive.
+const SENDS_AT_ONCE: usize = 2 * (SENDS_WITHOUT_CTS + RECEIVES_AT_ONCE);
 /// With this many under way from a peer, no further CTS is sent.
 const RECEIVES_AT_ONCE: usize = 8;
 /// The most pieces that one message sends in one turn.
@@ -74,28 +78,30 @@ impl LongMessages {
         self.sending.is_empty() && self.receiving.is_empty() && self.matched.is_empty()
     }
 
-    pub fn next_rts(&self, peer: &Peer, len: usize, synchronous: bool) -> LongRts {
+    /// `None` if the message has to wait until others have left.
+    pub fn next_rts(&self, peer: &Peer, len: usize, synchronous: bool) -> Option<LongRts> {
         let needs_cts = synchronous
             || peer.route == Route::Myself
             || peer.credit <= 0
-            || self.sending.len() >= SENDS_WITHOUT_CTS;
-        LongRts { len: len as u64, number: self.next[0], needs_cts: needs_cts.into() }
+            || (len > ALWAYS_EAGER && self.sending.len() >= SENDS_WITHOUT_CTS);
+        let rts = LongRts { len: len as u64, number: self.next[0], needs_cts: needs_cts.into() };
+        (needs_cts || self.sending.len() < SENDS_AT_ONCE).then_some(rts)
     }
 
     pub fn rts_sent(&mut self, to: PeerId, part: Part, rts: LongRts, data: RawBuf<'static>) {
         self.next[0] = rts.number.wrapping_add(1);
         match rts.needs_cts {
-            0 => self.start_sending(to, part, rts.number, data),
+            0 => self.start_sending(to, part, rts.number, data, data.len() <= ALWAYS_EAGER),
             _ => _ = self.awaiting_cts.insert(rts.number, (part, data)),
         }
     }
 
-    fn start_sending(&mut self, to: PeerId, part: Part, number: u32, data: RawBuf<'static>) {
-        self.sending.push(Active {
-            part,
-            state: Send::new(envelope(to, part, number), data, HINTS, 1, false),
-            outcome: None,
-        });
+    fn start_sending(&mut self, to: PeerId, part: Part, number: u32, data: RawBuf<'static>, is_eager: bool) {
+        let mut state = Send::new(envelope(to, part, number), data, HINTS, 1, false);
+        if is_eager {
+            state.continue_with(data, 0);
+        }
+        self.sending.push(Active { part, state, outcome: None });
     }
 
     pub fn rts_received(&mut self, rts: LongRts) {
@@ -171,7 +177,7 @@ impl PointToPoint {
         };
         match long.awaiting_cts.remove(&packet.index) {
             Some((part, data)) if packet.kind == Kind::Cts => {
-                long.start_sending(from, part, packet.index, data)
+                long.start_sending(from, part, packet.index, data, false)
             }
             Some((part, _)) => base.parts.end(part, outcome(part)),
             None => {

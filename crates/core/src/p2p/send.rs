@@ -239,6 +239,7 @@ impl PointToPoint {
                     .is_some(),
                 Some(&Queued::Message(part, message)) => {
                     let rts = state.long.next_rts(&base.channel[to], message.data.len(), message.synchronous);
+                    let Some(rts) = rts else { return count > 0 };
                     let payload =
                         join(&mut self.staging, bytemuck::bytes_of(&rts), message.header.as_slice());
                     let sent = base.channel.send_packet(

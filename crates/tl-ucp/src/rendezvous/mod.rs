@@ -4,7 +4,7 @@
 //! from a small pool for its peer. Over TCP the sender may have completed, and reused the endpoint, while the data
 //! is still on its way. A receiver there leaves the endpoint open and detaches its buffer instead.
 
-mod generic;
+mod pool;
 mod receive;
 
 use std::ptr;
@@ -14,11 +14,12 @@ use allhands_transport::{Rts, Transfer};
 use allhands_ucx_sys::*;
 use hashbrown::HashMap;
 
-use self::generic::GenericBuffer;
+use self::pool::Pool;
 pub(crate) use self::receive::PendingRts;
 use self::receive::{Receive, StoredRts, on_rts};
 use crate::Error;
 use crate::endpoint::Endpoint;
+use crate::generic::{self, GenericBuffer};
 use crate::receive_handler::{AmHeader, on_message};
 use crate::worker::{Request, Worker};
 
@@ -26,11 +27,9 @@ use crate::worker::{Request, Worker};
 const RTS_CONTIGUOUS: u32 = 1;
 const RTS_GENERIC: u32 = 2;
 const EMPTY: u32 = 3;
-/// Sends to one peer beyond this many share endpoints, and so fail together when one is cancelled.
-const ENDPOINTS_PER_PEER: usize = 8;
 
 enum State {
-    Sending { request: Request, key: u32, endpoint: Option<Rc<Endpoint>>, _am_header: Box<AmHeader> },
+    Sending { request: Request, key: u32, endpoint: Option<Rc<Endpoint>>, am_header: Box<AmHeader> },
     Receiving(Receive),
     Ended(Result<(), String>),
 }
@@ -49,9 +48,10 @@ pub(crate) struct Rendezvous {
     /// The data worker, where each RTS arrives.
     receiver: Rc<Worker>,
     pub(crate) sender: Option<Rc<Worker>>,
-    /// The endpoints to each peer. One that no transfer shares is idle.
-    pools: HashMap<u32, Vec<Rc<Endpoint>>>,
+    pub(crate) pool: Pool,
     transfers: HashMap<usize, State>,
+    #[expect(clippy::vec_box, reason = "UCX is given the address of each")]
+    spare_headers: Vec<Box<AmHeader>>,
     /// Cancelled receives that UCX still runs. Their data is discarded.
     detached: Vec<Receive>,
     last_transfer: usize,
@@ -60,15 +60,16 @@ pub(crate) struct Rendezvous {
 }
 
 impl Rendezvous {
-    pub(crate) fn new(receiver: Rc<Worker>) -> Result<Self, Error> {
+    pub(crate) fn new(receiver: Rc<Worker>, most_peers: usize) -> Result<Self, Error> {
         receiver.set_handler(RTS_CONTIGUOUS, on_rts::<false>)?;
         receiver.set_handler(RTS_GENERIC, on_rts::<true>)?;
         Ok(Self {
             generic_type: generic::datatype(receiver.ucx)?,
             receiver,
             sender: None,
-            pools: HashMap::new(),
+            pool: Pool::new(most_peers),
             transfers: HashMap::new(),
+            spare_headers: Vec::new(),
             detached: Vec::new(),
             last_transfer: 0,
             sends: 0,
@@ -83,11 +84,6 @@ impl Rendezvous {
     #[inline]
     pub(crate) fn is_sending(&self) -> bool {
         self.sends > 0
-    }
-
-    /// How many sends to a peer are open and still have their endpoint.
-    pub(crate) fn sends_to(&self, key: u32) -> usize {
-        self.pools.get(&key).into_iter().flatten().map(|endpoint| Rc::strong_count(endpoint) - 1).sum()
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -117,15 +113,12 @@ impl Rendezvous {
             Some(sender) => sender,
             None => self.sender.insert(self.make_sender().map_err(|error| error.to_string())?),
         };
-        let pool = self.pools.entry(key).or_default();
-        pool.retain(|endpoint| endpoint.failure().is_none());
-        let full = pool.len() == ENDPOINTS_PER_PEER;
-        let least_used = pool.iter().min_by_key(|endpoint| Rc::strong_count(endpoint));
-        if let Some(endpoint) = least_used.filter(|endpoint| full || Rc::strong_count(endpoint) == 1) {
+        self.pool.remove(key, |endpoint| endpoint.failure().is_some());
+        if let Some(endpoint) = self.pool.reusable(key) {
             return Ok(endpoint.clone());
         }
         let endpoint = Rc::new(Endpoint::new(sender, address, None)?);
-        pool.push(endpoint.clone());
+        self.pool.add(key, endpoint.clone());
         Ok(endpoint)
     }
 
@@ -143,8 +136,9 @@ impl Rendezvous {
             Ok(endpoint) => endpoint,
             Err(cause) => return self.refuse(cause),
         };
-        let (am_header, len) = (Box::new(am_header), data.len());
-        let (worker, header) = (&endpoint.worker, ptr::from_ref(&*am_header).cast());
+        let (mut boxed, len) = (self.spare_headers.pop().unwrap_or_default(), data.len());
+        *boxed = am_header;
+        let (worker, header) = (&endpoint.worker, ptr::from_ref(&*boxed).cast());
         // SAFETY: the caller keeps the data, and a send only reads it.
         let generic = endpoint.over_tcp.then(|| unsafe { GenericBuffer::new(data.cast_mut().cast(), len) });
         let (id, buffer) = generic
@@ -161,7 +155,7 @@ impl Rendezvous {
             )
         };
         self.sends += 1;
-        self.track(State::Sending { request, key, endpoint: Some(endpoint), _am_header: am_header })
+        self.track(State::Sending { request, key, endpoint: Some(endpoint), am_header: boxed })
     }
 
     /// # Safety
@@ -209,7 +203,8 @@ impl Rendezvous {
             return Some(Err("the transfer has already ended".into()));
         };
         let outcome = state.outcome()?;
-        if let Some(State::Sending { .. }) = self.transfers.remove(&transfer.0) {
+        if let Some(State::Sending { am_header, .. }) = self.transfers.remove(&transfer.0) {
+            self.spare_headers.push(am_header);
             self.sends -= 1;
         }
         Some(outcome)
@@ -219,7 +214,7 @@ impl Rendezvous {
         match self.transfers.get(&transfer.0).filter(|state| state.outcome().is_none()) {
             Some(State::Sending { key, endpoint: Some(endpoint), .. }) => {
                 let raw = endpoint.raw;
-                self.pools.entry(*key).or_default().retain(|endpoint| endpoint.raw != raw);
+                self.pool.remove(*key, |endpoint| endpoint.raw == raw);
                 self.release_endpoints(|_, endpoint| endpoint.raw == raw);
             }
             Some(State::Receiving(Receive { generic: Some(generic), .. })) => {
@@ -249,8 +244,8 @@ impl Rendezvous {
         let to = |key| peer.is_none_or(|peer| peer.0 == key);
         let from = |id| peer.is_none_or(|peer| peer.1 == id);
         match peer {
-            Some((key, _)) => drop(self.pools.remove(&key)),
-            None => self.pools.clear(),
+            Some((key, _)) => self.pool.remove(key, |_| true),
+            None => self.pool.clear(),
         }
         self.release_endpoints(|key, _| to(key));
         self.decline_from(from);

@@ -9,9 +9,9 @@ use allhands_transport::Rts;
 use allhands_ucx_sys::*;
 use hashbrown::HashMap;
 
-use super::generic::GenericBuffer;
 use super::{EMPTY, parameters};
 use crate::endpoint::force_close;
+use crate::generic::GenericBuffer;
 use crate::receive_handler::AmHeader;
 use crate::shared::Shared;
 use crate::worker::{Request, Worker, started};

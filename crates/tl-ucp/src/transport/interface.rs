@@ -13,11 +13,6 @@ use crate::peers::ConnectionState;
 use crate::receive_handler::AmHeader;
 use crate::{Error, log};
 
-/// The rendezvous threshold, on the lanes that use rendezvous at all.
-const RENDEZVOUS_FROM: usize = 32 << 10;
-/// The most rendezvous sends that are open to one peer. The engine polls each of them in every pass.
-const OPEN_SENDS: usize = 64;
-
 impl allhands_transport::Transport for Transport {
     fn add_peer(&mut self, peer: u32, address: &[u8]) -> Result<Link, String> {
         let inner = &mut *self.inner;
@@ -68,6 +63,11 @@ impl allhands_transport::Transport for Transport {
     }
 
     #[inline]
+    fn fragment_size(&mut self, Link(key): Link) -> usize {
+        self.inner.fragment_size(key)
+    }
+
+    #[inline]
     fn try_send(&mut self, Link(key): Link, lane: Lane, header: &Header, payload: &[u8]) -> Sent {
         let _capture = log::capture();
         let inner = &mut *self.inner;
@@ -89,13 +89,8 @@ impl allhands_transport::Transport for Transport {
         self.inner.progress(sink)
     }
 
-    /// By default only RDMA lanes use rendezvous, and the lanes are known once the peer is connected.
     fn wants_rendezvous(&mut self, Link(key): Link, bytes: *const [u8], _hints: Hints) -> bool {
-        let inner = &*self.inner;
-        let rdma = || Some(!inner.peers.get(key)?.endpoint(Lane::Data)?.over_tcp);
-        bytes.len() >= RENDEZVOUS_FROM
-            && inner.use_rendezvous.or_else(rdma) == Some(true)
-            && inner.rendezvous.sends_to(key) < OPEN_SENDS
+        self.inner.wants_rendezvous(key, bytes.len())
     }
 
     unsafe fn send_rendezvous(
@@ -174,9 +169,9 @@ impl allhands_transport::Transport for Transport {
     }
 
     /// Whatever this returns, the next poll includes every worker.
-    fn arm(&mut self, _waiting: bool, descriptors: &mut impl Extend<RawFd>) -> bool {
+    fn arm(&mut self, waiting: bool, descriptors: &mut impl Extend<RawFd>) -> bool {
         let _capture = log::capture();
-        let armed = self.inner.arm_workers();
+        let armed = self.inner.arm_workers() && !(waiting && self.inner.protocols.must_poll);
         if armed {
             descriptors.extend([self.inner.data.descriptor().as_raw_fd(), self.inner.others.as_raw_fd()]);
         }

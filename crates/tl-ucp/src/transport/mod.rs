@@ -1,9 +1,10 @@
-//! The transport: its state, its creation and its endpoints. The interface, progress, the tick and closing
-//! have their own files.
+//! The transport: its state, its creation and its endpoints. The interface, the choice of protocol, progress,
+//! the tick and closing have their own files.
 
 mod close;
 mod interface;
 mod progress;
+mod protocol;
 mod tick;
 
 use std::collections::VecDeque;
@@ -16,6 +17,7 @@ use allhands_transport::{Lane, Link};
 
 use self::close::Phase;
 use self::progress::{Failure, Schedule};
+use self::protocol::{DEFAULT_RENDEZVOUS_PEERS, Protocols};
 use crate::address::Address;
 use crate::endpoint::Endpoint;
 use crate::keepalive::Keepalive;
@@ -69,7 +71,7 @@ struct Inner {
     /// By [`Lane`].
     selections: [Selection; 2],
     settings: Settings,
-    use_rendezvous: Option<bool>,
+    protocols: Protocols,
     stats: Stats,
     warnings: Vec<String>,
 }
@@ -128,7 +130,11 @@ impl Transport {
         let mut inner = Inner {
             peers: Peers::new(config.ranks),
             phase: Phase::Open,
-            rendezvous: Rendezvous::new(data.clone())?,
+            protocols: Protocols::new(rendezvous, config, &data.context),
+            rendezvous: Rendezvous::new(
+                data.clone(),
+                config.rendezvous_peers.unwrap_or(DEFAULT_RENDEZVOUS_PEERS),
+            )?,
             keepalives: [&for_data, &for_service].map(|it| Keepalive::new(settings.for_keepalive(it))),
             service,
             data,
@@ -141,7 +147,6 @@ impl Transport {
             ours,
             selections: [for_data, for_service],
             settings,
-            use_rendezvous: rendezvous,
             stats: Stats::default(),
             warnings,
         };
@@ -170,6 +175,7 @@ impl Transport {
         let closes = &self.inner.data.shared.closes;
         Stats {
             by_rank: matches!(self.inner.peers, Peers::ByRank(_)),
+            rendezvous_endpoints: self.inner.rendezvous.pool.len(),
             closes_started: closes.started.get(),
             closes_started_before_first_wait: closes.started_before_first_wait.get(),
             closes_forced: closes.forced.get(),

@@ -46,6 +46,14 @@ fn a_file_wins_over_our_defaults_and_draws_the_same_warnings() {
 }
 
 #[test]
+fn a_second_rail_for_eager_messages_is_refused() {
+    with_file("UCX_MAX_EAGER_LANES=2\n", &[], || {
+        let warnings = Transport::new(&config(0)).unwrap().warnings().concat();
+        assert!(warnings.contains("UCX_MAX_EAGER_LANES=2") && warnings.contains("ignored"), "{warnings}");
+    });
+}
+
+#[test]
 fn a_variable_wins_over_a_file() {
     with_file("UCX_TLS=^tcp\n", &[("UCX_TLS", "tcp")], || {
         Transport::new(&Config { transports: None, ..config(0) }).unwrap();

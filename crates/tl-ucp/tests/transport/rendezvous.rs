@@ -77,6 +77,36 @@ fn no_more_rendezvous_is_wanted_while_64_sends_to_a_peer_are_open() {
 }
 
 #[test]
+fn an_alltoall_of_4096_ranks_opens_few_endpoints_for_rendezvous() {
+    if !can_abort_rendezvous() {
+        return;
+    }
+    const PEERS: usize = 20;
+    let data = pattern(0, 32 << 10);
+    let mut rank = Rank::new(&Config { rendezvous: Some(true), rendezvous_peers: Some(PEERS), ..config(0) });
+    let (address, mut transfers) = (rank.transport.address().to_vec(), Vec::new());
+    (0..4096).for_each(|key| _ = rank.transport.add_peer(key, &address).unwrap());
+    // Each round starts a further send to every peer, and none ends.
+    for expected in [PEERS, 2 * PEERS, 3 * PEERS, 4 * PEERS, PEERS + 64, PEERS + 64] {
+        for key in 0..4096 {
+            if rank.uses_rendezvous(key) {
+                transfers.push(start_send(&mut rank, key, 0, &data));
+            }
+        }
+        assert_eq!(rank.transport.stats().rendezvous_endpoints, expected);
+    }
+    rank.until(|rank| rank.seen.rts.len() == transfers.len());
+    rank.seen.rts.drain(..).for_each(|(_, rts)| rank.transport.decline(rts));
+    transfers.into_iter().for_each(|transfer| rank.finish(transfer).unwrap());
+    assert_eq!((rank.uses_rendezvous(0), rank.uses_rendezvous(4095)), (true, false));
+    rank.transport.remove_peer(Link(0));
+    assert_eq!(
+        (rank.transport.stats().rendezvous_endpoints, rank.uses_rendezvous(4095)),
+        (PEERS + 64 - 5, true)
+    );
+}
+
+#[test]
 fn a_send_ends_when_it_is_declined_or_its_receiver_closes() {
     role(1, |channel| {
         let mut rank = Rank::joined(&config(1), 0, channel);

@@ -18,7 +18,7 @@ use crate::channel::PeerId;
 use crate::digest::digest_words;
 use crate::dispatch::Subsystems;
 use crate::engine::Engine;
-use crate::fabric::{Fabric, Local, NetworkChoice, Preference, Route};
+use crate::fabric::{Fabric, JobSize, Local, NetworkChoice, Preference, Route};
 use crate::host::Cores;
 use crate::process::Identity;
 use crate::runtime::handlers::IN_HANDLER;
@@ -68,7 +68,9 @@ impl Context {
         if addresses.iter().any(|other| other.host != addresses[0].host) {
             let preferences: Vec<_> = addresses.iter().map(ContextAddress::network).collect();
             let choice = Preference::agree(&preferences, rank, values)?;
-            let own = open.shared.enter()?.update(|sub, _| start_network(sub, choice, Some(size)));
+            let on_machine = addresses.iter().filter(|it| it.cores.machine == addresses[rank].cores.machine);
+            let job = JobSize { ranks: size, ranks_on_machine: on_machine.count() };
+            let own = open.shared.enter()?.update(|sub, _| start_network(sub, choice, Some(job)));
             let all = exchange.allgather_unequal(own).await?;
             let all = all
                 .iter()
@@ -278,8 +280,8 @@ fn keep_proven_links(sub: &mut Subsystems, addresses: &[ContextAddress], rank: u
 }
 
 /// Starts the transport between hosts, and returns what peers need to know of the outcome.
-pub(super) fn start_network(sub: &mut Subsystems, choice: NetworkChoice, ranks: Option<usize>) -> Vec<u8> {
-    match sub.fabric.start_network(choice, &sub.base.settings, ranks) {
+pub(super) fn start_network(sub: &mut Subsystems, choice: NetworkChoice, size: Option<JobSize>) -> Vec<u8> {
+    match sub.fabric.start_network(choice, &sub.base.settings, size) {
         Ok((address, warnings)) => {
             warnings.iter().for_each(|warning| sub.base.settings.log.warn(warning));
             write_network_address(Ok(&address))

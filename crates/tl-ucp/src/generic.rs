@@ -1,8 +1,8 @@
-//! The UCP generic datatype of a rendezvous over TCP. With it, UCX reaches the caller's buffer only through our
-//! pack and unpack callbacks.
+//! Our UCP generic datatype. With it, UCX reaches the caller's buffer only through our pack and unpack callbacks,
+//! so the buffer can be exchanged while UCX has the request.
 //!
-//! That lets a receiver detach its buffer at any time, and keeps UCX off its zero-copy path for TCP, which
-//! crashes a rank whose peer dies.
+//! An eager message over RDMA that UCX has to queue is moved to a copy that way. In a rendezvous over TCP, a receiver
+//! can detach its buffer at any time, and UCX stays off its zero-copy path, which crashes a rank whose peer dies.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -16,10 +16,11 @@ use crate::Error;
 use crate::worker::check;
 
 /// What UCX is given in place of a buffer. UCX holds a reference to it from the start of a transfer to its finish.
-pub(super) struct GenericBuffer {
+#[derive(Default)]
+pub(crate) struct GenericBuffer {
     /// Null once detached.
     buffer: Cell<*mut u8>,
-    len: usize,
+    len: Cell<usize>,
 }
 
 impl GenericBuffer {
@@ -27,24 +28,35 @@ impl GenericBuffer {
     ///
     /// `len` bytes at `buffer` can be read by a send, or written by a receive, until UCX finishes with the
     /// transfer or the buffer is detached.
-    pub(super) unsafe fn new(buffer: *mut u8, len: usize) -> Rc<Self> {
-        Rc::new(Self { buffer: Cell::new(buffer), len })
+    pub(crate) unsafe fn new(buffer: *mut u8, len: usize) -> Rc<Self> {
+        Rc::new(Self { buffer: Cell::new(buffer), len: Cell::new(len) })
+    }
+
+    /// Makes a send read from `bytes`.
+    ///
+    /// # Safety
+    ///
+    /// They stay readable until UCX finishes with the send or this is called again.
+    #[inline]
+    pub(crate) unsafe fn point_at(&self, bytes: &[u8]) {
+        self.buffer.set(bytes.as_ptr().cast_mut());
+        self.len.set(bytes.len());
     }
 
     /// The pointer that goes with [`datatype`].
-    pub(super) fn as_buffer(self: &Rc<Self>) -> *mut c_void {
+    pub(crate) fn as_buffer(self: &Rc<Self>) -> *mut c_void {
         Rc::as_ptr(self).cast_mut().cast()
     }
 
     /// Makes a receive drop whatever else arrives. A send is never detached, since the peer would take what
     /// it got for the data.
-    pub(super) fn detach(&self) {
+    pub(crate) fn detach(&self) {
         self.buffer.set(ptr::null_mut());
     }
 }
 
 /// It is made once and kept, because abandoned transfers use it until their workers are gone.
-pub(super) fn datatype(ucx: &Ucx) -> Result<ucp_datatype_t, Error> {
+pub(crate) fn datatype(ucx: &Ucx) -> Result<ucp_datatype_t, Error> {
     static DATATYPE: OnceLock<Result<ucp_datatype_t, Error>> = OnceLock::new();
     let create = || {
         let callbacks = ucp_generic_dt_ops_t {
@@ -76,16 +88,16 @@ unsafe extern "C" fn start_unpack(_: *mut c_void, generic: *mut c_void, _: usize
 
 unsafe extern "C" fn packed_size(generic: *mut c_void) -> usize {
     // SAFETY: UCX holds a reference.
-    unsafe { (*generic.cast::<GenericBuffer>()).len }
+    unsafe { (*generic.cast::<GenericBuffer>()).len.get() }
 }
 
 unsafe extern "C" fn pack(generic: *mut c_void, offset: usize, into: *mut c_void, room: usize) -> usize {
     // SAFETY: UCX holds a reference and has `room` bytes at `into`, and the copy stays within the buffer.
     unsafe {
         let generic = &*generic.cast::<GenericBuffer>();
-        let length = room.min(generic.len.saturating_sub(offset));
+        let length = room.min(generic.len.get().saturating_sub(offset));
         if length > 0 {
-            generic.buffer.get().add(offset).copy_to_nonoverlapping(into.cast(), length);
+            allhands_transport::copy(generic.buffer.get().add(offset), into.cast(), length);
         }
         length
     }
@@ -99,7 +111,7 @@ unsafe extern "C" fn unpack(
 ) -> ucs_status_t {
     // SAFETY: UCX holds a reference.
     let generic = unsafe { &*generic.cast::<GenericBuffer>() };
-    if offset > generic.len || length > generic.len - offset {
+    if offset > generic.len.get() || length > generic.len.get() - offset {
         return UCS_ERR_MESSAGE_TRUNCATED;
     }
     if !generic.buffer.get().is_null() {
