@@ -231,7 +231,7 @@ def test_a_sparse_exchange_tells_each_rank_its_sources(world):
     expected = [{}, {0: b"", 2: b"abc"}, {0: b"\0\1", 2: b"self"}][world.rank]
     assert world.sparse_exchange(sent) == world.sparse_exchange(sent, wait=False).wait() == expected
     assert world.sparse_exchange_object({0: [world.rank]}) == ({0: [0], 1: [1], 2: [2]} if world.rank == 0 else {})
-    for wrong, cause in [({3: b""}, "rank 3"), ({-1: b""}, "destination is -1"), ({0: "text"}, "a str has neither")]:
+    for wrong, cause in [({3: b""}, "rank 3"), ({-1: b""}, "destination is -1"), ({0: "text"}, "type str has neither")]:
         with pytest.raises(allhands.InvalidArgument, match=cause):
             world.sparse_exchange(wrong)
     world.barrier()

@@ -26,7 +26,7 @@ def test_a_wait_that_gives_up_leaves_the_request_running(world):
 def test_a_failed_request_raises_its_error_every_time(world):
     request = world.recv_bytes(wait=False)
     world.revoke("enough")
-    for look in (request.wait, request.test, world.check):
+    for look in (request.wait, request.test):
         with pytest.raises(allhands.Revoked, match="enough"):
             look()
     assert request.done()

@@ -55,17 +55,17 @@ impl Buffer {
     pub fn on_any_device(name: &str, object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
         // SAFETY: the object is alive, and this thread is attached.
         let exported = match unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } {
-            0 => Self::of_tensor(object),
+            0 => Self::of_tensor(name, object),
             // The types of CuPy and JAX have the buffer protocol, which fails for an array on a GPU.
             _ => Self::of_view(object).or_else(|cause| match cuda_array::interface(object) {
-                Ok(Some(_)) => Self::of_tensor(object),
+                Ok(Some(_)) => Self::of_tensor(name, object),
                 _ => Err(cause),
             }),
         };
         match exported {
-            Ok((_, true)) if writable => {
-                Err(invalid(format!("`{name}` is read-only, but this call writes to it")))
-            }
+            Ok((_, true)) if writable => Err(invalid(format!(
+                "`{name}` is read-only, but this call writes to it; pass a writable array"
+            ))),
             Ok((buffer, _)) => Ok(buffer),
             Err(cause) => Err(invalid(format!("`{name}` cannot be used: {cause}"))),
         }
@@ -127,7 +127,7 @@ impl Buffer {
         Ok((strided, element().map_err(|_| error.value(py).to_string())?))
     }
 
-    fn of_tensor(object: &Bound<'_, PyAny>) -> Result<(Self, bool), String> {
+    fn of_tensor(name: &str, object: &Bound<'_, PyAny>) -> Result<(Self, bool), String> {
         let text = |error: PyErr| error.value(object.py()).to_string();
         let Some(tensor) = dlpack::Tensor::new(object).map_err(text)? else {
             if let Some(interface) = cuda_array::interface(object).map_err(text)? {
@@ -139,11 +139,12 @@ impl Buffer {
                     is_read_only,
                 ));
             }
-            let kind = object.get_type().name().map_or_else(|_| "object".into(), |name| name.to_string());
-            return Err(format!(
-                "a {kind} has neither the buffer protocol nor DLPack; pass an array, or use the methods that end \
-                 in _object"
-            ));
+            let kind = object.get_type().name().map_or_else(|_| "object".into(), |it| it.to_string());
+            let advice = match (name, kind.as_str()) {
+                ("out", "int" | "str") => "pass `root` and `op` by keyword",
+                _ => "pass an array, or use the methods that end in _object",
+            };
+            return Err(format!("the type {kind} has neither the buffer protocol nor DLPack; {advice}"));
         };
         let memory =
             tensor.memory().ok_or("it is in a device's memory, and not CUDA's; copy it to the host")?;

@@ -234,11 +234,15 @@ impl Call {
         self.operation.bytes = if collective == Alltoall { block_of(whole, size)? } else { part.len };
         let Some(other) = other else { return Ok(()) };
         if other.len != part.len {
-            let (name, wanted) =
-                (if std::ptr::eq(other, output) { "out" } else { "data" }, part.len / other.item);
             let (input, output) = (input.map_or(0, Buffer::count), output.count());
+            let (name, wanted) = match collective {
+                Allgather | Gather => ("out", size * other.len / whole.item),
+                Allgatherv | Gatherv => ("data", part.len / other.item),
+                Scatter | Scatterv | ReduceScatter | ReduceScatterv => ("out", part.len / other.item),
+                _ => ("out", other.len / whole.item),
+            };
             return Err(invalid(format!(
-                "`data` has {input} elements and `out` has {output}, for which `{name}` would need {wanted}"
+                "`data` has {input} elements and `out` has {output}, but `{name}` needs {wanted} in a team of {size}"
             )));
         }
         if other.overlaps(whole) {
