@@ -6,7 +6,7 @@ use allhands::*;
 
 use crate::assert_fails;
 use crate::collectives::{same_bits, values};
-use crate::common::Net;
+use crate::common::{Net, count, kibibytes, over_ucx, skip};
 use crate::driver::{HeldStream, job};
 use crate::memory::{Kind, Memory};
 
@@ -106,5 +106,29 @@ fn a_handler_gets_a_device_payload_in_host_memory() {
             assert!(header_len == header && payload == bytemuck::cast_slice::<f32, u8>(&values(0, len)));
             world.barrier().unwrap();
         }
+    });
+}
+
+#[test]
+fn a_zero_copy_message_to_a_device_takes_bounded_host_memory() {
+    const LEN: usize = 251 * 401_100;
+    if !over_ucx() || discovery::discover().ucx.unwrap().version.starts_with("1.13.") {
+        return skip("it needs ALLHANDS_NETWORK=ucx, and a later UCX than 1.13");
+    }
+    job(2, Net::Tcp).env("ALLHANDS_ZERO_COPY", "on").run(|world| {
+        // Its period does not divide the length of a rendezvous.
+        let message = || (0..251).collect::<Vec<u8>>().repeat(LEN / 251);
+        if world.rank() == 0 {
+            (0..2).for_each(|_| world.send(&message(), 1, 0).unwrap());
+            return assert!(count(world, "ucx_rendezvous") > 0);
+        }
+        let mut on_device = Memory::new(Kind::Device, &vec![0u8; LEN]);
+        let before = kibibytes("/proc/self/status", "RssAnon:");
+        world.run(RecvFrom::new(&mut on_device, 0, 0)).unwrap();
+        // The library keeps the memory that a rendezvous has needed.
+        assert!(kibibytes("/proc/self/status", "RssAnon:") < before + (48 << 10));
+        let mut on_host = vec![0u8; LEN];
+        world.recv(&mut on_host, 0, 0).unwrap();
+        assert!(on_host == message() && on_device.read() == on_host);
     });
 }

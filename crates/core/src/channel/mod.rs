@@ -30,6 +30,8 @@ use crate::{Map, Set};
 pub(crate) const OVERHEAD: usize = 256;
 /// How many scratch buffers are kept for reuse.
 const SPARE_SCRATCH: usize = 8;
+/// A longer message crosses a network in several, since a receiver with a device buffer needs host memory for each.
+const LONGEST_RENDEZVOUS: usize = 32 << 20;
 
 /// The other end of a message, and what both ends call it.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use allhands_transport::{Link, Payload, Progress, ReadError, Rts, Transfer};
 
 use super::unexpected::Item;
-use super::{Channel, Envelope, Fault, PeerId, Step};
+use super::{Channel, Envelope, Fault, LONGEST_RENDEZVOUS, PeerId, Step};
 use crate::buffer::{RawBufMut, Scratch};
 use crate::fabric::{Fabric, Mapped, Route};
 use crate::fail_points;
@@ -58,9 +58,10 @@ pub(crate) struct DirectPiece {
 enum State {
     /// It waits for a piece or an RTS.
     Posted,
-    /// A transport writes the message: to its destination, or else to `staging`.
+    /// A transport writes the next `len` bytes: to their destination, or else to `staging`.
     Rendezvous {
         transfer: Transfer,
+        len: usize,
         staging: Option<Scratch>,
     },
     /// It reads from a local sender in parts, and consumes each.
@@ -198,7 +199,9 @@ impl Receive {
     fn is_next(&self, header: &Header, payload: Payload) -> bool {
         match payload {
             Payload::Eager(piece) => self.is_next_piece(header, piece.len()),
-            Payload::Rendezvous(rts) => self.is_next_piece(header, rts.len) && rts.len == self.len,
+            Payload::Rendezvous(rts) => {
+                self.is_next_piece(header, rts.len) && (rts.len == self.len || self.len > LONGEST_RENDEZVOUS)
+            }
         }
     }
 
@@ -277,17 +280,18 @@ impl Receive {
         let is_mapped = |link| consumer.wants_racy() && fabric.map(link, &rts).is_some();
         let destination = consumer.destination().filter(|_| !route.local().is_some_and(is_mapped));
         let into = match (destination, route.local()) {
-            (Some(into), _) => into,
+            (Some(into), _) => into.skip(self.done),
             (None, Some(link)) => {
                 self.state = State::Reading(link, rts);
                 return Ok(());
             }
             (None, None) => staging
-                .insert(channel.take_scratch(self.len).inspect_err(|_| fabric.decline(route, rts))?)
+                .insert(channel.take_scratch(rts.len).inspect_err(|_| fabric.decline(route, rts))?)
                 .raw(),
         };
         let transfer = fabric.receive_rendezvous(route, rts, into);
-        self.state = transfer.map_or(State::Void, |transfer| State::Rendezvous { transfer, staging });
+        self.state =
+            transfer.map_or(State::Void, |transfer| State::Rendezvous { transfer, len: rts.len, staging });
         Ok(())
     }
 
@@ -311,13 +315,19 @@ impl Receive {
             Progress::Waiting if is_local && is_gone => return Fault::Gone { rank }.raise(),
             Progress::Waiting | Progress::Advanced => {}
             Progress::Done => {
-                if let State::Rendezvous { staging: Some(mut staging), .. } =
+                let State::Rendezvous { len, staging, .. } =
                     std::mem::replace(&mut self.state, State::Complete)
-                {
-                    consumer.consume(0, &staging.as_mut_slice()[..self.len])?;
+                else {
+                    return Ok(true);
+                };
+                if let Some(mut staging) = staging {
+                    consumer.consume(self.done, &staging.as_mut_slice()[..len])?;
                     channel.return_scratch(staging);
                 }
-                return Ok(true);
+                if self.done + len == self.len {
+                    return Ok(true);
+                }
+                (self.done, self.state, self.searched) = (self.done + len, State::Posted, 0);
             }
             Progress::UseEager => (self.state, self.searched) = (State::Posted, 0),
             Progress::Withdrawn => self.state = State::Void,

@@ -1,10 +1,10 @@
-//! The send state machine: one message leaves in eager pieces, or whole by rendezvous.
+//! The send state machine: one message leaves in eager pieces, or by rendezvous.
 
 use std::ptr;
 
 use allhands_transport::{Hints, Lane, MIN_PIECE, Progress, Staged, Transfer};
 
-use super::{Channel, Envelope, Fault, OVERHEAD, Step};
+use super::{Channel, Envelope, Fault, LONGEST_RENDEZVOUS, OVERHEAD, Step};
 use crate::buffer::RawBuf;
 use crate::fabric::{Fabric, Route};
 use crate::fail_points;
@@ -185,6 +185,13 @@ impl Send {
         }
     }
 
+    /// The bytes of the next rendezvous, or of the one that is under way.
+    fn rendezvous_data(&self, route: Route) -> RawBuf<'static> {
+        let (left, grain) = (self.data.len() - self.done, self.grain as usize);
+        let is_cut = left > LONGEST_RENDEZVOUS && route.is_network();
+        self.data.slice(self.done, if is_cut { (LONGEST_RENDEZVOUS / grain).max(1) * grain } else { left })
+    }
+
     fn choose_protocol(
         &mut self,
         channel: &mut Channel,
@@ -192,12 +199,13 @@ impl Send {
         last: &mut LastPiece,
     ) -> Step<bool> {
         let peer = &mut channel[self.to.peer];
-        if peer.gone.is_some() || !fabric.wants_rendezvous(peer.route, self.data, self.hints) {
+        let data = self.rendezvous_data(peer.route);
+        if peer.gone.is_some() || !fabric.wants_rendezvous(peer.route, data, self.hints) {
             self.state = State::Eager;
             return self.send_piece(channel, fabric, last);
         }
         peer.contacted = true;
-        let Some(transfer) = fabric.send_rendezvous(peer.route, &self.header(), self.data, self.hints) else {
+        let Some(transfer) = fabric.send_rendezvous(peer.route, &self.header(), data, self.hints) else {
             return self.block(Blocked::Room);
         };
         (self.state, self.blocked, channel.moved) = (State::Rendezvous(transfer), None, true);
@@ -218,6 +226,11 @@ impl Send {
             }
             Progress::Done => {
                 fabric.statistics.single_copies += u64::from(is_local);
+                let done = self.done + self.rendezvous_data(peer.route).len();
+                if done < self.data.len() {
+                    (self.done, self.state, channel.moved) = (done, State::Undecided, true);
+                    return Ok(false);
+                }
                 Ok(true)
             }
             Progress::UseEager => Ok(false),
