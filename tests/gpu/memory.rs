@@ -5,7 +5,7 @@ use allhands::{Allreduce, Buffer, BufferMut, Element, Put, Sum};
 use allhands_core::MemoryKind;
 
 use crate::assert_fails;
-use crate::common::Net;
+use crate::common::{Net, shared_file};
 use crate::driver::{self, HeldStream, call, get, job, on_gpu};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -191,5 +191,59 @@ fn operations_that_need_host_memory_refuse_a_device_buffer() {
             InvalidArgument,
             "host memory"
         );
+    });
+}
+
+/// A word of which the library is not told where it is, as under MPI.
+struct Unknown(*mut u32);
+
+// SAFETY: the library must not touch a word that the host cannot read, and any other is owned.
+unsafe impl Buffer for Unknown {
+    type Element = u32;
+
+    fn elements(&self) -> &[u32] {
+        unreachable!()
+    }
+
+    fn locate(&self) -> (*const [u32], MemoryKind) {
+        (std::ptr::slice_from_raw_parts(self.0, 1), MemoryKind::Unknown)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl BufferMut for Unknown {
+    fn elements_mut(&mut self) -> &mut [u32] {
+        unreachable!()
+    }
+
+    fn locate_mut(&mut self) -> (*mut [u32], MemoryKind) {
+        (self.locate().0.cast_mut(), MemoryKind::Unknown)
+    }
+}
+
+#[test]
+fn memory_of_another_makers_runtime_that_is_loaded_late_fails_the_call_on_all_ranks() {
+    job(2, Net::Shm).run(|world| {
+        let path = shared_file(&format!("libamdhip64.so.{}", world.rank()));
+        let mut cc = std::process::Command::new("cc");
+        assert!(cc.args(["-shared", "-xc", "/dev/null", "-o"]).arg(&path).status().unwrap().success());
+        // SAFETY: the library is empty, and the mapping is new.
+        let (_runtime, unreadable) = unsafe {
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+            (
+                libloading::Library::new(path).unwrap(),
+                libc::mmap(std::ptr::null_mut(), 4, libc::PROT_NONE, flags, -1, 0),
+            )
+        };
+        for has_cuda in [false, true] {
+            let (team, mut word) = (world.duplicate().unwrap(), 1);
+            has_cuda.then(|| Memory::new(Kind::Device, &[1u8]));
+            team.run(Allreduce::new(Unknown(&raw mut word), Sum)).map(drop).unwrap();
+            assert_eq!(word, 2);
+            world.barrier().unwrap();
+            let buffer = Unknown(if world.rank() == 1 { unreadable.cast() } else { &raw mut word });
+            let error = team.run(Allreduce::new(buffer, Sum)).map(drop).unwrap_err().to_string();
+            assert!(error.contains("on rank 1") && error.contains("ROCm"), "{error}");
+        }
     });
 }

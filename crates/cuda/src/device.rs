@@ -80,7 +80,7 @@ pub struct Device {
 impl Device {
     /// The context of device or managed memory. `None` for host memory, pinned or not.
     pub fn of(address: *const u8) -> Result<Option<&'static Self>> {
-        let Some(driver) = detect::driver_for(address) else { return Ok(None) };
+        let Some(driver) = detect::loaded() else { return detect::confirm_host(address).map(|()| None) };
         let (mut context, mut kind, mut managed, mut ordinal): (Handle, c_uint, c_uint, c_int) = (0, 0, 0, 0);
         let mut names =
             [ATTRIBUTE_CONTEXT, ATTRIBUTE_MEMORY_TYPE, ATTRIBUTE_IS_MANAGED, ATTRIBUTE_DEVICE_ORDINAL];
@@ -101,7 +101,7 @@ impl Device {
                 0 => Self::primary(driver, ordinal).map(Some),
                 _ => Ok(Some(Self::in_context(driver, context))),
             },
-            _ => Ok(None),
+            _ => detect::confirm_host(address).map(|()| None),
         }
     }
 

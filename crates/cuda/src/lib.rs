@@ -16,7 +16,7 @@ mod launch;
 
 pub use allocation::Allocation;
 pub use chunk::{Chunk, Piece, REGISTERED_LIMIT};
-pub use detect::{forget_host_addresses, is_known_host, is_loaded};
+pub use detect::{forget_host_addresses, has_other_runtime, is_known_host, is_loaded};
 pub use device::{Copies, Device, Direction, Event, Stream, copy_after};
 pub use driver::{Error, Result};
 pub use gate::Gate;

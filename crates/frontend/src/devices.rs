@@ -1,7 +1,7 @@
 //! What an MPI program's buffers may be, which MPI does not say. CUDA memory is found in each call. Other makers'
-//! device memory is not, so their runtimes make all ranks refuse.
+//! device memory can only fail a call, so their runtimes make all ranks refuse if they are there from the start.
 
-use allhands_core::MemoryKind;
+use allhands_core::{MemoryKind, cuda};
 
 /// Why calls are not served in a job for which [`are_possible`] holds on some rank.
 pub const REASON: &str = "a rank has a GPU runtime other than CUDA loaded, so buffers of unknown type may be \
@@ -25,11 +25,5 @@ pub fn unknown_kind() -> MemoryKind {
 ///
 /// An MPI that takes device buffers has loaded their runtime by the time it is initialised.
 pub fn are_possible() -> Result<bool, String> {
-    const RUNTIMES: [&str; 3] = ["/libamdhip64.so", "/libhsa-runtime64.so", "/libze_loader.so"];
-    if is_declared_host()? {
-        return Ok(false);
-    }
-    let mappings = std::fs::read("/proc/self/maps").unwrap_or_default();
-    let mappings = String::from_utf8_lossy(&mappings);
-    Ok(RUNTIMES.iter().any(|runtime| mappings.contains(runtime)))
+    Ok(!is_declared_host()? && cuda::has_other_runtime())
 }
