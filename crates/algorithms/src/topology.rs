@@ -25,7 +25,9 @@ pub struct Topology {
     host_starts: Vec<usize>,
     /// Each host's first cell, and then the number of cells.
     host_cells: Vec<u32>,
-    smallest_cell: u32,
+    /// How many cells there are of each size.
+    cell_sizes: [u32; CELL_LIMIT as usize + 1],
+    smallest_host: u32,
     largest_host: u32,
     oversubscribed: bool,
     single_copy: bool,
@@ -175,8 +177,18 @@ impl Topology {
         &self.host_starts
     }
 
-    pub(crate) fn smallest_cell(&self) -> u32 {
-        self.smallest_cell
+    /// The largest size that at least half of the cells have.
+    pub(crate) fn median_cell(&self) -> u32 {
+        let (cells, mut counted) = (self.cell_starts.len() as u32 - 1, 0);
+        let is_enough = |&size: &u32| {
+            counted += self.cell_sizes[size as usize];
+            2 * counted >= cells
+        };
+        (1..=CELL_LIMIT).rev().find(is_enough).unwrap_or(1)
+    }
+
+    pub(crate) fn smallest_host(&self) -> u32 {
+        self.smallest_host
     }
 
     pub(crate) fn largest_host(&self) -> u32 {
@@ -190,7 +202,8 @@ impl Topology {
             cell_starts: vec![0],
             host_starts: vec![0],
             host_cells: vec![0],
-            smallest_cell: CELL_LIMIT,
+            cell_sizes: Default::default(),
+            smallest_host: u32::MAX,
             largest_host: 1,
             oversubscribed: false,
             single_copy: false,
@@ -205,13 +218,15 @@ impl Topology {
         for size in domains {
             let cells = size.div_ceil(CELL_LIMIT);
             for cell in 0..cells {
-                end += size / cells + u32::from(cell < size % cells);
+                let len = size / cells + u32::from(cell < size % cells);
+                end += len;
+                self.cell_sizes[len as usize] += 1;
                 self.cell_starts.push(end as usize);
             }
-            self.smallest_cell = self.smallest_cell.min(size / cells);
         }
         self.host_starts.push(end as usize);
         self.host_cells.push(self.cell_starts.len() as u32 - 1);
+        self.smallest_host = self.smallest_host.min(end - start);
         self.largest_host = self.largest_host.max(end - start);
     }
 }

@@ -1,35 +1,41 @@
 //! The moves within a host that the hierarchical algorithms share.
 
 use super::{bcast, reduce};
-use crate::builder::{Blocks, PlanBuilder, Segment};
-use crate::peers::{CELL_RADIX, Hierarchy, lane_count};
+use crate::builder::{Blocks, NOTHING, PlanBuilder, Segment};
+use crate::peers::{CELL_RADIX, Hierarchy, LANE_LIMIT, lane_count};
 use crate::{Rank, Span, Topology};
 
 /// The tiers for a segment whose vector, or each of whose blocks, has `bytes`.
 pub fn of<'a>(segment: &Segment<'a>, bytes: usize) -> Hierarchy<'a> {
     let lanes = lane_count(segment.choice.algorithm, segment.topology, bytes);
-    Hierarchy::new(segment.topology, segment.rank, segment.shape.root, lanes)
+    let root = segment.shape.collective.is_rooted().then_some(segment.shape.root);
+    Hierarchy::new(segment.topology, segment.rank, root, lanes)
 }
 
-/// Sums each lane over the host. Returns where this rank's sum is, which matters if it speaks for the host.
+/// Sums each lane over the host. Returns where this rank's sum of each lane is, which matters to its speaker.
 pub fn reduce_up(
     plan: &mut PlanBuilder,
     tiers: &Hierarchy,
     input: impl Fn(u32) -> Span,
     sums: impl Fn(u32) -> Span,
-) -> Span {
+) -> [Span; LANE_LIMIT as usize] {
     plan.round();
     for (lane, leader) in tiers.other_lanes() {
         plan.send(leader, input(lane));
     }
-    let Some(lane) = tiers.lane else { return input(0) };
-    let mut partial = input(lane);
-    if tiers.cell().size > 1 {
-        plan.reduce(sums(lane), tiers.cell().sources(partial, plan.order()));
-        partial = sums(lane);
+    let mut partials = [NOTHING; LANE_LIMIT as usize];
+    for lane in tiers.led().map(|leader| leader.lane) {
+        partials[lane as usize] = input(lane);
+        if tiers.cell().size > 1 {
+            plan.reduce(sums(lane), tiers.cell().sources(input(lane), plan.order()));
+            partials[lane as usize] = sums(lane);
+        }
     }
-    let (cells, speaker) = tiers.cells();
-    reduce::climb(plan, cells, CELL_RADIX, speaker, partial, sums(lane))
+    for leader in tiers.led() {
+        let ((cells, speaker), partial) = (leader.cells(), &mut partials[leader.lane as usize]);
+        *partial = reduce::climb(plan, cells, CELL_RADIX, speaker, *partial, sums(leader.lane));
+    }
+    partials
 }
 
 /// Takes each lane from the host's speaker to all its ranks, except one that `has_it` already.
@@ -40,13 +46,14 @@ pub fn spread_down(
     has_it: Option<Rank>,
 ) {
     let cell = tiers.cell();
-    if let Some(lane) = tiers.lane {
-        // The bcast's last round stays open, so the other cells and this one are served together.
-        let (cells, speaker) = tiers.cells();
-        bcast::knomial(plan, cells, CELL_RADIX, speaker, data(lane));
-        plan.send_all(cell.other_ranks().filter(|&rank| Some(rank) != has_it), data(lane));
-    } else {
-        plan.round();
+    plan.round();
+    for leader in tiers.led() {
+        let (cells, speaker) = leader.cells();
+        bcast::knomial(plan, cells, CELL_RADIX, speaker, data(leader.lane));
+    }
+    // The bcast's last round stays open, so the other cells and this one are served together.
+    for leader in tiers.led() {
+        plan.send_all(cell.other_ranks().filter(|&rank| Some(rank) != has_it), data(leader.lane));
     }
     if Some(cell.rank(cell.me)) != has_it {
         for (lane, leader) in tiers.other_lanes() {

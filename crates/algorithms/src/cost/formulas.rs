@@ -262,7 +262,10 @@ fn hierarchy(tally: &mut Tally, collective: Collective, choice: Choice, width: u
     let (per_host, lanes) = (topology.largest_host(), lane_count(choice.algorithm, topology, width));
     let cells = Crowd::local(per_host.div_ceil(CELL_LIMIT));
     let cell = Crowd::local(per_host.div_ceil(cells.size));
-    let hosts = Crowd { size: topology.hosts(), per_host: 1, lanes, is_consecutive: true };
+    // A host with fewer ranks than lanes takes them in turns, and all other hosts wait for it.
+    let turns = lanes.div_ceil(topology.smallest_host());
+    let hosts =
+        Crowd { size: topology.hosts(), per_host: 1, lanes: lanes.div_ceil(turns), is_consecutive: true };
     let (k, is_multi) = (choice.radix, choice.algorithm == HierMulti);
     // One lane of the vector or of one block; of a host's blocks; of all blocks.
     let lane = width as f64 / f64::from(lanes);
@@ -282,8 +285,10 @@ fn hierarchy(tally: &mut Tally, collective: Collective, choice: Choice, width: u
         Allreduce => {
             up(tally, Flow::Reduce, lane);
             if is_multi {
-                circulant(tally, hosts, lane / f64::from(hosts.size), true);
-                circulant(tally, hosts, lane / f64::from(hosts.size), false);
+                for _ in 0..turns {
+                    circulant(tally, hosts, lane / f64::from(hosts.size), true);
+                    circulant(tally, hosts, lane / f64::from(hosts.size), false);
+                }
             } else {
                 butterfly(tally, hosts, k, lane);
             }
@@ -299,7 +304,7 @@ fn hierarchy(tally: &mut Tally, collective: Collective, choice: Choice, width: u
             }
             tally.add(cell.fan_out(lanes - 1, lane, 0.0));
             if is_multi {
-                scatter_allgather(tally, hosts, k, lane, reduces)
+                (0..turns).for_each(|_| scatter_allgather(tally, hosts, k, lane, reduces))
             } else {
                 tree(tally, hosts, k, flow, lane)
             }
@@ -307,7 +312,7 @@ fn hierarchy(tally: &mut Tally, collective: Collective, choice: Choice, width: u
         Allgather => {
             up(tally, Flow::Gather, lane);
             if is_multi {
-                circulant(tally, hosts, host, false)
+                (0..turns).for_each(|_| circulant(tally, hosts, host, false))
             } else {
                 doubling(tally, hosts, k, host)
             }
@@ -318,7 +323,7 @@ fn hierarchy(tally: &mut Tally, collective: Collective, choice: Choice, width: u
         ReduceScatter => {
             tally.copy(all * f64::from(lanes));
             up(tally, Flow::Reduce, all);
-            circulant(tally, hosts, host, true);
+            (0..turns).for_each(|_| circulant(tally, hosts, host, true));
             up(tally, Flow::Scatter, lane);
         }
         Alltoall => {

@@ -3,7 +3,8 @@
 use std::iter::StepBy;
 use std::ops::Range;
 
-use super::{Butterfly, Hierarchy, powers};
+use super::hierarchy::Leader;
+use super::{Butterfly, powers};
 use crate::builder::Source;
 use crate::{Order, Rank, Span, Topology};
 
@@ -25,8 +26,8 @@ pub(super) enum Roster<'a> {
     Team,
     Positions(&'a Topology),
     Seats(&'a Butterfly<'a>),
-    CellLeaders(&'a Hierarchy<'a>),
-    HostLeaders(&'a Hierarchy<'a>),
+    CellLeaders(&'a Leader<'a>),
+    HostLeaders(&'a Leader<'a>),
 }
 
 impl<'a> Group<'a> {
@@ -52,8 +53,8 @@ impl<'a> Group<'a> {
             Roster::Team => number,
             Roster::Positions(topology) => topology.rank_at(number),
             Roster::Seats(butterfly) => butterfly.holder_rank(number),
-            Roster::CellLeaders(hierarchy) => hierarchy.cell_leader(number),
-            Roster::HostLeaders(hierarchy) => hierarchy.host_leader(number),
+            Roster::CellLeaders(leader) => leader.cell_leader(number),
+            Roster::HostLeaders(leader) => leader.host_leader(number),
         }
     }
 

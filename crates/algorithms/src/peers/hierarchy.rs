@@ -1,7 +1,9 @@
 //! The three tiers of a hierarchical algorithm: a cell, the cells of a host, and the hosts.
 //!
-//! The data is cut into **lanes**, and each lane has a **leader** of its own in every cell. The leaders of a
-//! host's first cell also speak for the host. The root always leads lane 0, and its cell speaks for its host.
+//! The data is cut into **lanes**, and each lane has a **leader** of its own in every cell. In a cell with
+//! fewer ranks than lanes, a rank leads several, one after the other. One of a lane's leaders on each host is its
+//! **speaker**, which talks to the other hosts. The speakers are spread over the host's cells. The root leads lane 0,
+//! and speaks for every lane that it leads.
 
 use std::ops::Range;
 
@@ -13,25 +15,26 @@ use crate::{Algorithm, Rank, Topology};
 pub(crate) const CELL_RADIX: u32 = 8;
 
 /// More leaders than this gain little, since they share the host's network.
-const LANE_LIMIT: u32 = 8;
+pub(crate) const LANE_LIMIT: u32 = 8;
 
 /// The fewest bytes of a vector or block that are worth a lane.
 const SHORTEST_LANE: usize = 64;
 
 /// How many lanes an algorithm cuts a vector or a block of `bytes` into.
 pub(crate) fn lane_count(algorithm: Algorithm, topology: &Topology, bytes: usize) -> u32 {
-    let most = if algorithm == Algorithm::HierMulti { LANE_LIMIT.min(topology.smallest_cell()) } else { 1 };
+    let most = if algorithm == Algorithm::HierMulti { LANE_LIMIT.min(topology.median_cell()) } else { 1 };
     (bytes / SHORTEST_LANE).clamp(1, most as usize) as u32
 }
 
 /// One rank's place in the tiers.
+#[derive(Clone, Copy)]
 pub(crate) struct Hierarchy<'a> {
     pub topology: &'a Topology,
     pub lanes: u32,
-    /// The lane that this rank leads.
-    pub lane: Option<u32>,
     me: Place,
+    /// Rank 0 in a call that has no root.
     root: Place,
+    is_rooted: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -41,16 +44,20 @@ struct Place {
     host: u32,
 }
 
+/// A rank as the leader of one lane in its cell.
+pub(crate) struct Leader<'a> {
+    tiers: Hierarchy<'a>,
+    pub lane: u32,
+}
+
 impl<'a> Hierarchy<'a> {
-    pub fn new(topology: &'a Topology, rank: Rank, root: Rank, lanes: u32) -> Self {
+    pub fn new(topology: &'a Topology, rank: Rank, root: Option<Rank>, lanes: u32) -> Self {
         let place = |rank| Place {
             position: topology.position_of(rank),
             cell: topology.cell_of(rank),
             host: topology.host_of(rank),
         };
-        let mut tiers = Self { topology, lanes, lane: None, me: place(rank), root: place(root) };
-        tiers.lane = (0..lanes).find(|&lane| tiers.leader(lane) == rank);
-        tiers
+        Self { topology, lanes, me: place(rank), root: place(root.unwrap_or(0)), is_rooted: root.is_some() }
     }
 
     /// The ranks of this cell.
@@ -68,56 +75,88 @@ impl<'a> Hierarchy<'a> {
         Group::new(Roster::Positions(self.topology), positions, self.me.position)
     }
 
-    /// For a leader, its lane's leaders in this host's cells, and the index of the one that speaks for the host.
-    pub fn cells(&self) -> (Group<'_>, u32) {
-        let cells = self.topology.cells_of_host(self.me.host);
-        let speaker = self.speaking_cell(self.me.host) - cells.start;
-        (Group::new(Roster::CellLeaders(self), cells, self.me.cell), speaker)
-    }
-
     /// The positions in some of this host's cells.
     pub fn positions(&self, cells: Range<u32>) -> Range<u32> {
         let starts = &self.topology.cell_starts()[self.topology.cells_of_host(self.me.host).start as usize..];
         starts[cells.start as usize] as u32..starts[cells.end as usize] as u32
     }
 
-    /// For a leader that speaks for its host, its lane's speakers on all hosts, and the index of the root's.
-    pub fn hosts(&self) -> Option<(Group<'_>, u32)> {
-        let hosts = Group::new(Roster::HostLeaders(self), 0..self.topology.hosts(), self.me.host);
-        (self.lane.is_some() && self.me.cell == self.speaking_cell(self.me.host))
-            .then_some((hosts, self.root.host))
-    }
-
-    /// A lane's leader in this cell.
-    pub fn leader(&self, lane: u32) -> Rank {
-        self.leader_in(self.me.cell, lane)
+    /// The lanes that this rank leads. All ranks take theirs in this order, so none waits for another in a circle.
+    pub fn led(&self) -> impl Iterator<Item = Leader<'a>> {
+        (0..self.lanes).filter(|&lane| self.leads(self.me, lane)).map(|lane| Leader { tiers: *self, lane })
     }
 
     /// The lanes that other ranks of this cell lead, each with its leader.
     pub fn other_lanes(&self) -> impl Iterator<Item = (u32, Rank)> {
-        (0..self.lanes).filter(|&lane| Some(lane) != self.lane).map(|lane| (lane, self.leader(lane)))
+        let others = (0..self.lanes).filter(|&lane| !self.leads(self.me, lane));
+        others.map(|lane| (lane, self.leader_in(self.me.cell, lane)))
     }
 
-    pub fn shares_cell_with_root(&self) -> bool {
-        self.me.cell == self.root.cell
+    /// The lanes that pass between the root and a speaker of its host, if this rank is one of the two, each with the
+    /// other one.
+    pub fn root_links(&self) -> impl Iterator<Item = (u32, Rank)> {
+        let [me, root] = [self.me, self.root].map(|place| self.topology.rank_at(place.position));
+        (0..self.lanes).filter_map(move |lane| match self.speaker(self.root.host, lane) {
+            speaker if speaker == root => None,
+            speaker if me == root => Some((lane, speaker)),
+            speaker => (me == speaker).then_some((lane, root)),
+        })
     }
 
-    pub(super) fn cell_leader(&self, cell: u32) -> Rank {
-        self.leader_in(cell, self.lane.expect("only leaders talk to other cells"))
-    }
-
-    pub(super) fn host_leader(&self, host: u32) -> Rank {
-        self.cell_leader(self.speaking_cell(host))
+    fn leads(&self, place: Place, lane: u32) -> bool {
+        self.leading_position(place.cell, lane) == place.position
     }
 
     fn leader_in(&self, cell: u32, lane: u32) -> Rank {
-        let positions = run(self.topology.cell_starts(), cell);
-        let first = if cell == self.root.cell { self.root.position - positions.start } else { 0 };
-        self.topology.rank_at(positions.start + (first + lane) % positions.len() as u32)
+        self.topology.rank_at(self.leading_position(cell, lane))
     }
 
-    fn speaking_cell(&self, host: u32) -> u32 {
-        if host == self.root.host { self.root.cell } else { self.topology.cells_of_host(host).start }
+    fn leading_position(&self, cell: u32, lane: u32) -> u32 {
+        let positions = run(self.topology.cell_starts(), cell);
+        let first = if cell == self.root.cell { self.root.position - positions.start } else { 0 };
+        positions.start + (first + lane) % positions.len() as u32
+    }
+
+    fn speaker(&self, host: u32, lane: u32) -> Rank {
+        self.leader_in(self.speaking_cell(host, lane), lane)
+    }
+
+    /// The lanes are spaced evenly over the cells. One that would meet a cell's second turn goes to the largest cell.
+    fn speaking_cell(&self, host: u32, lane: u32) -> u32 {
+        if self.is_rooted && host == self.root.host && self.leads(self.root, lane) {
+            return self.root.cell;
+        }
+        let (cells, size) =
+            (self.topology.cells_of_host(host), |cell| run(self.topology.cell_starts(), cell).len());
+        let first = if host == self.root.host { self.root.cell - cells.start } else { 0 };
+        let count = cells.len() as u32;
+        let cell = cells.start + (first + lane * count / self.lanes) % count;
+        if size(cell) > lane as usize { cell } else { cells.max_by_key(|&cell| size(cell)).unwrap_or(cell) }
+    }
+}
+
+impl Leader<'_> {
+    /// The lane's leaders in this host's cells, and the index of the speaker.
+    pub fn cells(&self) -> (Group<'_>, u32) {
+        let Hierarchy { topology, me, .. } = self.tiers;
+        let cells = topology.cells_of_host(me.host);
+        let speaker = self.tiers.speaking_cell(me.host, self.lane) - cells.start;
+        (Group::new(Roster::CellLeaders(self), cells, me.cell), speaker)
+    }
+
+    /// For a speaker, the lane's speakers on all hosts, and the index of the one on the root's.
+    pub fn hosts(&self) -> Option<(Group<'_>, u32)> {
+        let Hierarchy { topology, me, root, .. } = self.tiers;
+        let hosts = Group::new(Roster::HostLeaders(self), 0..topology.hosts(), me.host);
+        (me.cell == self.tiers.speaking_cell(me.host, self.lane)).then_some((hosts, root.host))
+    }
+
+    pub(super) fn cell_leader(&self, cell: u32) -> Rank {
+        self.tiers.leader_in(cell, self.lane)
+    }
+
+    pub(super) fn host_leader(&self, host: u32) -> Rank {
+        self.tiers.speaker(host, self.lane)
     }
 }
 

@@ -10,7 +10,7 @@ mod tree;
 pub(crate) use butterfly::{Butterfly, Level, core_size};
 pub(crate) use double_tree::DoubleTree;
 pub(crate) use group::Group;
-pub(crate) use hierarchy::{CELL_RADIX, Hierarchy, lane_count};
+pub(crate) use hierarchy::{CELL_RADIX, Hierarchy, LANE_LIMIT, lane_count};
 pub(crate) use skips::Skips;
 pub(crate) use tree::Tree;
 

@@ -2,6 +2,7 @@
 
 mod broken;
 mod hybrid;
+mod large_hosts;
 mod model;
 mod plans;
 mod proofs;

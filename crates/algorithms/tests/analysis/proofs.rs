@@ -51,7 +51,7 @@ impl Dice {
     }
 }
 
-fn prove(shape: Shape, topology: &Topology, choice: Choice, seed: Option<u64>) {
+pub fn prove(shape: Shape, topology: &Topology, choice: Choice, seed: Option<u64>) {
     let (calls, schedules) = TeamCall { shape, topology, seed }.build(choice);
     if let Err(violation) = verify(&calls, &schedules) {
         panic!("{violation}\n{choice} on {} ranks, seed {seed:?}\n{shape:?}\n{topology:?}", topology.size());

@@ -15,22 +15,25 @@ pub fn hier(plan: &mut PlanBuilder, segment: &Segment, own: Span, all: Blocks) {
     for (lane, leader) in tiers.other_lanes() {
         plan.send(leader, lanes.column(lane, own));
     }
-    if let Some(lane) = tiers.lane {
-        let (cell, first, row) = (tiers.cell(), tiers.cell_positions().start, lanes.of(lane));
-        plan.copy(lanes.column(lane, own), row.of(first + cell.me));
+    let (cell, first) = (tiers.cell(), tiers.cell_positions().start);
+    for leader in tiers.led() {
+        let row = lanes.of(leader.lane);
+        plan.copy(lanes.column(leader.lane, own), row.of(first + cell.me));
         for peer in cell.others() {
             plan.recv(cell.rank(peer), row.of(first + peer));
         }
-        let (cells, speaker) = tiers.cells();
+    }
+    for leader in tiers.led() {
+        let (cells, speaker) = leader.cells();
         gather::climb(plan, &Tree::new(cells, CELL_RADIX, speaker), |cells| {
-            row.range(tiers.positions(cells))
+            lanes.of(leader.lane).range(tiers.positions(cells))
         });
-        match (tiers.hosts(), segment.choice.algorithm) {
-            (Some((hosts, _)), Algorithm::Hier) => {
-                knomial(plan, hosts, segment.choice.radix, lanes.by_host(lane))
-            }
-            (Some((hosts, _)), _) => circulant(plan, hosts, lanes.by_host(lane)),
-            (None, _) => {}
+    }
+    for leader in tiers.led() {
+        let Some((hosts, _)) = leader.hosts() else { continue };
+        match segment.choice.algorithm {
+            Algorithm::Hier => knomial(plan, hosts, segment.choice.radix, lanes.by_host(leader.lane)),
+            _ => circulant(plan, hosts, lanes.by_host(leader.lane)),
         }
     }
     tiers::spread_down(plan, &tiers, |lane| lanes.of(lane).whole(), None);

@@ -10,11 +10,13 @@ use crate::{Algorithm, Span};
 pub fn hier(plan: &mut PlanBuilder, segment: &Segment, input: Span, output: Span) {
     let tiers = tiers::of(segment, input.len);
     let (input, output) = (plan.split(input, tiers.lanes), plan.split(output, tiers.lanes));
-    let partial = tiers::reduce_up(plan, &tiers, |lane| input.of(lane), |lane| output.of(lane));
-    if let (Some(lane), Some((hosts, _))) = (tiers.lane, tiers.hosts()) {
+    let partials = tiers::reduce_up(plan, &tiers, |lane| input.of(lane), |lane| output.of(lane));
+    for leader in tiers.led() {
+        let Some((hosts, _)) = leader.hosts() else { continue };
+        let (partial, sum) = (partials[leader.lane as usize], output.of(leader.lane));
         match segment.choice.algorithm {
-            Algorithm::Hier => knomial(plan, hosts, segment.choice.radix, partial, output.of(lane)),
-            _ => circulant(plan, hosts, partial, output.of(lane)),
+            Algorithm::Hier => knomial(plan, hosts, segment.choice.radix, partial, sum),
+            _ => circulant(plan, hosts, partial, sum),
         }
     }
     tiers::spread_down(plan, &tiers, |lane| output.of(lane), None);

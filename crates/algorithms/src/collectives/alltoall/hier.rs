@@ -18,7 +18,9 @@ pub fn hier(plan: &mut PlanBuilder, segment: &Segment, input: Blocks, output: Bl
 
     sent.fill(plan, input);
     gather::linear(plan, host, ALL_AT_ONCE, 0, sent.of(0).whole(), front);
-    if let Some((hosts, _)) = tiers.hosts() {
+    if let Some(leader) = tiers.led().next()
+        && let Some((hosts, _)) = leader.hosts()
+    {
         // A message holds, for each source on its host, the blocks for all ranks of the other host.
         let starts = segment.topology.host_starts();
         let messages = |matrix: Blocks| Blocks::marked(matrix.whole(), starts, host.size as usize * block);

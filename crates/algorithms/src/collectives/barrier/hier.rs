@@ -9,12 +9,12 @@ pub fn hier(plan: &mut PlanBuilder, segment: &Segment) {
     let tiers = tiers::of(segment, 0);
     let cell = tiers.cell();
     gather::linear(plan, cell, ALL_AT_ONCE, 0, NOTHING, Blocks::even(NOTHING, cell.size, 0));
-    if tiers.lane.is_some() {
-        let (cells, speaker) = tiers.cells();
+    for leader in tiers.led() {
+        let (cells, speaker) = leader.cells();
         gather::climb(plan, &Tree::new(cells, CELL_RADIX, speaker), |_| NOTHING);
-    }
-    if let Some((hosts, _)) = tiers.hosts() {
-        dissemination(plan, hosts, segment.choice.radix);
+        if let Some((hosts, _)) = leader.hosts() {
+            dissemination(plan, hosts, segment.choice.radix);
+        }
     }
     tiers::spread_down(plan, &tiers, |_| NOTHING, None);
 }

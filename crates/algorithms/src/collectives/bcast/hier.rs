@@ -4,25 +4,26 @@ use crate::builder::{PlanBuilder, Segment};
 use crate::collectives::tiers;
 use crate::{Algorithm, Span};
 
-/// Hierarchical bcast: the root deals the lanes to its cell's leaders, which broadcast them between the `h`
+/// Hierarchical bcast: the root deals the lanes to its host's speakers, which broadcast them between the `h`
 /// hosts, and then each host spreads them. One leader takes `⌈log_k h⌉` k-nomial hops between hosts; several
 /// scatter and allgather in twice as many rounds, in which a host sends about `2 m` bytes at most.
 pub fn hier(plan: &mut PlanBuilder, segment: &Segment, data: Span) {
     let (root, radix) = (segment.shape.root, segment.choice.radix);
     let tiers = tiers::of(segment, data.len);
     let lanes = plan.split(data, tiers.lanes);
-    if let (Some(lane), Some((hosts, source))) = (tiers.lane, tiers.hosts()) {
-        plan.round();
+    plan.round();
+    for (lane, peer) in tiers.root_links() {
         if segment.rank == root {
-            for (lane, leader) in tiers.other_lanes() {
-                plan.send(leader, lanes.of(lane));
-            }
-        } else if tiers.shares_cell_with_root() {
-            plan.recv(root, lanes.of(lane));
-        }
+            plan.send(peer, lanes.of(lane))
+        } else {
+            plan.recv(peer, lanes.of(lane))
+        };
+    }
+    for leader in tiers.led() {
+        let Some((hosts, source)) = leader.hosts() else { continue };
         match segment.choice.algorithm {
-            Algorithm::Hier => knomial(plan, hosts, radix, source, lanes.of(lane)),
-            _ => sag_knomial(plan, hosts, radix, source, lanes.of(lane)),
+            Algorithm::Hier => knomial(plan, hosts, radix, source, lanes.of(leader.lane)),
+            _ => sag_knomial(plan, hosts, radix, source, lanes.of(leader.lane)),
         }
     }
     tiers::spread_down(plan, &tiers, |lane| lanes.of(lane), Some(root));

@@ -11,18 +11,21 @@ pub fn hier(plan: &mut PlanBuilder, segment: &Segment, input: Span, output: Span
     let (root, radix) = (segment.shape.root, segment.choice.radix);
     let tiers = tiers::of(segment, input.len);
     let (input, output) = (plan.split(input, tiers.lanes), plan.split(output, tiers.lanes));
-    let partial = tiers::reduce_up(plan, &tiers, |lane| input.of(lane), |lane| output.of(lane));
-    let (Some(lane), Some((hosts, target))) = (tiers.lane, tiers.hosts()) else { return };
-    match segment.choice.algorithm {
-        Algorithm::Hier => knomial(plan, hosts, radix, target, partial, output.of(lane)),
-        _ => srg(plan, hosts, radix, target, partial, output.of(lane)),
+    let partials = tiers::reduce_up(plan, &tiers, |lane| input.of(lane), |lane| output.of(lane));
+    for leader in tiers.led() {
+        let Some((hosts, target)) = leader.hosts() else { continue };
+        let (partial, sum) = (partials[leader.lane as usize], output.of(leader.lane));
+        match segment.choice.algorithm {
+            Algorithm::Hier => knomial(plan, hosts, radix, target, partial, sum),
+            _ => srg(plan, hosts, radix, target, partial, sum),
+        }
     }
     plan.round();
-    if segment.rank == root {
-        for (lane, leader) in tiers.other_lanes() {
-            plan.recv(leader, output.of(lane));
-        }
-    } else if tiers.shares_cell_with_root() {
-        plan.send(root, output.of(lane));
+    for (lane, peer) in tiers.root_links() {
+        if segment.rank == root {
+            plan.recv(peer, output.of(lane))
+        } else {
+            plan.send(peer, output.of(lane))
+        };
     }
 }

@@ -13,20 +13,24 @@ pub fn hier(plan: &mut PlanBuilder, segment: &Segment, input: Blocks, output: Sp
     lanes.fill(plan, input);
     let whole = |lane| lanes.of(lane).whole();
     tiers::reduce_up(plan, &tiers, whole, whole);
-    if let Some(lane) = tiers.lane {
-        if let Some((hosts, _)) = tiers.hosts() {
-            let by_host = lanes.by_host(lane);
-            circulant_through(plan, hosts, by_host, by_host, by_host.of(hosts.me));
-        }
-        let (cell, first, row) = (tiers.cell(), tiers.cell_positions().start, lanes.of(lane));
-        let (cells, speaker) = tiers.cells();
+    for leader in tiers.led() {
+        let Some((hosts, _)) = leader.hosts() else { continue };
+        let by_host = lanes.by_host(leader.lane);
+        circulant_through(plan, hosts, by_host, by_host, by_host.of(hosts.me));
+    }
+    for leader in tiers.led() {
+        let (cells, speaker) = leader.cells();
         scatter::descend(plan, &Tree::new(cells, CELL_RADIX, speaker), |cells| {
-            row.range(tiers.positions(cells))
+            lanes.of(leader.lane).range(tiers.positions(cells))
         });
+    }
+    let (cell, first) = (tiers.cell(), tiers.cell_positions().start);
+    for leader in tiers.led() {
+        let row = lanes.of(leader.lane);
         for peer in cell.others() {
             plan.send(cell.rank(peer), row.of(first + peer));
         }
-        plan.copy(row.of(first + cell.me), lanes.column(lane, output));
+        plan.copy(row.of(first + cell.me), lanes.column(leader.lane, output));
     }
     for (lane, leader) in tiers.other_lanes() {
         plan.recv(leader, lanes.column(lane, output));
