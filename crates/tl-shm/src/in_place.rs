@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Acquire;
 use allhands_transport::{Header, InPlace, Link, Payload, ReadError, Rts, Staged, copy};
 
 use crate::cpu;
-use crate::layout::{CHUNK, layout};
+use crate::layout::{CHUNK, inbox, layout};
 use crate::link::index;
 use crate::ping_pong::Place;
 use crate::pool::CHUNKS_PER_PEER;
@@ -73,7 +73,7 @@ impl InPlace for Transport {
 
     #[inline(always)]
     fn pop(&mut self, from: Link) {
-        let inbox = &layout(&self.segment).inboxes[index(from)];
+        let inbox = inbox(&self.segment, index(from));
         let link = &mut self.links[index(from)];
         // SAFETY: each inbox has one link, and so one reader.
         match unsafe { link.reader.peek(&inbox.queue) } {
@@ -179,7 +179,7 @@ impl Transport {
     #[inline(always)]
     fn fill_ping_pong(&mut self, to: Link, payload: &[u8]) -> Option<(u8, u32)> {
         let buffer = self.links[index(to)].ping_pong.take(|| {
-            let budget = self.ping_pong_budget.checked_sub(1)?;
+            let budget = self.ping_pong_budget.checked_sub(1).filter(|_| !self.pool.is_low())?;
             self.pool.take(&mut Staged::default()).inspect(|_| self.ping_pong_budget = budget)
         })?;
         self.last_staged = (payload.len(), Some(to));
@@ -200,6 +200,9 @@ impl Transport {
         let chunk = self.pool.share(*staged).or_else(|| {
             if self.pool.should_reclaim() {
                 self.links.iter_mut().for_each(|link| link.reclaim(&mut self.pool));
+            }
+            if self.pool.is_low() && !self.links[index(to)].in_flight.is_empty() {
+                return None;
             }
             let chunk = self.pool.take(staged)?;
             self.last_staged = (payload.len(), None);

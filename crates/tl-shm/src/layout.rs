@@ -1,5 +1,10 @@
 //! The layout of a rank's segment. Only the pages that are touched take memory.
+//!
+//! It starts with a [`Layout`], which every local peer maps. An inbox for each peer follows, of which a peer maps only
+//! its own. So a peer takes less than 8 MiB of address space.
 
+use std::io;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::directory::Directory;
@@ -13,7 +18,9 @@ pub(crate) const PEERS: usize = 2048;
 /// The most bytes in one eager message.
 pub const CHUNK: usize = 32 << 10;
 /// The most chunks that a rank can have in flight.
-pub(crate) const CHUNKS: usize = 1024;
+pub(crate) const CHUNKS: usize = 240;
+/// The length of a segment.
+pub(crate) const SEGMENT: usize = size_of::<Layout>() + PEERS * size_of::<Inbox>();
 
 /// A value on cache lines of its own.
 #[repr(C, align(128))]
@@ -22,7 +29,6 @@ pub(crate) struct CachePadded<T>(pub T);
 #[repr(C)]
 pub(crate) struct Layout {
     pub control: Control,
-    pub inboxes: [Inbox; PEERS],
     pub chunks: [Chunk; CHUNKS],
 }
 
@@ -57,11 +63,53 @@ impl Chunk {
 
 const _: () = assert!(size_of::<Inbox>() == 4096);
 
-/// The contents of a rank's segment.
+/// The start of a rank's segment.
 #[inline]
 pub(crate) fn layout(segment: &Segment) -> &Layout {
-    debug_assert_eq!(segment.size(), size_of::<Layout>());
-    // SAFETY: callers pass segments of this size, which start on a page. Zeroes are a valid `Layout`, and all
-    // of it is atomics or cells.
+    debug_assert!(segment.size() >= size_of::<Layout>());
+    // SAFETY: callers pass a rank's segment or what `attach_layout` has mapped of it, which start on a page. Zeroes are
+    // a valid `Layout`, and all of it is atomics or cells.
     unsafe { segment.base().cast().as_ref() }
+}
+
+/// Maps the [`Layout`] of a peer's segment.
+pub(crate) fn attach_layout(id: i32) -> io::Result<Segment> {
+    Segment::attach_part(id, SEGMENT, 0..size_of::<Layout>())
+}
+
+#[inline(always)]
+fn inbox_range(slot: usize) -> Range<usize> {
+    assert!(slot < PEERS);
+    let start = size_of::<Layout>() + slot * size_of::<Inbox>();
+    start..start + size_of::<Inbox>()
+}
+
+/// Where an inbox lies in this rank's own segment.
+#[inline(always)]
+pub(crate) fn inbox_place(segment: &Segment, slot: usize) -> *mut Inbox {
+    segment.base().as_ptr().wrapping_add(inbox_range(slot).start).cast()
+}
+
+/// An inbox in this rank's own segment.
+#[inline(always)]
+pub(crate) fn inbox(segment: &Segment, slot: usize) -> &Inbox {
+    debug_assert_eq!(segment.size(), SEGMENT);
+    // SAFETY: callers pass a whole segment, in which the slot lies aligned. Zeroes are a valid `Inbox`, and all of it
+    // is atomics or cells.
+    unsafe { &*inbox_place(segment, slot) }
+}
+
+/// This rank's inbox in a peer's segment.
+pub(crate) struct Outbox(Segment);
+
+impl Outbox {
+    pub fn attach(segment: i32, slot: usize) -> io::Result<Self> {
+        Segment::attach_part(segment, SEGMENT, inbox_range(slot)).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn inbox(&self) -> &Inbox {
+        // SAFETY: the mapping is that of one inbox, which is valid as in `inbox`.
+        unsafe { self.0.base().cast().as_ref() }
+    }
 }

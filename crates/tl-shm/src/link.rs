@@ -8,7 +8,7 @@ use allhands_transport::{Link, PeerState};
 
 use crate::cma;
 use crate::directory::{Directory, Listing};
-use crate::layout::{Inbox, Layout, PEERS, layout};
+use crate::layout::{Inbox, Layout, Outbox, PEERS, attach_layout, inbox_place, layout};
 use crate::ping_pong::PingPong;
 use crate::pool::{CHUNKS_PER_PEER, Pool};
 use crate::queue::{Reader, Writer};
@@ -25,11 +25,11 @@ pub(crate) fn index(link: Link) -> usize {
 /// This rank's private state for one peer.
 pub(crate) struct Peer {
     pub address: Address,
-    /// The peer's segment. A free link has an alias of ours, so that no call has to check for one.
+    /// The start of the peer's segment. A free link has an alias of ours, so that no call has to check for one.
     segment: Segment,
     pub is_attached: bool,
-    /// Our slot in the peer's directory, once we have found it.
-    slot: Option<usize>,
+    /// Our inbox at the peer, once we have found our slot in its directory.
+    outbox: Option<Outbox>,
     /// The serial of that directory when we last searched it.
     searched: u32,
     /// Whether the peer can read our memory by cross-memory attach.
@@ -48,7 +48,7 @@ impl Peer {
             address,
             segment,
             is_attached,
-            slot: None,
+            outbox: None,
             searched: 0,
             reads_us: false,
             writer: Writer::default(),
@@ -76,38 +76,42 @@ impl Peer {
     /// Our inbox at the peer and its writer, if there is room for a message.
     #[inline]
     pub fn room(&mut self, our_id: u64) -> Option<(&Inbox, &mut Writer)> {
-        let slot = self.slot.or_else(|| self.find_slot(our_id))?;
-        let outbox = &layout(&self.segment).inboxes[slot];
+        if self.outbox.is_none() {
+            self.find_outbox(our_id);
+        }
+        let outbox = self.outbox.as_ref()?.inbox();
         self.writer.has_room(&outbox.queue).then_some((outbox, &mut self.writer))
     }
 
     pub fn reads_us(&mut self, our_id: u64) -> bool {
-        self.slot.or_else(|| self.find_slot(our_id)).is_some() && self.reads_us
+        (self.outbox.is_some() || self.find_outbox(our_id).is_some()) && self.reads_us
     }
 
     /// Our inbox at the peer, if we have found it.
     pub fn outbox(&self) -> Option<&Inbox> {
-        self.slot.map(|slot| &self.layout().inboxes[slot])
+        self.outbox.as_ref().map(Outbox::inbox)
     }
 
     #[cold]
-    fn find_slot(&mut self, our_id: u64) -> Option<usize> {
+    fn find_outbox(&mut self, our_id: u64) -> Option<()> {
         let directory = &layout(&self.segment).control.directory;
         let serial = directory.serial();
         if !self.is_attached || std::mem::replace(&mut self.searched, serial) == serial {
             return None;
         }
         let slot = directory.find(our_id)?.slot;
+        // If the address space is full, the next send tries again.
+        self.searched = serial.wrapping_sub(1);
+        self.outbox = Some(Outbox::attach(self.address.segment, slot).ok()?);
         directory.entries[slot].used.store(true, Release);
         self.reads_us = directory.entries[slot].readable.load(Relaxed);
-        self.slot = Some(slot);
-        self.slot
+        Some(())
     }
 
     /// Returns to the pool the chunks of the messages that the peer has consumed.
     pub fn reclaim(&mut self, pool: &mut Pool) {
-        let Some(slot) = self.slot.filter(|_| !self.in_flight.is_empty()) else { return };
-        self.writer.refresh(&layout(&self.segment).inboxes[slot].queue);
+        let Some(outbox) = self.outbox.as_ref().filter(|_| !self.in_flight.is_empty()) else { return };
+        self.writer.refresh(&outbox.inbox().queue);
         while let Some(&(_, chunk)) =
             self.in_flight.front().filter(|(number, _)| self.writer.is_consumed(*number))
         {
@@ -131,7 +135,7 @@ impl Transport {
                 "a context can have at most {PEERS} local peers at a time"
             )));
         }
-        let segment = Segment::attach(address.segment, size_of::<Layout>())?;
+        let segment = attach_layout(address.segment)?;
         if layout(&segment).control.id.load(Acquire) != address.id {
             return Err(io::Error::other("the segment belongs to another context"));
         }
@@ -163,7 +167,7 @@ impl Transport {
         if let Some(listing) = listing {
             link.directory().entries[listing.slot].detached.store(true, Release);
         }
-        link.slot = None;
+        link.outbox = None;
         link.reader.close();
         link.ping_pong.drop_held();
         self.wake(id);
@@ -200,9 +204,8 @@ impl Transport {
         in_flight.chain(link.ping_pong.given()).for_each(|&chunk| self.pool.release(chunk));
         self.ping_pong_budget += link.ping_pong.given().len();
         if self.directory().entries[index(id)].used.swap(false, Relaxed) {
-            let layout = self.segment.base().cast::<Layout>().as_ptr();
             // SAFETY: zeroes are an empty inbox. Its writer is done, and `&mut self` excludes references to it.
-            unsafe { (&raw mut (*layout).inboxes[index(id)]).write_bytes(0, 1) };
+            unsafe { inbox_place(&self.segment, index(id)).write_bytes(0, 1) };
         }
         self.free_links.push(id);
     }

@@ -11,6 +11,9 @@ const ROTATION: usize = 8;
 /// The most chunks in flight to one peer, so that a stopped peer cannot drain the pool.
 pub(crate) const CHUNKS_PER_PEER: usize = 16;
 
+/// The last chunks go only to peers that have none in flight, so that many stopped peers cannot drain it either.
+const RESERVE: usize = 64;
+
 #[derive(Clone, Copy, Default)]
 struct Use {
     readers: u32,
@@ -44,9 +47,15 @@ impl Pool {
     /// Whether it is time to check for chunks that their readers are done with.
     #[inline]
     pub fn should_reclaim(&mut self) -> bool {
-        let due = self.taken >= ROTATION || self.free.is_empty();
+        let due = self.taken >= ROTATION || self.free.is_empty() || self.is_low();
         self.taken = if due { 1 } else { self.taken + 1 };
         due
+    }
+
+    /// Whether only the reserve is left.
+    #[inline]
+    pub fn is_low(&self) -> bool {
+        self.uses.len() - self.free.len() >= CHUNKS - RESERVE
     }
 
     /// The chunk that will probably be taken next.

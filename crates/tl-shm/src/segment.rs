@@ -3,19 +3,21 @@
 //! System V segments do this on Linux: one that is marked for removal can still be attached by its id.
 //! They also need no descriptor and no room in `/dev/shm`.
 
+use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::ptr::{self, NonNull};
 use std::{fs, io};
 
 use siphasher::sip::SipHasher13;
 
-/// An attached segment. A forked child does not inherit it.
+/// An attached segment, or a part of one. A forked child does not inherit it.
 #[derive(Debug)]
 pub(crate) struct Segment {
     id: i32,
     base: NonNull<u8>,
     len: usize,
     process: u32,
+    is_part: bool,
 }
 
 // SAFETY: the mapping belongs to the process, and this type never reads or writes through it.
@@ -46,10 +48,22 @@ impl Segment {
         segment
     }
 
-    /// Attaches a segment that this user made with this length.
-    pub fn attach(id: i32, len: usize) -> io::Result<Self> {
-        let segment = Some(Self::attach_whole(id)?).filter(|segment| segment.len == len);
-        segment.ok_or_else(|| io::Error::other("the segment has another length"))
+    /// Attaches a range of a segment that this user made with the length `len`.
+    pub fn attach_part(id: i32, len: usize, part: Range<usize>) -> io::Result<Self> {
+        let mut segment = Self::attach_whole(id)?;
+        if segment.len != len {
+            return Err(io::Error::other("the segment has another length"));
+        }
+        assert!(part.start < part.end && part.end <= len);
+        let (whole, page) = (segment.base, page_size());
+        // SAFETY: the part lies within the mapping, and nothing refers to the pages that it does not touch.
+        unsafe {
+            unmap(whole.as_ptr(), part.start / page * page);
+            let end = part.end.next_multiple_of(page);
+            unmap(whole.as_ptr().wrapping_add(end), len.saturating_sub(end));
+            (segment.base, segment.len, segment.is_part) = (whole.add(part.start), part.len(), true);
+        }
+        Ok(segment)
     }
 
     /// Attaches a segment that this user made.
@@ -75,7 +89,7 @@ impl Segment {
             // SAFETY: the range is our mapping, and this advice leaves its contents alone.
             unsafe { libc::madvise(address, len, advice) };
         }
-        Ok(Self { id, base, len, process: std::process::id() })
+        Ok(Self { id, base, len, process: std::process::id(), is_part: false })
     }
 
     /// A second handle on this mapping, which does not detach it.
@@ -87,12 +101,12 @@ impl Segment {
         Self { process: 0, ..*self }
     }
 
-    /// What a peer passes to [`attach`](Self::attach).
+    /// What a peer passes to attach it.
     pub fn id(&self) -> i32 {
         self.id
     }
 
-    /// The first byte, aligned to a page.
+    /// The first byte. That of a whole segment is aligned to a page.
     pub fn base(&self) -> NonNull<u8> {
         self.base
     }
@@ -110,10 +124,23 @@ impl Segment {
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        if !self.is_inherited() {
+        let (base, before) = (self.base.as_ptr(), self.base.addr().get() % page_size());
+        match (self.is_inherited(), self.is_part) {
+            (true, _) => {}
+            // SAFETY: these pages are what is left of the mapping, and pointers into them do not outlive `self`.
+            (false, true) => unsafe { unmap(base.wrapping_sub(before), before + self.len) },
             // SAFETY: the address came from `shmat`, and pointers into the segment do not outlive `self`.
-            unsafe { libc::shmdt(self.base.as_ptr().cast()) };
+            (false, false) => _ = unsafe { libc::shmdt(base.cast()) },
         }
+    }
+}
+
+/// # Safety
+/// The range starts on a page, and is empty or belongs to a mapping that nothing will use there any more.
+unsafe fn unmap(start: *mut u8, len: usize) {
+    if len > 0 {
+        // SAFETY: the caller has promised that the pages are unused.
+        unsafe { libc::munmap(start.cast(), len) };
     }
 }
 

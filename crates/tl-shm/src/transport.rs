@@ -13,7 +13,7 @@ use crate::buffer::Attached;
 use crate::directory::Listing;
 use crate::doorbell::Doorbell;
 use crate::handshake::OPEN_SENDS;
-use crate::layout::{Inbox, Layout, layout};
+use crate::layout::{Inbox, SEGMENT, inbox, layout};
 use crate::link::{Peer, index};
 use crate::liveness::LivenessLock;
 use crate::pool::Pool;
@@ -79,7 +79,7 @@ impl Transport {
         if id == 0 {
             return Err(io::Error::other("a context's id must not be zero, which marks a free slot"));
         }
-        let segment = Arc::new(Segment::create(size_of::<Layout>())?);
+        let segment = Arc::new(Segment::create(SEGMENT)?);
         layout(&segment).control.id.store(id, Release);
         if single_copy {
             cma::allow_peers();
@@ -132,7 +132,7 @@ impl Transport {
 
     #[inline]
     pub(crate) fn inbox(&self, link: Link) -> &Inbox {
-        &layout(&self.segment).inboxes[index(link)]
+        inbox(&self.segment, index(link))
     }
 
     /// Rings the peer's doorbell if it has said that it sleeps.
