@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 # Open MPI and UCX pick a real network interface unless they are told not to.
 export UCX_NET_DEVICES ?= lo
 
-.PHONY: build demo test lint interop rdma gpu soak race install dist
+.PHONY: build demo test lint interop rdma gpu arm soak race install dist
 
 build:
 	@scripts/need build-essential
@@ -38,6 +38,9 @@ rdma:
 
 gpu:
 	scripts/gpu
+
+arm:
+	scripts/arm
 
 soak:
 	scripts/soak
