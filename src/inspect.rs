@@ -130,6 +130,7 @@ impl Statistics {
             ("ucx_messages", own.ucp_messages),
             ("ucx_rendezvous", ucp.rendezvous),
             ("rendezvous_endpoints", ucp.rendezvous_endpoints as u64),
+            ("native_accesses", own.native_accesses),
             ("ucx_progress_calls", ucp.progress_calls),
             ("endpoints", ucp.endpoints as u64),
             ("endpoints_by_rank", ucp.by_rank.into()),

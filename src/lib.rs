@@ -104,8 +104,8 @@ pub use operator::{
     Operator, Product, Sum,
 };
 pub use remote::{
-    Atomic, Flush, Get, Put, Region, Remote, RemoteFile, Update, Window, WindowAlltoall, WindowAlltoallv,
-    Word,
+    Atomic, Flush, Get, Put, Region, Remote, RemoteFile, Update, Window, WindowAllreduce, WindowAlltoall,
+    WindowAlltoallv, Word,
 };
 pub use request::{
     Failed, Pending, Persistent, Request, Scope, ScopedRequest, Startable, start_all, wait_all, wait_any,

@@ -1,12 +1,14 @@
 //! Remote memory: regions that a rank exposes, and access to them by the ranks of its team.
 
 mod access;
+mod allreduce;
 mod atomic;
 mod file;
 mod region;
 mod window;
 
 pub use access::{Flush, Get, Put, Remote};
+pub use allreduce::WindowAllreduce;
 pub use atomic::{Atomic, Update, Word};
 pub use file::RemoteFile;
 pub use region::Region;

@@ -18,7 +18,7 @@ use crate::{Buffer, Element, Error, Layout, Result, Team};
 pub struct Window<T> {
     local: Region<T>,
     remotes: Vec<Remote<T>>,
-    untyped: Arc<[core::Remote]>,
+    pub(super) untyped: Arc<[core::Remote]>,
 }
 
 impl<T: Element> Window<T> {

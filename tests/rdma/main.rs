@@ -12,4 +12,5 @@ mod strikes;
 
 mod collectives;
 mod datapath;
+mod native;
 mod rig;

@@ -31,3 +31,4 @@ mod streams;
 mod teams;
 mod tiers;
 mod values;
+mod window_allreduce;

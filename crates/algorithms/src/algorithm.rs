@@ -51,6 +51,8 @@ pub enum Algorithm {
     HierMulti,
     /// An alltoall that puts its blocks into windows. It has no plan, so calls on other buffers pass it over.
     Onesided,
+    /// An allreduce that gets from windows and puts into them. It has no plan either.
+    SlidingWindow,
 }
 
 impl Collective {
@@ -100,6 +102,7 @@ impl Algorithm {
             Self::Hier => "hier",
             Self::HierMulti => "hier_multi",
             Self::Onesided => "onesided",
+            Self::SlidingWindow => "sliding_window",
         }
     }
 
@@ -113,7 +116,7 @@ impl Algorithm {
             Linear => collective.is_rooted(),
             Hier => !matches!(collective, ReduceScatter),
             HierMulti => matches!(collective, Bcast | Reduce),
-            Flat | FlatSra | Dbt | Ring | Neighbor | Sparbit | Circulant | Onesided => false,
+            Flat | FlatSra | Dbt | Ring | Neighbor | Sparbit | Circulant | Onesided | SlidingWindow => false,
         }
     }
 

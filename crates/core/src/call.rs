@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use allhands_algorithms::Collective;
+use allhands_algorithms::{Choice, Collective};
 use allhands_kernels::{Datatype, Op};
 use bytemuck::{Pod, Zeroable};
 
@@ -72,7 +72,7 @@ impl Call {
     pub const REFUSED: u8 = 16;
     /// The library made it, to set up a team.
     pub const SETUP: u8 = 32;
-    /// It is the first stage of an alltoall on a window.
+    /// It is the first stage of a collective on windows: an alltoall for an alltoall, and an allgather for an allreduce.
     pub const ONESIDED: u8 = 128;
     /// It is an agreement, which has no plan.
     const RECOVERY: u8 = 64;
@@ -153,6 +153,16 @@ impl Call {
         Collective::ALL.get(self.collective as usize).copied()
     }
 
+    /// The algorithm of the collective on windows whose first stage this is.
+    pub fn window_choice(&self) -> Option<Choice> {
+        let is_allreduce = self.collective() == Some(Collective::Allgather);
+        self.has(Self::ONESIDED).then_some(if is_allreduce {
+            Choice::SLIDING_WINDOW
+        } else {
+            Choice::ONESIDED
+        })
+    }
+
     /// The part that all ranks must agree on.
     pub fn agreed(mut self) -> Self {
         if self.kind().is_some() {
@@ -196,8 +206,12 @@ impl fmt::Display for Call {
         if self.has(Self::SETUP) {
             return f.write_str("the creation of a team");
         }
-        if self.has(Self::ONESIDED) {
-            return f.write_str("alltoall(on a window)");
+        if let Some(choice) = self.window_choice() {
+            return write!(
+                f,
+                "{}(on a window)",
+                if choice == Choice::ONESIDED { "alltoall" } else { "allreduce" }
+            );
         }
         let builtin =
             Datatype::from_u8(self.datatype).zip(Op::from_u8(self.op)).filter(|_| self.has(Self::BUILTIN));

@@ -431,7 +431,7 @@ impl Engine {
             // What is kept by peer is reviewed once for all the teams that fail together.
             if *expects_packets && base.teams.revoked.is_empty() {
                 p2p.fail_with_peers(base);
-                rma.fail_pending(base);
+                rma.fail_pending(base, fabric);
             }
         } else if std::mem::replace(&mut self.departures, base.channel.departures) != base.channel.departures
         {
@@ -440,7 +440,7 @@ impl Engine {
         } else if std::mem::take(&mut base.needs_review) {
             if *expects_packets {
                 p2p.fail_pending(base);
-                rma.fail_pending(base);
+                rma.fail_pending(base, fabric);
             }
         } else if let Some((id, cause)) = base.parts.failed.pop() {
             if matches!(cause, Cause::Left(_) | Cause::Declined { .. } | Cause::Broken(..)) {
@@ -454,7 +454,7 @@ impl Engine {
             base.end_parts(id, p2p.parts_ended(id));
         } else if let Some(id) = base.requests.continued.pop() {
             base.requests.take(id);
-            rma.take_alltoall(id).into_iter().for_each(|alltoall| self.sub.continue_alltoall(alltoall));
+            self.sub.continue_window_call(id);
         } else if let Some(slot) = base.teams.released.pop() {
             if let Some(team) = base.teams.retire(slot) {
                 coll.reset_team(slot);

@@ -143,6 +143,10 @@ impl Failure {
         FailureKind::Peer.of(rank, format!("rank {rank} panicked"))
     }
 
+    pub fn of_closure(rank: u32) -> Self {
+        FailureKind::Peer.of(rank, format!("the reduction's closure panicked on rank {rank}"))
+    }
+
     pub fn of_device(rank: u32, cause: &str) -> Self {
         FailureKind::Transport.of(rank, format!("on rank {rank}, {cause}"))
     }

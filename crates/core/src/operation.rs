@@ -40,6 +40,15 @@ pub enum Reduction {
     User(*const dyn Combine),
 }
 
+impl Reduction {
+    /// # Safety
+    /// The user's code stays valid as long as the result is used.
+    #[inline(always)]
+    pub(crate) unsafe fn user(self) -> Option<UserReduction> {
+        if let Self::User(user) = self { Some(UserReduction(user)) } else { None }
+    }
+}
+
 /// One rank's part in a collective. [`allhands_algorithms::Shape`] says what the buffers hold.
 #[derive(Clone, Copy, Debug)]
 pub struct Operation<'a> {
@@ -99,7 +108,7 @@ pub(crate) struct UserReduction(*const dyn Combine);
 impl UserReduction {
     #[inline(always)]
     fn get(&self) -> &dyn Combine {
-        // SAFETY: only `Operation::arguments` makes this type, and its caller keeps the reduction valid.
+        // SAFETY: only `Reduction::user` makes this type, and its caller keeps the reduction valid.
         unsafe { &*self.0 }
     }
 
@@ -148,7 +157,8 @@ impl Operation<'_> {
     #[inline(always)]
     pub(crate) unsafe fn arguments(&self, rank: usize, size: usize) -> Arguments<'_> {
         let (input, output) = self.buffer_lengths(rank, size);
-        let user = if let Reduction::User(user) = self.reduction { Some(UserReduction(user)) } else { None };
+        // SAFETY: the caller has promised that the reduction is valid.
+        let user = unsafe { self.reduction.user() };
         // SAFETY: these are the lengths that the operation states, for which the caller has promised.
         let (input, output) = unsafe {
             (

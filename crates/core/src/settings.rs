@@ -57,6 +57,7 @@ pub(crate) struct Values {
     pub threads: usize,
     pub check: bool,
     pub cuda_ipc: bool,
+    pub native_rma: bool,
     pub bootstrap_timeout: Duration,
     pub peer_timeout: Duration,
     pub timeout: Option<Duration>,
@@ -111,6 +112,7 @@ settings! {
     "THREADS" = "1", threads: number, "Threads that share a large reduction, if the rank has as many cores";
     "CHECK" = "off", check: switch, "Compare all ranks' calls before each collective";
     "CUDA_IPC" = "off", cuda_ipc: switch, "Go from device to device within a host, which has never run on a GPU";
+    "NATIVE_RMA" = "on", native_rma: switch, "Leave puts and gets over RDMA to the adapters";
     "BOOTSTRAP_TIMEOUT" = "120 s", bootstrap_timeout: duration, "How long ranks wait for each other to join";
     "PEER_TIMEOUT" = "30 s", peer_timeout: duration, "How long a host may be unreachable before it has failed";
     "TIMEOUT" = "off", timeout: limit, "A deadline for every operation, and for closing";

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use allhands_algorithms::Collective;
+
 use crate::call::Call;
 use crate::coll::SpinBudget;
 use crate::dispatch::Subsystems;
 use crate::parts::{Awaits, Part};
-use crate::requests::Notify;
-use crate::rma::{Alltoall, check_alltoall};
+use crate::requests::{Notify, RequestId};
+use crate::rma::{WindowCall, check_allreduce, check_alltoall};
 use crate::teams::{TeamSlot, no_such_rank};
 use crate::transfer::{RecvArgs, TransferArgs};
 use crate::{Error, Result};
@@ -28,6 +30,7 @@ impl Subsystems {
             TransferArgs::Nothing => Ok(()),
             TransferArgs::Access(access) => access.check(team.id),
             TransferArgs::Alltoall { window, extents, .. } => check_alltoall(team, window, extents),
+            TransferArgs::Allreduce(ref args) => check_allreduce(&self.base, slot, args).map(drop),
         };
         checked.map_err(|cause| {
             Error::invalid(format!("{} was refused: {cause}", team.subject(transfer.summary(), None)))
@@ -40,9 +43,12 @@ impl Subsystems {
         self.expects_packets = true;
         self.base.admit(slot, || transfer.summary())?;
         self.check_transfer(slot, transfer).inspect_err(|_| {
-            if let TransferArgs::Alltoall { collective, .. } = *transfer {
-                self.base.teams[slot].record(Call::refused(collective));
-            }
+            let collective = match *transfer {
+                TransferArgs::Alltoall { collective, .. } => collective,
+                TransferArgs::Allreduce(_) => Collective::Allreduce,
+                _ => return,
+            };
+            self.base.teams[slot].record(Call::refused(collective));
         })
     }
 
@@ -86,7 +92,7 @@ impl Subsystems {
         transfer: &TransferArgs,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let Self { base, fabric, coll, p2p, rma, .. } = self;
+        let Self { base, fabric, p2p, rma, .. } = self;
         match *transfer {
             TransferArgs::Send(send) => p2p.send(base, slot, whole, &send, transfer.summary())?,
             TransferArgs::Receive(receive) => p2p.receive(base, whole, receive),
@@ -95,7 +101,7 @@ impl Subsystems {
                 p2p.receive(base, whole, receive);
             }
             TransferArgs::Nothing => {}
-            TransferArgs::Access(access) => rma.access(base, slot, whole, &access),
+            TransferArgs::Access(access) => rma.access(base, fabric, slot, whole, &access),
             TransferArgs::Flush(only) => {
                 for rank in rma.flushed_ranks(whole.team, only) {
                     // Stores to a dead rank's memory succeed, so only the flush can tell.
@@ -104,29 +110,47 @@ impl Subsystems {
                 }
             }
             TransferArgs::Alltoall { window, input, extents, .. } => {
-                let mut alltoall = Alltoall::new(&base.teams[slot], whole, window, input, extents);
-                let operation = crate::Operation { timeout, ..Alltoall::first_stage() };
-                let first_stage =
-                    coll.start(base, fabric, slot, &alltoall.arguments(&operation), Call::ONESIDED, false)?;
-                alltoall.whole = base.parts.fork(whole, Awaits::Nobody);
-                base.parts.set_collective(whole.request);
-                rma.expect_signals(base, slot, &alltoall, extents);
-                match first_stage {
-                    Some(id) => {
-                        rma.await_first_stage(id, alltoall);
-                        base.requests.notify(id, Notify::Continue);
-                    }
-                    None => self.continue_alltoall(alltoall),
-                }
+                let call = WindowCall::alltoall(&base.teams[slot], whole, window, input, extents);
+                self.start_window_call(slot, call, timeout)?;
+            }
+            TransferArgs::Allreduce(ref args) => {
+                let allreduce = check_allreduce(base, slot, args).map_err(Error::invalid)?;
+                let call = WindowCall::allreduce(base, slot, whole, allreduce);
+                self.start_window_call(slot, call, timeout)?;
             }
         }
         Ok(())
     }
 
-    /// Puts the blocks of a one-sided alltoall whose first stage has ended.
-    pub fn continue_alltoall(&mut self, alltoall: Alltoall) {
-        if let Some((slot, failure)) = self.rma.put_blocks(&mut self.base, alltoall) {
-            self.base.revoke(slot, failure);
+    /// Starts the first stage of a collective on windows.
+    #[inline(never)]
+    fn start_window_call(
+        &mut self,
+        slot: TeamSlot,
+        mut call: WindowCall,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let Self { base, fabric, coll, p2p, rma, .. } = self;
+        let operation = crate::Operation { timeout, ..call.first_stage() };
+        let first_stage =
+            coll.start(base, fabric, slot, &call.arguments(&operation), Call::ONESIDED, false)?;
+        call.whole = base.parts.fork(call.whole, Awaits::Nobody);
+        base.parts.set_collective(call.whole.request);
+        rma.expect_signals(base, slot, &call);
+        if let Some(id) = first_stage {
+            rma.await_first_stage(id, call);
+            base.requests.notify(id, Notify::Continue);
+        } else if let Some((slot, failure)) = rma.start_second_stage((base, fabric, p2p), call) {
+            base.revoke(slot, failure);
+        }
+        Ok(())
+    }
+
+    /// Goes on with a collective on windows, one of whose requests has ended.
+    pub fn continue_window_call(&mut self, ended: RequestId) {
+        let Self { base, fabric, p2p, rma, .. } = self;
+        if let Some((slot, failure)) = rma.continue_after((base, fabric, p2p), ended) {
+            base.revoke(slot, failure);
         }
         self.advance_transfers();
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use allhands_algorithms::{Collective, Extents};
 
 use crate::buffer::{RawBuf, RawBufMut, RawCell, RawGrow};
-use crate::rma::{Access, AccessKind, Remote};
+use crate::rma::{Access, AccessKind, AllreduceArgs, Remote};
 
 /// Where a message came from, and its size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,6 +58,7 @@ pub(crate) enum TransferArgs<'a> {
     Flush(Option<usize>),
     Nothing,
     Alltoall { collective: Collective, window: &'a [Remote], input: RawBuf<'static>, extents: Extents<'a> },
+    Allreduce(AllreduceArgs<'a>),
 }
 
 /// What errors and logs say of a transfer.
@@ -98,7 +99,7 @@ impl TransferArgs<'_> {
             Self::Send(send) => [send.data, RawBuf::EMPTY],
             Self::Receive(receive) => [RawBuf::EMPTY, buffer(receive)],
             Self::SendReceive(send, receive) => [send.data, buffer(receive)],
-            Self::Access(_) | Self::Alltoall { .. } => return None,
+            Self::Access(_) | Self::Alltoall { .. } | Self::Allreduce(_) => return None,
             Self::Flush(_) | Self::Nothing => [RawBuf::EMPTY; 2],
         };
         Some(buffers.map(crate::staging::address_of))
@@ -127,6 +128,7 @@ impl TransferArgs<'_> {
             Self::Nothing => ("shift", (None, None)),
             Self::Flush(rank) => ("flush", (rank.map(|rank| ("to", rank)), None)),
             Self::Alltoall { collective, .. } => (collective.name(), (None, None)),
+            Self::Allreduce(_) => (Collective::Allreduce.name(), (None, None)),
         };
         Summary { name, rank, number }
     }

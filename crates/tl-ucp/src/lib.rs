@@ -25,6 +25,7 @@ mod log;
 mod peers;
 mod receive_handler;
 mod rendezvous;
+mod rma;
 mod selection;
 mod send_queue;
 mod settings;
@@ -38,6 +39,7 @@ use std::time::Duration;
 pub use allhands_ucx_sys::{UserSetting, user_setting};
 pub use discovery::{Device, DeviceKind, Discovery, Domain, discover};
 pub use error::Error;
+pub use rma::{Local, RemoteKey, Rma};
 pub use settings::host_has_rdma;
 pub use transport::Transport;
 

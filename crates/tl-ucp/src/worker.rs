@@ -71,17 +71,25 @@ pub(crate) fn without_signals<T>(start: impl FnOnce() -> T) -> T {
 
 pub(crate) struct Context {
     ucx: &'static Ucx,
-    raw: ucp_context_h,
+    pub(crate) raw: ucp_context_h,
     /// The transport and device of each resource that it may use.
     pub(crate) resources: Vec<(String, String)>,
 }
 
 impl Context {
     pub(crate) fn new(ucx: &'static Ucx, keys: &[(&str, String)]) -> Result<Rc<Self>, Error> {
+        Self::with_feature(ucx, keys, UCP_FEATURE_AM)
+    }
+
+    pub(crate) fn with_feature(
+        ucx: &'static Ucx,
+        keys: &[(&str, String)],
+        feature: ucp_feature,
+    ) -> Result<Rc<Self>, Error> {
         check_descriptors()?;
         let params = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES.into(),
-            features: (UCP_FEATURE_AM | UCP_FEATURE_WAKEUP).into(),
+            features: (feature | UCP_FEATURE_WAKEUP).into(),
             ..Default::default()
         };
         let (mut config, mut raw) = (ptr::null_mut(), ptr::null_mut());

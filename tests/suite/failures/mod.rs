@@ -17,7 +17,7 @@ mod partitions;
 mod recovery;
 mod resources;
 mod retrying;
-mod strikes;
+pub mod strikes;
 mod surroundings;
 mod unwinding;
 

@@ -36,6 +36,8 @@ pub struct Choice {
 impl Choice {
     /// What an alltoall on a window runs.
     pub const ONESIDED: Self = Self { algorithm: Algorithm::Onesided, radix: 0, segment: 0, depth: 1 };
+    /// What an allreduce on windows runs.
+    pub const SLIDING_WINDOW: Self = Self { algorithm: Algorithm::SlidingWindow, ..Self::ONESIDED };
 
     /// The algorithm's name.
     pub const fn name(&self) -> &'static str {

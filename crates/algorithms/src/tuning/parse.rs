@@ -137,6 +137,9 @@ fn named(name: &str, collectives: &[Collective]) -> Result<Algorithm, String> {
     if name == Algorithm::Onesided.name() && collectives.iter().all(is_alltoall) {
         return Ok(Algorithm::Onesided);
     }
+    if name == Algorithm::SlidingWindow.name() {
+        return Err(format!("rules have no algorithm `{name}`, which is for the Rust API's windows"));
+    }
     let find = |owner: &str, known: &[Algorithm]| {
         known.iter().copied().find(|known| known.name() == name).ok_or_else(|| {
             format!(

@@ -267,7 +267,7 @@ impl Planner<'_> {
             streams: operation.output_bytes(team.members.len()) >= STREAM_FROM,
             oversubscribed: topology.is_oversubscribed(),
             lead: if mirrored { LEAD } else { usize::MAX },
-            choice: if call.has(Call::ONESIDED) { Choice::ONESIDED } else { choice },
+            choice: call.window_choice().unwrap_or(choice),
             packed_plans: Default::default(),
             extents,
         };
@@ -338,7 +338,7 @@ impl Planner<'_> {
 }
 
 /// Checks a call's arguments, and describes it to the algorithms.
-fn shape(
+pub(crate) fn shape(
     team: &Team,
     call: Call,
     operation: &Operation,

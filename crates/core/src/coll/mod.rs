@@ -19,8 +19,8 @@ use std::time::Duration;
 
 use allhands_algorithms::Choice;
 
-pub(crate) use self::cache::PlanKey;
 use self::cache::{Cache, Planner};
+pub(crate) use self::cache::{PlanKey, shape};
 use self::executor::Buffers;
 pub(crate) use self::executor::Pool;
 pub(crate) use self::inline::SpinBudget;

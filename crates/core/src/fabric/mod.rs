@@ -4,6 +4,7 @@
 //! is a `match` that the compiler inlines.
 
 mod choice;
+mod rma;
 mod setup;
 
 use std::collections::VecDeque;
@@ -21,6 +22,7 @@ use allhands_transport::{
 
 pub(crate) use self::choice::Preference;
 pub use self::choice::{NetworkChoice, NetworkKind};
+pub(crate) use self::rma::Buffer;
 pub(crate) use self::setup::{
     JobSize, LivenessLock, LocalAddress, host_key, link_speed, probe_local, probe_sockets, probe_ucx,
 };
@@ -133,6 +135,8 @@ pub(crate) struct Fabric {
     id: u64,
     local: Option<Local>,
     network: Option<Network>,
+    /// Remote memory access by the adapter, if the network has it.
+    rma: Option<ucp::Rma>,
     /// Which transport between hosts was started, and why.
     pub choice: Option<NetworkChoice>,
     /// What this context has sent to itself, and the buffers of earlier such messages.
@@ -163,6 +167,7 @@ impl Fabric {
     }
 
     pub fn remove_peer(&mut self, route: Route) {
+        self.abort_accesses(route);
         routed!(self, route, it, link => it.remove_peer(link), ())
     }
 
@@ -278,7 +283,7 @@ impl Fabric {
     }
 
     pub fn poll_network(&mut self, sink: &mut impl Sink) -> bool {
-        network!(self, it => it.poll(sink), false)
+        network!(self, it => it.poll(sink), false) | self.rma.as_mut().is_some_and(ucp::Rma::poll)
     }
 
     #[inline(always)]
@@ -370,6 +375,7 @@ impl Fabric {
     pub fn arm(&mut self, waiting: bool, descriptors: &mut impl Extend<RawFd>) -> bool {
         local!(self, it => it.arm(waiting, descriptors), true)
             & network!(self, it => it.arm(waiting, descriptors), true)
+            & self.rma.as_mut().is_none_or(|rma| rma.arm(descriptors))
     }
 
     pub fn announce_close(&mut self) {
@@ -387,6 +393,6 @@ impl Fabric {
     /// Drops the transports. Routes may still name them, and then behave as if the peer had failed.
     pub fn shut(&mut self) {
         self.statistics = self.statistics();
-        (self.local, self.network) = (None, None);
+        (self.local, self.rma, self.network) = (None, None, None);
     }
 }

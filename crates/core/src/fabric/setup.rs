@@ -46,6 +46,8 @@ pub struct Statistics {
     pub ucp_messages: u64,
     /// Pieces of data sent over our own sockets.
     pub tcp_messages: u64,
+    /// Puts and gets that an RDMA adapter has carried out.
+    pub native_accesses: u64,
     /// Reductions that were shared among threads.
     pub split_reductions: u64,
     /// The most bytes of unexpected messages that were held at one time.
@@ -174,6 +176,7 @@ impl Fabric {
         let ucp = ucp::Transport::new(&config)
             .map_err(|cause| format!("{cause}. ALLHANDS_NETWORK=tcp does without UCX"))?;
         let started = (ucp.address().to_vec(), ucp.warnings().to_vec());
+        self.rma = ucp.rma().filter(|_| settings.native_rma);
         self.network = Some(Network::Ucp(ucp));
         Ok(started)
     }

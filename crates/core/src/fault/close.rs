@@ -15,7 +15,7 @@ use crate::wire::Control;
 impl Faults {
     /// Whether no operation is pending, and every stray message has been looked into.
     pub fn is_settled(&mut self, sub: &mut Subsystems) -> bool {
-        if sub.base.requests.pending() > 0 {
+        if sub.base.requests.pending() > 0 || sub.rma.has_native_accesses() {
             return false;
         }
         self.examine_unexpected(sub, usize::MAX);

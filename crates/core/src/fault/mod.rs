@@ -143,9 +143,7 @@ impl Faults {
                 FailureKind::Transport.of(own, text + "; ALLHANDS_SINGLE_COPY=off avoids that")
             }
             Fault::Device(cause) => Failure::of_device(own, &cause),
-            Fault::Panicked => {
-                FailureKind::Peer.of(own, format!("the reduction's closure panicked on rank {own}"))
-            }
+            Fault::Panicked => Failure::of_closure(own),
             Fault::GaveUp(cause) => FailureKind::Transport.of(own, format!("rank {own} {cause}")),
             Fault::NoMemory { bytes } => FailureKind::Transport
                 .of(own, format!("rank {own} has no memory for {bytes} bytes of scratch")),

@@ -1,8 +1,13 @@
-//! Remote memory. Within a host, shared regions are reached by loads and stores; all else goes by packets, which the
-//! target's engine serves. Those need no credit, since the target keeps nothing.
+//! Remote memory. Within a host, shared regions are reached by loads and stores, and over RDMA, puts and gets
+//! are left to the adapters. All else goes by packets, which the target's engine serves.
+//! Those need no credit, since the target keeps nothing.
 
+mod allreduce;
 mod alltoall;
+mod collective;
+mod exposure;
 mod key;
+mod native;
 mod origin;
 mod racy;
 mod remote;
@@ -14,8 +19,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use allhands_algorithms::Rank;
 use smallvec::SmallVec;
 
-pub(crate) use self::alltoall::{Alltoall, check_alltoall};
+pub(crate) use self::allreduce::{AllreduceArgs, check_allreduce};
+pub(crate) use self::alltoall::check_alltoall;
+use self::collective::Stage;
+pub(crate) use self::collective::WindowCall;
+use self::exposure::Exposure;
 pub(crate) use self::key::{Address, RegionKey};
+use self::native::Native;
 use self::origin::{Expected, Target};
 pub(crate) use self::racy::{Mapping, RacyBuf};
 pub use self::racy::{Update, UpdateKind};
@@ -37,6 +47,8 @@ const PACKETS_PER_TURN: usize = 32;
 enum Queued {
     /// A packet that owns its payload.
     Short(Packet, SmallVec<[u64; 4]>),
+    /// The same, for any number of bytes.
+    Copied(Packet, Vec<u8>),
     /// What is left of a put, and its last packet's kind. A put that gets a reply has no part here.
     Put { part: Option<Part>, packet: Packet, data: RawBuf<'static> },
     /// What is left of the reply to a get.
@@ -58,8 +70,14 @@ pub(crate) struct RemoteMemory {
     peers: PerPeer<PeerState>,
     /// By team id and rank.
     targets: Map<u64, Map<Rank, Target>>,
-    /// The one-sided alltoalls that are in their first stage, by that stage's request.
-    alltoalls: Map<RequestId, Alltoall>,
+    native: PerPeer<Native>,
+    /// By the region's generation.
+    exposures: Map<u64, Exposure>,
+    /// The requests for keys and the withdrawals of keys that have come, which need the transport.
+    key_packets: VecDeque<(PeerId, Packet)>,
+    has_warned: bool,
+    /// What follows the requests that are stages of collectives on windows.
+    stages: Map<RequestId, Stage>,
     /// The parts that wait for a signal, by team id, sequence number and sender.
     signals: Map<(u64, u32, Rank), (Part, PeerId)>,
     /// Where a reply is put together.
@@ -78,6 +96,8 @@ impl RemoteMemory {
         match packet.kind {
             Kind::Reply => self.receive_reply(base, from, packet, payload),
             Kind::Signal => self.receive_signal(base, packet),
+            Kind::Key => self.receive_key(from, packet, payload),
+            Kind::KeyRequest | Kind::KeyWithdrawn => self.key_packets.push_back((from, *packet)),
             _ => self.serve(from, packet, payload),
         }
     }
@@ -88,18 +108,26 @@ impl RemoteMemory {
 
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.peers.has_work()
+        self.peers.has_work() | self.has_native_accesses() | !self.key_packets.is_empty()
+    }
+
+    /// Whether the adapter has accesses of this rank's, or is about to. Implicit ones have no request.
+    #[inline(always)]
+    pub fn has_native_accesses(&self) -> bool {
+        self.native.has_work()
     }
 
     /// Whether this rank may still send something to the peer on this team.
     pub fn is_sending_to(&self, peer: PeerId, team: u64) -> bool {
         self.peers.find(peer).is_some_and(|state| !state.queue.is_empty())
-            || self.alltoalls.values().any(|it| it.whole.team == team)
+            || self.has_native_work(peer)
+            || self.stages.values().any(|it| it.team() == team)
     }
 
     /// Sends queued packets. Returns whether any left.
     pub fn progress(&mut self, base: &mut Base, fabric: &mut Fabric) -> bool {
-        let (mut moved, mut position) = (false, 0);
+        let is_native = self.has_native_accesses() || !self.key_packets.is_empty();
+        let (mut moved, mut position) = (is_native && self.progress_native(base, fabric), 0);
         while let Some(peer) = self.peers.active(position) {
             if base.channel[peer].is_silent() {
                 self.fail_peer(base, peer);
@@ -121,6 +149,7 @@ impl RemoteMemory {
         };
         let is_last = match queue.front_mut()? {
             Queued::Short(packet, payload) => send(packet, bytemuck::cast_slice(payload)).map(|()| true)?,
+            Queued::Copied(packet, payload) => send(packet, payload).map(|()| true)?,
             Queued::Put { part, packet, data } => {
                 let (piece, rest) = (data.slice(0, data.len().min(most)), data.skip(most));
                 send(
@@ -156,7 +185,7 @@ impl RemoteMemory {
 
     /// Ends the parts that can no longer succeed: after a revocation, a departure or the start of the close.
     #[cold]
-    pub fn fail_pending(&mut self, base: &mut Base) {
+    pub fn fail_pending(&mut self, base: &mut Base, fabric: &mut Fabric) {
         for (&team, targets) in &self.targets {
             let Some(slot) = base.teams.find(team) else { continue };
             let is_over = base.closing || base.teams[slot].is_revoked();
@@ -165,6 +194,8 @@ impl RemoteMemory {
             }
         }
         self.peers.ids().for_each(|peer| self.fail_peer(base, peer));
+        self.native.ids().for_each(|peer| self.fail_native(base, fabric, peer));
+        self.withdraw_revoked(base, fabric);
         self.fail_signals(base);
     }
 
@@ -178,5 +209,8 @@ impl RemoteMemory {
 
     pub fn free_peer(&mut self, peer: PeerId) {
         self.peers.reset(peer);
+        self.native.reset(peer);
+        self.key_packets.retain(|&(from, _)| from != peer);
+        self.exposures.values_mut().for_each(|it| _ = it.origins.remove(&peer));
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::fence;
 use allhands_algorithms::Rank;
 use smallvec::SmallVec;
 
-use super::{Access, AccessKind, Address, Health, Queued, RemoteMemory};
+use super::{Access, AccessKind, Address, Health, Queued, RegionKey, RemoteMemory};
 use crate::base::Base;
 use crate::buffer::{RawBuf, RawBufMut};
 use crate::channel::PeerId;
@@ -58,7 +58,7 @@ impl RemoteMemory {
 
     /// Counts an access that goes by packet, and returns its number.
     #[inline]
-    fn issue(&mut self, team: u64, rank: Rank) -> u64 {
+    pub(super) fn issue(&mut self, team: u64, rank: Rank) -> u64 {
         let target = self.target(team, rank);
         target.issued += 1;
         target.issued
@@ -71,11 +71,15 @@ impl RemoteMemory {
         health
     }
 
-    /// The ranks at which a load or a store could overtake a packet.
+    /// The ranks at which a load, a store or the adapter could overtake an access, or a packet the adapter.
     pub fn overtakable(&self, base: &Base, slot: TeamSlot) -> Vec<usize> {
         let targets = self.targets.get(&base.teams[slot].id).into_iter().flatten();
-        let waiting = targets
-            .filter(|&(&rank, it)| it.issued > it.confirmed && !base.peer(slot, rank).route.is_network());
+        let waiting = targets.filter(|&(&rank, it)| {
+            let peer = base.teams[slot].members[rank as usize];
+            let is_direct = !base.channel[peer].route.is_network()
+                || self.native.find(peer).is_some_and(|it| it.has_keys());
+            it.issued > it.confirmed && is_direct || self.has_native_work(peer)
+        });
         waiting.map(|(&rank, _)| rank as usize).collect()
     }
 
@@ -91,6 +95,7 @@ impl RemoteMemory {
         let AccessKind::Put { data, implicit: true } = access.kind else { return false };
         let (key, to) = (access.remote.key(), base.teams[slot].members[access.remote.rank()]);
         let sent = base.channel[to].gone().is_none()
+            && fabric.rdma_link(base.channel[to].route).is_none()
             && self.peers.get(to).queue.is_empty()
             && data.len() <= fabric.max_payload(base.channel[to].route)
             && base.channel.send_packet(
@@ -106,15 +111,35 @@ impl RemoteMemory {
     }
 
     /// Adds the part of a put, a get or an atomic to an operation.
-    pub fn access(&mut self, base: &mut Base, slot: TeamSlot, whole: Part, access: &Access) {
+    pub fn access(
+        &mut self,
+        base: &mut Base,
+        fabric: &mut Fabric,
+        slot: TeamSlot,
+        whole: Part,
+        access: &Access,
+    ) {
         let key = access.remote.key();
         let Some((part, peer)) = base.part_for(slot, whole, key.rank) else { return };
+        if matches!(access.kind, AccessKind::Atomic(..))
+            || fabric.rdma_link(base.channel[peer].route).is_none()
+        {
+            return self.send_access(base, peer, Some(part), access);
+        }
+        // A flush to all ranks finds them in this table.
+        self.target(key.team, key.rank);
+        self.access_natively(base, peer, part, access);
+    }
+
+    /// Queues the packets of an access. Only an implicit get may lack a part.
+    pub(super) fn send_access(&mut self, base: &mut Base, peer: PeerId, part: Option<Part>, access: &Access) {
+        let key = access.remote.key();
         let packet = |kind| key.at(access.offset).packet(kind, key.team);
         let short = |kind, payload: &[u64]| Queued::Short(packet(kind), SmallVec::from_slice(payload));
         let (waits, request, reply) = match access.kind {
             AccessKind::Put { data, implicit: true } => {
                 self.issue(key.team, key.rank);
-                let put = Queued::Put { part: Some(part), packet: packet(Kind::Put), data };
+                let put = Queued::Put { part, packet: packet(Kind::Put), data };
                 return self.peers.activate(peer).queue.push_back(put);
             }
             AccessKind::Put { data, .. } => {
@@ -129,9 +154,16 @@ impl RemoteMemory {
                 (true, short(Kind::Atomic, &update.encode(key.element)), Reply::Get(previous))
             }
         };
-        self.request(peer, (key.team, key.rank), waits.then_some(part), request, reply);
-        if !waits {
+        self.request(peer, (key.team, key.rank), part.filter(|_| waits), request, reply);
+        if let Some(part) = part.filter(|_| !waits) {
             base.parts.end(part, Ok(()));
+        }
+    }
+
+    /// Notes for the next flush that the region which an implicit get was to fill has ended.
+    pub(super) fn lose_destination(&mut self, from: &RegionKey) {
+        if let Some(target) = self.targets.get_mut(&from.team).and_then(|it| it.get_mut(&from.rank)) {
+            target.lost = target.lost.or(Some(Refusal::NoDestination));
         }
     }
 
@@ -158,6 +190,15 @@ impl RemoteMemory {
 
     /// Adds the part of a flush to one rank to an operation.
     pub fn flush(&mut self, base: &mut Base, slot: TeamSlot, whole: Part, rank: Rank) {
+        let peer = base.teams[slot].members[rank as usize];
+        match self.has_native_work(peer) {
+            true => self.flush_after_native(peer, base.parts.fork(whole, Awaits::Rank(rank))),
+            false => self.flush_packets(base, slot, whole, rank),
+        }
+    }
+
+    /// The same, once the adapter is done with the earlier accesses.
+    pub(super) fn flush_packets(&mut self, base: &mut Base, slot: TeamSlot, whole: Part, rank: Rank) {
         fence(SeqCst);
         let (peer, target) = (base.teams[slot].members[rank as usize], self.target(whole.team, rank));
         let (stored, sent) = (target.health.stored.load(Relaxed), target.issued > target.confirmed);
@@ -177,6 +218,9 @@ impl RemoteMemory {
                 Queued::Short(request, SmallVec::new()),
                 Reply::Flush,
             );
+        } else if let Some(refusal) = target.lost.take() {
+            let part = base.parts.fork(whole, Awaits::Rank(rank));
+            base.parts.end(part, Err(Cause::Lost(rank, refusal)));
         }
     }
 

@@ -77,6 +77,10 @@ impl RacyBuf {
         self.start
     }
 
+    pub fn as_raw(self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.start, self.len)
+    }
+
     /// Zeroed, aligned memory that is never freed.
     #[cfg(test)]
     pub fn leaked(len: usize) -> Self {

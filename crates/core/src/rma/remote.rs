@@ -21,6 +21,7 @@ pub(crate) struct Health {
 pub struct Remote(Arc<(RegionKey, Option<Mapping>, Arc<Health>)>);
 
 /// A region of this rank's.
+#[derive(Clone, Copy)]
 pub(crate) struct Exposed {
     pub key: RegionKey,
     pub bytes: RacyBuf,
@@ -82,7 +83,7 @@ impl Remote {
 
 impl Access<'_> {
     #[inline(always)]
-    fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         match self.kind {
             AccessKind::Put { data, .. } => data.len(),
             AccessKind::Get(into) => into.len(),

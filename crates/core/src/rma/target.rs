@@ -42,8 +42,13 @@ impl Regions {
     /// Where `len` bytes lie, if they are all in a region that still exists.
     #[inline]
     pub(super) fn find(&self, at: Address, len: usize) -> Result<RacyBuf, Refusal> {
+        self.whole(at)?.slice(at.offset, len).ok_or(Refusal::OutOfBounds)
+    }
+
+    #[inline]
+    pub(super) fn whole(&self, at: Address) -> Result<RacyBuf, Refusal> {
         let entry = self.table.get(at.region as usize).filter(|(generation, _)| *generation == at.generation);
-        entry.ok_or(Refusal::Stale)?.1.slice(at.offset, len).ok_or(Refusal::OutOfBounds)
+        entry.map(|&(_, memory)| memory).ok_or(Refusal::Stale)
     }
 
     #[inline]

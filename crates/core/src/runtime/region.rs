@@ -11,7 +11,10 @@ use super::lock::Shared;
 use crate::fabric::SharedRegion;
 use crate::rma::{Exposed, Mapping, RacyBuf, RegionKey as Key, Remote};
 use crate::transfer::Summary;
-use crate::{Error, Result, Team};
+use crate::{Error, Request, Result, Team, Transfer};
+
+/// In a team of more ranks, each connects for RDMA only to those whose regions it accesses.
+const CONNECT_UP_TO: usize = 64;
 
 enum Backing {
     Shared(SharedRegion),
@@ -85,8 +88,26 @@ impl Team {
                 ))),
                 _ => self.remote(key, own.element as usize),
             };
-            keys.await?.into_iter().enumerate().map(reach).collect()
+            let remotes = keys.await?.into_iter().enumerate().map(reach).collect::<Result<Vec<_>>>()?;
+            for request in self.connect_natively(&remotes)? {
+                // A failure shows again in the first real access.
+                _ = request.await;
+            }
+            Ok(remotes)
         }
+    }
+
+    /// Starts an empty get from each region that is reached over RDMA, which fetches its key and connects to it.
+    fn connect_natively(&self, remotes: &[Remote]) -> Result<Vec<Request>> {
+        let remotes: Vec<_> = self.shared.enter()?.update(|sub, _| {
+            let mut is_native = |rank| sub.fabric.rdma_link(sub.base.peer(self.slot, rank).route).is_some();
+            remotes.iter().filter(|it| self.size() <= CONNECT_UP_TO && is_native(it.key().rank)).collect()
+        });
+        // SAFETY: the buffer is empty.
+        let get = |remote| unsafe {
+            self.start_transfer(&Transfer::Get { remote, offset: 0, into: &mut [] }, None)
+        };
+        Ok(remotes.into_iter().flat_map(get).collect())
     }
 
     /// Reads the key of a region of this team's, whose elements must have `element` bytes.
@@ -188,7 +209,10 @@ impl Region {
     }
 
     fn withdraw(&self) -> Result<()> {
-        self.shared.enter()?.update(|sub, _| sub.rma.regions.remove(self.exposed.key.at(0)));
+        self.shared.enter()?.update(|sub, _| {
+            sub.rma.withdraw(&sub.base, &mut sub.fabric, self.exposed.key.at(0));
+            sub.advance_transfers();
+        });
         if let Backing::Shared(mapping) = &self.backing {
             mapping.set_generation(0);
         }

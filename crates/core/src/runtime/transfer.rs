@@ -10,10 +10,10 @@ use allhands_algorithms::{Collective, Extents};
 use super::lock::Locked;
 use crate::buffer::{Grow, RawBuf, RawBufMut, RawCell, RawGrow};
 use crate::requests::RequestId;
-use crate::rma::{Access, AccessKind, Remote, Update};
+use crate::rma::{Access, AccessKind, AllreduceArgs, Remote, Update};
 use crate::staging::{MemoryKind, Staging};
 use crate::transfer::{Destination, RecvArgs, SendArgs, Status, Summary, TransferArgs};
-use crate::{Error, Region, Request, Result, Team};
+use crate::{Error, Reduction, Region, Request, Result, Team};
 
 /// How long a send that waits for room in its window sleeps between polls.
 const ROOM_POLL: Duration = Duration::from_micros(100);
@@ -83,6 +83,8 @@ pub enum Transfer<'a> {
     Flush(Option<usize>),
     /// An alltoall or alltoallv into a window, which has a region for each rank.
     Exchange { collective: Collective, window: &'a [Remote], input: *const u8, extents: Extents<'a> },
+    /// An allreduce of the first bytes of one window into another, or into the same.
+    Allreduce { input: &'a [Remote], output: &'a [Remote], bytes: usize, reduction: Reduction },
 }
 
 impl Incoming {
@@ -163,6 +165,15 @@ impl<'a> Transfer<'a> {
                     ));
                     TransferArgs::Alltoall { collective, window, input, extents }
                 }
+                Self::Allreduce { input, output, bytes, reduction } => {
+                    TransferArgs::Allreduce(AllreduceArgs {
+                        input,
+                        output,
+                        bytes,
+                        reduction,
+                        user: reduction.user(),
+                    })
+                }
             }
         }
     }
@@ -235,7 +246,7 @@ impl Team {
     /// # Safety
     /// Until it has ended, all that its raw pointers name stays valid for any thread, nothing else writes to
     /// it, and nothing else reads what the transfer writes. A receive's memory stays so until its request
-    /// has given its result, or has been detached or dropped.
+    /// has given its result, or has been detached or dropped. The region that a fetch fills lives until the end too.
     #[inline]
     pub unsafe fn start_transfer(&self, transfer: &Transfer, timeout: Option<Duration>) -> Result<Request> {
         // SAFETY: the caller makes these promises.
@@ -315,7 +326,7 @@ impl Team {
     /// Orders this rank's earlier puts before its later remote access to the same rank.
     pub fn fence(&self) -> Result<()> {
         fence(SeqCst);
-        // Packets keep their order. Only a load or store could overtake one.
+        // Packets keep their order. Only loads, stores and the adapter's accesses do not.
         let overtakable = self.shared.enter()?.update(|sub, _| {
             sub.base
                 .admit(self.slot, || Summary::named("fence"))

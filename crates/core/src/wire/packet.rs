@@ -32,14 +32,37 @@ pub(crate) enum Kind {
     Flush,
     /// A piece of a reply, with `value` bytes still to come. `index` is a refusal's code, or zero.
     Reply,
-    /// The block of rank `index` in the one-sided alltoall `name` has been put.
+    /// Rank `index` is done with the receiver's window in the collective `name`.
     Signal,
+    /// Asks for the adapter's key to a region.
+    KeyRequest,
+    /// The payload is that key, or empty if there is none.
+    Key,
+    /// The region has ended, and its key no longer works.
+    KeyWithdrawn,
 }
 
 impl Kind {
-    const ALL: [Self; 13] = {
+    const ALL: [Self; 16] = {
         use Kind::*;
-        [Tagged, Active, Cts, Skip, Decline, Piece, Put, PutAndReply, Get, Atomic, Flush, Reply, Signal]
+        [
+            Tagged,
+            Active,
+            Cts,
+            Skip,
+            Decline,
+            Piece,
+            Put,
+            PutAndReply,
+            Get,
+            Atomic,
+            Flush,
+            Reply,
+            Signal,
+            KeyRequest,
+            Kind::Key,
+            KeyWithdrawn,
+        ]
     };
 
     #[inline(always)]

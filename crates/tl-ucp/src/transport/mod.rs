@@ -5,6 +5,7 @@ mod close;
 mod interface;
 mod progress;
 mod protocol;
+mod rma;
 mod tick;
 
 use std::collections::VecDeque;

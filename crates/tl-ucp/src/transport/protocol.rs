@@ -39,7 +39,7 @@ impl Protocols {
 impl Inner {
     /// The endpoint for messages to a peer, if it is over RDMA. It connects, since only that tells the lanes.
     #[inline]
-    fn rdma_endpoint(&mut self, key: u32) -> Option<&Endpoint> {
+    pub(super) fn rdma_endpoint(&mut self, key: u32) -> Option<&Endpoint> {
         if !self.protocols.has_rdma {
             return None;
         }
