@@ -20,7 +20,9 @@ fn mpis() -> [Mpi; 3] {
             remotely: "--mca plm_rsh_agent $SCRATCH/rsh --mca rtc ^hwloc --bind-to none -H $HOSTS",
         },
         Mpi {
-            launcher: format!("{peers}/ompi/bin/mpirun --oversubscribe"),
+            // PMIx 5.0.8's server answers PMIx_Finalize just before it notes the call. If the thread that it wakes
+            // preempts it there, it counts the rank as lost, and a later MPI_Init hangs. Batch threads never preempt.
+            launcher: format!("chrt --batch 0 {peers}/ompi/bin/mpirun --oversubscribe"),
             library: format!("{peers}/ompi/lib/libmpi.so.40"),
             remotely: "--prtemca plm_ssh_agent $SCRATCH/rsh --bind-to none -H $HOSTS",
         },
