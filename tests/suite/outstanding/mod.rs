@@ -273,7 +273,7 @@ fn meet_one_after_another(world: &Team, peers: usize) {
         numbers.for_each(|number| meet(&context, number));
         footprint(&context)
     });
-    // A peer's segment takes 40 MiB. The allocator may add one arena of 64 MiB.
+    // A peer's segment takes 8 MiB. The allocator may add one arena of 64 MiB.
     let is_flat = after[0] < before[0] + (80 << 10) && after[1] <= before[1] && after[2] <= before[2];
     assert!(is_flat, "KiB, segments and descriptors went from {before:?} to {after:?}");
     world.barrier().unwrap();
