@@ -83,8 +83,6 @@ fn shared_buffers_are_read_in_place_and_freed_everywhere() {
     let job = (0..3).fold(Job::new(3, Net::Shm), |job, rank| job.wrap(rank, &["taskset", "-c", &core]));
     job.env("ALLHANDS_SINGLE_COPY", "off").run(|world| {
         let segments = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("/SYSV").count();
-        // The first message to a peer maps this rank's inbox there.
-        world.alltoall(&[0u8; 3], &mut [0; 3]).unwrap();
         let before = segments();
         for len in [0, 1, 10_001, 300_001, 800_001] {
             let (mut input, mut output) = (world.alloc(3 * len).unwrap(), world.alloc(3 * len).unwrap());

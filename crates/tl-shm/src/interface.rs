@@ -47,6 +47,11 @@ impl allhands_transport::Transport for Transport {
         self.detach(link);
     }
 
+    fn connect(&mut self, link: Link) {
+        let (our_id, peer) = self.link_mut(link);
+        peer.find_outbox(our_id);
+    }
+
     fn peer_state(&mut self, link: Link) -> PeerState {
         let state = self.state_of(link);
         // A peer that we have removed may still read what we sent.

@@ -28,7 +28,9 @@ pub(crate) struct Peer {
     /// The start of the peer's segment. A free link has an alias of ours, so that no call has to check for one.
     segment: Segment,
     pub is_attached: bool,
-    /// Our inbox at the peer, once we have found our slot in its directory.
+    /// Our slot in the peer's directory and our inbox there, from when we have found them until the first use.
+    found: Option<(usize, Outbox)>,
+    /// That inbox from then on.
     outbox: Option<Outbox>,
     /// The serial of that directory when we last searched it.
     searched: u32,
@@ -48,6 +50,7 @@ impl Peer {
             address,
             segment,
             is_attached,
+            found: None,
             outbox: None,
             searched: 0,
             reads_us: false,
@@ -77,14 +80,14 @@ impl Peer {
     #[inline]
     pub fn room(&mut self, our_id: u64) -> Option<(&Inbox, &mut Writer)> {
         if self.outbox.is_none() {
-            self.find_outbox(our_id);
+            self.open_outbox(our_id);
         }
         let outbox = self.outbox.as_ref()?.inbox();
         self.writer.has_room(&outbox.queue).then_some((outbox, &mut self.writer))
     }
 
     pub fn reads_us(&mut self, our_id: u64) -> bool {
-        (self.outbox.is_some() || self.find_outbox(our_id).is_some()) && self.reads_us
+        (self.outbox.is_some() || self.open_outbox(our_id).is_some()) && self.reads_us
     }
 
     /// Our inbox at the peer, if we have found it.
@@ -92,19 +95,28 @@ impl Peer {
         self.outbox.as_ref().map(Outbox::inbox)
     }
 
-    #[cold]
-    fn find_outbox(&mut self, our_id: u64) -> Option<()> {
-        let directory = &layout(&self.segment).control.directory;
-        let serial = directory.serial();
-        if !self.is_attached || std::mem::replace(&mut self.searched, serial) == serial {
-            return None;
+    /// Maps our inbox at the peer, if the peer has given us one. It does not touch it.
+    pub fn find_outbox(&mut self, our_id: u64) {
+        let serial = self.directory().serial();
+        if !self.is_attached || self.found.is_some() || self.outbox.is_some() || self.searched == serial {
+            return;
         }
-        let slot = directory.find(our_id)?.slot;
-        // If the address space is full, the next send tries again.
-        self.searched = serial.wrapping_sub(1);
-        self.outbox = Some(Outbox::attach(self.address.segment, slot).ok()?);
-        directory.entries[slot].used.store(true, Release);
-        self.reads_us = directory.entries[slot].readable.load(Relaxed);
+        match self.directory().find(our_id) {
+            // If the address space is full, the next send tries again.
+            Some(Listing { slot, .. }) => {
+                self.found = Outbox::attach(self.address.segment, slot).ok().map(|it| (slot, it))
+            }
+            None => self.searched = serial,
+        }
+    }
+
+    #[cold]
+    fn open_outbox(&mut self, our_id: u64) -> Option<()> {
+        self.find_outbox(our_id);
+        let (slot, outbox) = self.found.take()?;
+        let entry = &layout(&self.segment).control.directory.entries[slot];
+        entry.used.store(true, Release);
+        (self.reads_us, self.outbox) = (entry.readable.load(Relaxed), Some(outbox));
         Some(())
     }
 
@@ -167,7 +179,7 @@ impl Transport {
         if let Some(listing) = listing {
             link.directory().entries[listing.slot].detached.store(true, Release);
         }
-        link.outbox = None;
+        (link.found, link.outbox) = (None, None);
         link.reader.close();
         link.ping_pong.drop_held();
         self.wake(id);

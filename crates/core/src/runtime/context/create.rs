@@ -270,12 +270,14 @@ pub(super) fn attach(sub: &mut Subsystems, peer: PeerId, address: &ContextAddres
     Ok(sub.fabric.can_read(route))
 }
 
-/// Stops using the local peers that could not attach all of theirs, or all if this rank could not.
+/// Stops using the local peers that could not attach all of theirs, or all if this rank could not. It connects to
+/// the others, so that no later send has to map memory.
 fn keep_proven_links(sub: &mut Subsystems, addresses: &[ContextAddress], rank: usize) {
     for (peer, _) in sub.base.channel.local.clone() {
         if addresses[peer as usize].host != addresses[rank].host {
             sub.base.channel.set_route(peer, Route::Unknown, 0);
         }
+        sub.fabric.connect(sub.base.channel[peer].route);
     }
 }
 
