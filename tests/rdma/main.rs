@@ -10,7 +10,10 @@ mod model;
 #[allow(dead_code, reason = "the suite uses all of it")]
 mod strikes;
 
+mod bad_input;
 mod collectives;
 mod datapath;
+mod failures;
 mod native;
+mod open_mpi;
 mod rig;

@@ -9,11 +9,12 @@ use crate::common::{Job, Net, skip};
 
 /// The guest's RDMA device and port.
 pub const DEVICE: &str = "rxe0:1";
+/// The watchdog's time for a job. The emulator is slow, and far slower on a busy machine.
+pub const LIMIT: Duration = Duration::from_secs(600);
 
 /// Whether this is the guest. If not, it says that the test is skipped.
 pub fn has_device() -> bool {
-    let is_guest =
-        Path::new("/sys/class/infiniband/rxe0").exists() && Path::new("/sys/class/net/roce0").exists();
+    let is_guest = Path::new("/sys/devices/virtual/infiniband/rxe0").exists() && Path::new("/.job").exists();
     if !is_guest {
         skip("it needs a Soft-RoCE device; `make rdma` runs it on one");
     }
@@ -29,7 +30,7 @@ pub fn job(size: usize) -> Job {
 pub fn job_on(size: usize, net: Net) -> Job {
     let job = Job::new(size, net).env("ALLHANDS_NETWORK", "ucx").env("UCX_NET_DEVICES", DEVICE);
     // A backtrace takes the emulator about a minute.
-    job.env("RUST_BACKTRACE", 0).limit(Duration::from_secs(600))
+    job.env("RUST_BACKTRACE", 0).limit(LIMIT)
 }
 
 /// Asserts that this rank has an endpoint to `peer`, and that `rc_verbs` carries its messages.

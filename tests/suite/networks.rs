@@ -100,3 +100,12 @@ fn a_firewall_need_only_admit_the_range_of_ports() {
     let job = hosts.job().env("ALLHANDS_NETWORK", "tcp").env("ALLHANDS_PORTS", "7800-7801");
     job.run_bare(|_| assert_fails!(Context::from_env(), Transport, "ALLHANDS_PORTS"));
 }
+
+#[test]
+fn a_warning_that_ranks_share_is_printed_once() {
+    let job = Job::new(4, Net::Tcp).env("ALLHANDS_NETWORK", "ucx").env("UCX_ZCOPY_THRESH", "16m");
+    let job = job.rank_env(0, "ALLHANDS_LOG", "off").rank_env(3, "UCX_TCP_KEEPCNT", 9);
+    let Some(outcome) = job.run(|world| world.barrier().unwrap()) else { return };
+    let counts = |name| outcome.outputs.iter().map(|output| output.matches(name).count()).collect::<Vec<_>>();
+    assert_eq!([counts("UCX_ZCOPY_THRESH"), counts("UCX_TCP_KEEPCNT")], [[0, 1, 0, 0], [0, 0, 0, 1]]);
+}

@@ -485,6 +485,9 @@ impl Engine {
     pub fn tick(&mut self, now: Instant) {
         self.faults.note_time(now);
         self.sub.fabric.tick();
+        for warning in self.sub.fabric.take_warnings() {
+            self.sub.base.log(crate::log::Level::Warn, |_| warning);
+        }
         self.sub.check_local_peers();
         self.sweep();
         // The sweep may have taken in a task's last message together with the answer that its peer has finished. If

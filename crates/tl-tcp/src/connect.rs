@@ -87,6 +87,18 @@ impl Tcp {
         }
     }
 
+    /// Withdraws a failure that [`Sink::failed`](allhands_transport::Sink::failed) has reported, and connects again.
+    /// That is done only if the peer has closed or reset the connection, and the result says whether it was.
+    pub fn redial(&mut self, Link(index): Link) -> bool {
+        let peer = &mut self.peers[index as usize];
+        let has_hung_up = std::mem::take(&mut peer.has_hung_up);
+        if has_hung_up {
+            peer.failure = None;
+            self.dial(index as usize);
+        }
+        has_hung_up
+    }
+
     /// Gives up on a peer or tries its next address, after `elapsed` more time has passed.
     pub(crate) fn advance_dial(&mut self, index: usize, elapsed: Duration) {
         let peer = &mut self.peers[index];
@@ -278,7 +290,7 @@ impl Tcp {
         self.stop_connecting(index);
         let peer = &mut self.peers[index];
         if peer.added.is_none() {
-            (peer.failure, peer.cause) = (None, None);
+            (peer.failure, peer.cause, peer.has_hung_up) = (None, None, false);
         }
         let (local, remote) = (local.ip(), remote.map(|it| it.ip()));
         peer.connection = Some(Connection {
@@ -300,11 +312,15 @@ impl Tcp {
 
     /// Ends a connection, and starts to find out what has become of the peer.
     pub(crate) fn lose(&mut self, index: usize, cause: &io::Error) {
-        let peer = &self.peers[index];
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        let peer = &mut self.peers[index];
+        peer.has_hung_up = matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe);
         let remote = peer.connection.as_ref().and_then(|it| it.remote);
-        let addresses = peer.added.as_ref().map_or(&[][..], |(_, target)| &target.addresses);
-        let address = addresses.iter().find(|it| Some(it.ip()) == remote).or(addresses.first());
-        let failure = address.map_or(Failure::Settled(PeerState::Unreachable), |&it| Failure::probe(it));
+        let addresses = peer.added.as_mut().map_or(&mut [][..], |(_, target)| &mut target.addresses);
+        // The address that has worked becomes the best one.
+        addresses.sort_by_key(|it| Some(it.ip()) != remote);
+        let failure =
+            addresses.first().map_or(Failure::Settled(PeerState::Unreachable), |&it| Failure::probe(it));
         let cause = match cause.kind() {
             io::ErrorKind::TimedOut => format!("its host has not answered for {} s", self.timeout.as_secs()),
             _ => cause.to_string(),

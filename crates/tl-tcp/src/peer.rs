@@ -26,6 +26,8 @@ pub(crate) struct Peer {
     /// Counts the payloads that `writer` has borrowed.
     pub borrowings: u32,
     pub failure: Option<Failure>,
+    /// Whether that failure is a connection that the other end has closed or reset.
+    pub has_hung_up: bool,
     /// The cause of the failure, until the sink has had it.
     pub cause: Option<String>,
 }

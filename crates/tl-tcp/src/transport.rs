@@ -127,6 +127,11 @@ impl Tcp {
         self.listeners.iter().map(|it| (&it.interface, it.address))
     }
 
+    /// The link of the context with this id, if it was added or has connected.
+    pub fn link(&self, id: u64) -> Option<Link> {
+        self.by_id.get(&id).map(|&index| Link(index as u32))
+    }
+
     /// This host's interface of a peer's connection, while there is one.
     pub fn device(&self, link: Link) -> Option<String> {
         let local = self.peers[link.0 as usize].connection.as_ref()?.local;

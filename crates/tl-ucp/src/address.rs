@@ -7,7 +7,9 @@ use siphasher::sip::SipHasher13;
 use crate::Error;
 use crate::sockets::{ListenAddress, ip, socket_address};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"ah-ucp\x00\x02");
+const MAGIC: u64 = u64::from_le_bytes(*b"ah-ucp\x00\x03");
+/// The minor versions of UCX that have been tested against each other.
+const MIXABLE: [u64; 2] = [20, 22];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
@@ -20,6 +22,8 @@ pub(crate) struct Address {
     pub(crate) segments: [u64; 2],
     /// Where its workers listen for TCP connections.
     pub(crate) listen_addresses: Vec<ListenAddress>,
+    /// The address of its [`Watch`](crate::watch::Watch). Empty when it has none.
+    pub(crate) watch: Vec<u8>,
     pub(crate) data: Vec<u8>,
     /// Empty when there is no service worker.
     pub(crate) service: Vec<u8>,
@@ -28,10 +32,13 @@ pub(crate) struct Address {
 impl Address {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let [send, receive] = self.segments;
-        let (listen_addresses, data) = (self.listen_addresses.len() as u64, self.data.len() as u64);
-        let words = [MAGIC, self.id, self.stack, self.version, send, receive, listen_addresses, data];
+        let [listen_addresses, watch, data] =
+            [self.listen_addresses.len(), self.watch.len(), self.data.len()].map(|len| len as u64);
+        let words = [MAGIC, self.id, self.stack, self.version, send, receive, listen_addresses, watch, data];
         let mut bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
-        bytes.extend(self.listen_addresses.iter().flatten().chain(&self.data).chain(&self.service));
+        bytes.extend(
+            self.listen_addresses.iter().flatten().chain(&self.watch).chain(&self.data).chain(&self.service),
+        );
         bytes.extend(digest(&bytes).to_le_bytes());
         bytes
     }
@@ -49,9 +56,11 @@ impl Address {
         word().filter(|&magic| magic == MAGIC)?;
         let (id, stack, version, segments) = (word()?, word()?, word()?, [word()?, word()?]);
         let listen_addresses = usize::try_from(word()?).ok()?.checked_mul(size_of::<ListenAddress>())?;
+        let watch = usize::try_from(word()?).ok()?;
         let length = usize::try_from(word()?).ok().filter(|&length| length > 0)?;
         let (listen_addresses, rest) = rest.split_at_checked(listen_addresses)?;
         let listen_addresses = listen_addresses.as_chunks().0.to_vec();
+        let (watch, rest) = rest.split_at_checked(watch)?;
         let (data, service) = rest.split_at_checked(length)?;
         Some(Self {
             id,
@@ -59,6 +68,7 @@ impl Address {
             version,
             segments,
             listen_addresses,
+            watch: watch.into(),
             data: data.into(),
             service: service.into(),
         })
@@ -73,7 +83,8 @@ impl Address {
             ("UCX_TCP_RX_SEG_SIZE", |of| of.segments[1].to_string()),
             ("the service worker", |of| if of.service.is_empty() { "off" } else { "on" }.into()),
         ];
-        match shared.into_iter().find(|(_, show)| show(self) != show(peer)) {
+        let may_mix = [self, peer].iter().all(|of| MIXABLE.contains(&of.version));
+        match shared.into_iter().skip(may_mix.into()).find(|(_, show)| show(self) != show(peer)) {
             Some((what, show)) => Err(Error::Incompatible { what, ours: show(self), theirs: show(peer) }),
             None => Ok(()),
         }
@@ -113,6 +124,7 @@ mod tests {
             version: 13,
             segments: [64, 128],
             listen_addresses: vec![[5; 18]],
+            watch: vec![6, 7],
             data: vec![1, 2, 3],
             service: vec![4],
         }
@@ -138,8 +150,15 @@ mod tests {
         let bytes = sample().encode();
         assert_eq!(
             (bytes.len(), u64::from_le_bytes(*bytes.last_chunk().unwrap())),
-            (94, 0xfdcf_a689_6fb0_dbbe)
+            (104, 0xfe9d_76e8_5940_40a3)
         );
+    }
+
+    #[test]
+    fn only_tested_versions_mix() {
+        let of = |version| Address { version, ..sample() };
+        assert!(of(20).check(&of(22)).is_ok() && of(19).check(&of(22)).is_err());
+        assert!(of(20).check(&Address { segments: [1, 2], ..of(22) }).is_err());
     }
 
     #[test]

@@ -15,6 +15,9 @@ pub enum Error {
         /// What this host has.
         existing: String,
     },
+    /// The chosen RDMA devices cannot be used.
+    #[error("UCX cannot use RDMA: {0}")]
+    Rdma(String),
     /// A call of UCX failed.
     #[error(
         "UCX could not {action}: {cause}; check the UCX_* variables, any ucx.conf and `ulimit -n`, or set \

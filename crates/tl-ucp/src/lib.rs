@@ -12,7 +12,7 @@
 //! | keepalive | at the first TCP peer on another host | Holds idle connections that detect a partition. |
 //!
 //! The last two only make outgoing connections, so UCX never pairs their endpoints with the peer's own, and
-//! closing one affects no other traffic.
+//! closing one affects no other traffic. Peers on RDMA lanes are watched over plain TCP sockets, by `watch`.
 
 mod address;
 mod discovery;
@@ -23,6 +23,7 @@ mod keepalive;
 mod liveness;
 mod log;
 mod peers;
+mod rdma;
 mod receive_handler;
 mod rendezvous;
 mod rma;
@@ -32,13 +33,16 @@ mod settings;
 mod shared;
 mod sockets;
 mod transport;
+mod watch;
 mod worker;
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub use allhands_ucx_sys::{UserSetting, user_setting};
 pub use discovery::{Device, DeviceKind, Discovery, Domain, discover};
 pub use error::Error;
+pub use rdma::rdma_obstacle;
 pub use rma::{Local, RemoteKey, Rma};
 pub use settings::host_has_rdma;
 pub use transport::Transport;
@@ -61,6 +65,8 @@ pub struct Config {
     /// A host that is cut off fails within about this time; a stopped or slow process never does.
     /// Zero means 30 s, and the kernel's granularity makes 3 s the shortest.
     pub peer_timeout: Duration,
+    /// The TCP ports on which peers on RDMA lanes watch this context. `None` leaves the choice to the kernel.
+    pub ports: Option<RangeInclusive<u16>>,
     /// Whether large transfers should use rendezvous. `None` means only where the receiver reads them by RDMA, and so
     /// does `Some(true)` on UCX 1.13.
     pub rendezvous: Option<bool>,

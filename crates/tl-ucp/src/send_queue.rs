@@ -396,7 +396,7 @@ impl SendQueue {
         !self.is_ok() || self.closing.borrow().as_ref().is_some_and(|flush| flush.outcome().is_some())
     }
 
-    fn start_flush(&self) -> Option<Request> {
+    pub(crate) fn start_flush(&self) -> Option<Request> {
         let worker = self.worker.upgrade().filter(|_| self.is_ok())?;
         // SAFETY: the status is `UCS_OK`, so the endpoint is open. It belongs to the worker.
         Some(unsafe {

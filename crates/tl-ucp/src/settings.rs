@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use allhands_ucx_sys::{UCS_OK, Ucx, user_setting};
 
-use crate::Config;
 use crate::receive_handler::AmHeader;
 use crate::selection::Selection;
+use crate::{Config, rdma};
 
 /// The largest payload of a message.
 const PAYLOAD: usize = 256 << 10;
@@ -28,7 +28,7 @@ const GUARANTEES: [(&str, &[&str], &str); 8] = [
     ("RNDV_THRESH", &["inf"], "larger messages are copied once more"),
     ("RNDV_SCHEME", &[RDMA_READ], "large messages over RDMA may be copied, or land after a cancel"),
     ("MM_ERROR_HANDLING", &["n", "no", "off", "0"], "a killed rank can block UCX's shared-memory queues"),
-    ("KEEPALIVE_INTERVAL", &[KEEPALIVE], "dead peers on RDMA lanes are noticed only at that interval"),
+    ("KEEPALIVE_INTERVAL", &[KEEPALIVE], "a cancelled rendezvous is noticed only at that interval"),
 ];
 const KEEPALIVE: &str = "250ms";
 /// The rendezvous protocol in which the receiver reads from the sender's buffer.
@@ -69,7 +69,7 @@ impl Settings {
     pub(crate) fn for_traffic(&self, selection: &Selection) -> Vec<(&'static str, String)> {
         let mut keys = self.common(selection);
         keys.extend(unless_set_by_user([
-            // This is how a rank learns of a death over RDMA, and of a rendezvous that was cancelled.
+            // This is how a rank learns of a rendezvous that was cancelled.
             ("KEEPALIVE_INTERVAL", KEEPALIVE.into()),
             // Each send says which protocol it wants. Any threshold would also cap the path that hands a
             // payload straight to the socket.
@@ -132,6 +132,8 @@ impl Settings {
         if !host_has_rdma() {
             // The registration cache has every `munmap` of the process call into UCX. TCP has no use for it.
             keys.extend(unless_set_by_user([("RCACHE_ENABLE", "n".into())]));
+        } else {
+            keys.extend(rdma::timeouts(self.peer_timeout));
         }
         keys.extend(selection.transports.clone().map(|list| ("TLS", list)));
         keys.extend(
@@ -155,6 +157,11 @@ impl Settings {
             .filter_map(|(name, _, loss)| warn(name, loss))
             .chain(more_rails.filter_map(|name| warn(name, "it would reorder messages, and so is ignored")))
             .chain(timers.iter().filter_map(|name| warn(name, "it overrides the time-out for silent hosts")))
+            .chain(
+                rdma::UD_TIMEOUTS
+                    .iter()
+                    .filter_map(|name| warn(name, "a stopped rank can be taken for dead")),
+            )
             .collect()
     }
 }

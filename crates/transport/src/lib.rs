@@ -146,6 +146,10 @@ pub trait Transport {
     /// Connects ahead of the first message.
     fn connect(&mut self, _link: Link) {}
 
+    /// Says that something is stalled on this peer. It is repeated at least every five seconds, for the sake of a
+    /// transport that does not watch all its peers for failure all the time.
+    fn watch(&mut self, _link: Link) {}
+
     /// How a peer stands. The engine asks an [`InPlace`] transport at every tick, and any other after
     /// [`Sink::failed`] until the answer is no longer [`PeerState::Up`], which should take a second at most.
     fn peer_state(&mut self, link: Link) -> PeerState;

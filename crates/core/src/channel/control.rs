@@ -35,6 +35,11 @@ impl Channel {
         let mut sent = false;
         self.writing.retain(|&to| {
             let peer = &mut self.peers[to as usize];
+            let awaits_answer =
+                |it: &Control| matches!(it, Control::Probe { .. } | Control::Agreement { .. });
+            if !peer.is_silent() && peer.controls.iter().any(awaits_answer) {
+                fabric.watch(peer.route);
+            }
             while let Some(control) = peer.controls.front() {
                 let (header, payload) = control.encode();
                 let lane = if control.follows_data() { Lane::Data } else { Lane::Service };

@@ -60,13 +60,17 @@ fn ucx_setting(settings: &Values) -> Option<&'static str> {
     settings.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
 }
 
+pub(super) fn host_can_use_rdma() -> bool {
+    ucp::host_has_rdma() && ucp::rdma_obstacle().is_none()
+}
+
 impl Preference {
     pub fn of(settings: &Values) -> Self {
         match settings.network {
             Some(kind) => Self::naming(kind),
             None if ucx_setting(settings).is_some() => Self::ConfiguresUcx,
             None if std::env::var_os(UCX_PATH).is_some_and(|path| path == "none") => Self::DisablesUcx,
-            None if ucp::host_has_rdma() => Self::HasRdma,
+            None if host_can_use_rdma() => Self::HasRdma,
             None => Self::LacksRdma,
         }
     }
@@ -96,7 +100,7 @@ impl Preference {
             Self::NamesUcx | Self::NamesTcp => "ALLHANDS_NETWORK says so".into(),
             Self::ConfiguresUcx => format!("{} is set", ucx_setting(settings).unwrap_or("a setting of UCX")),
             Self::DisablesUcx => format!("{UCX_PATH} is none"),
-            Self::LacksRdma => "this host has no RDMA device".into(),
+            Self::LacksRdma => ucp::rdma_obstacle().unwrap_or("this host has no RDMA device".into()),
             Self::HasRdma => "this host has an RDMA device".into(),
         };
         NetworkChoice { kind: self.kind(), reason }
@@ -111,11 +115,26 @@ impl Preference {
         let (rank, &winner) = all.iter().enumerate().min_by_key(|(_, it)| **it).unwrap_or((own, &all[own]));
         let reason = match winner {
             Self::HasRdma => "all hosts have an RDMA device".into(),
-            Self::LacksRdma => format!("the host of rank {rank} has no RDMA device"),
+            Self::LacksRdma => format!("the host of rank {rank} has no RDMA device that it can use"),
             _ if winner == all[own] => winner.choice(settings).reason,
             _ => format!("the settings of rank {rank} ask for it"),
         };
         Ok(NetworkChoice { kind: winner.kind(), reason })
+    }
+
+    /// What rank `own` has to warn of if it is the first that keeps a job with RDMA devices from using them.
+    pub fn fallback_warning(all: &[Self], own: usize) -> Option<String> {
+        all.iter().enumerate().min_by_key(|(_, it)| **it).filter(|&it| it == (own, &Self::LacksRdma))?;
+        let cause = ucp::rdma_obstacle().or_else(|| {
+            let other = all.iter().position(|&it| it == Self::HasRdma)?;
+            Some(format!(
+                "there is no RDMA device, though rank {other} has one (run on hosts that all have one)"
+            ))
+        })?;
+        Some(format!(
+            "all ranks use TCP, which is slower than RDMA. On the host of rank {own}, {cause}. \
+             ALLHANDS_NETWORK=tcp chooses TCP without this warning"
+        ))
     }
 
     /// Checks that contexts which have each chosen by themselves have chosen alike.

@@ -175,6 +175,10 @@ impl Fabric {
         routed!(self, route, it, link => it.connect(link), ())
     }
 
+    pub fn watch(&mut self, route: Route) {
+        routed!(self, route, it, link => it.watch(link), ())
+    }
+
     #[inline]
     pub fn peer_state(&mut self, route: Route) -> PeerState {
         routed!(self, route, it, link => it.peer_state(link), PeerState::Up)

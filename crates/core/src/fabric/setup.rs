@@ -9,6 +9,7 @@ pub(crate) use allhands_tl_shm::{Address as LocalAddress, LivenessLock, host_key
 use super::{
     Fabric, Local, Network, NetworkChoice, NetworkKind, Route, SharedBuffer, SharedRegion, tcp, ucp,
 };
+use crate::fabric::choice::host_can_use_rdma;
 use crate::settings::Values;
 
 /// How a rank is reached.
@@ -111,7 +112,7 @@ fn ucp_config(settings: &Values) -> ucp::Config {
         throttle: settings.service_throttle,
     });
     let (transports, devices) = (settings.transports.clone(), settings.devices.clone());
-    ucp::Config { transports, devices, service, ..Default::default() }
+    ucp::Config { transports, devices, service, ports: settings.ports.clone(), ..Default::default() }
 }
 
 fn tcp_config(id: u64, settings: &Values) -> tcp::Config {
@@ -122,7 +123,7 @@ fn tcp_config(id: u64, settings: &Values) -> tcp::Config {
 /// The speed of this host's Ethernet link in Mbit/s, or 0 if other hosts are reached by RDMA or only by loopback.
 pub(crate) fn link_speed(settings: &Values) -> u32 {
     match settings.link_speed {
-        0 if settings.network != Some(NetworkKind::Tcp) && ucp::host_has_rdma() => 0,
+        0 if settings.network != Some(NetworkKind::Tcp) && host_can_use_rdma() => 0,
         0 => tcp::link_speed(tcp_config(0, settings).devices.as_deref()),
         given => given,
     }
@@ -149,19 +150,18 @@ pub(crate) fn probe_ucx(settings: &Values) -> Result<Vec<String>, String> {
 }
 
 impl Fabric {
-    /// Starts the transport between hosts, for a job of this size or for any peers. Returns its address and
-    /// its warnings.
+    /// Starts the transport between hosts, for a job of this size or for any peers. Returns its address.
     pub fn start_network(
         &mut self,
         choice: NetworkChoice,
         settings: &Values,
         size: Option<JobSize>,
-    ) -> Result<(Vec<u8>, Vec<String>), String> {
+    ) -> Result<Vec<u8>, String> {
         if self.choice.insert(choice).kind == NetworkKind::Tcp {
             let tcp = tcp::Tcp::new(&tcp_config(self.id, settings))?;
             let address = tcp.address().to_vec();
             self.network = Some(Network::Tcp(tcp));
-            return Ok((address, Vec::new()));
+            return Ok(address);
         }
         let config = ucp::Config {
             id: self.id,
@@ -175,10 +175,16 @@ impl Fabric {
         };
         let ucp = ucp::Transport::new(&config)
             .map_err(|cause| format!("{cause}. ALLHANDS_NETWORK=tcp does without UCX"))?;
-        let started = (ucp.address().to_vec(), ucp.warnings().to_vec());
+        let address = ucp.address().to_vec();
         self.rma = ucp.rma().filter(|_| settings.native_rma);
         self.network = Some(Network::Ucp(ucp));
-        Ok(started)
+        Ok(address)
+    }
+
+    /// What the transport between hosts has to warn of since the previous call.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        let Some(Network::Ucp(ucp)) = &mut self.network else { return Vec::new() };
+        ucp.take_warnings()
     }
 
     /// The transport between hosts and its address, if it has been started.

@@ -11,7 +11,7 @@ use crate::endpoint::Endpoint;
 use crate::liveness::LivenessProbe;
 use crate::peers::ConnectionState;
 use crate::receive_handler::AmHeader;
-use crate::{Error, log};
+use crate::{Error, log, rdma};
 
 impl allhands_transport::Transport for Transport {
     fn add_peer(&mut self, peer: u32, address: &[u8]) -> Result<Link, String> {
@@ -33,6 +33,7 @@ impl allhands_transport::Transport for Transport {
         let inner = &mut *self.inner;
         let Some(id) = inner.peers.remove(key).map(|peer| peer.address.id) else { return };
         inner.rendezvous.abandon(Some((key, id)));
+        inner.watch.iter_mut().for_each(|watch| watch.remove(key, id));
         inner.failures.retain(|failure| failure.key != key);
         inner.data.shared.failed_keys.borrow_mut().retain(|&failed| failed != key);
         inner.data.shared.connections.prune(inner.peers.len());
@@ -46,12 +47,22 @@ impl allhands_transport::Transport for Transport {
         self.inner.endpoint(key, Lane::Data);
     }
 
+    fn watch(&mut self, Link(key): Link) {
+        if self.inner.watch.is_some() {
+            let _capture = log::capture();
+            self.inner.watch_stalled(key);
+        }
+    }
+
     /// For a failed peer this runs the liveness probe, whose result takes at most a second and then does not change.
     fn peer_state(&mut self, Link(key): Link) -> PeerState {
         let inner = &mut *self.inner;
         let Some(peer) = inner.peers.get_mut(key) else { return PeerState::Unreachable };
         if peer.state != ConnectionState::Failed {
             return PeerState::Up;
+        }
+        if let Some(watch) = inner.watch.as_mut().filter(|_| !peer.address.watch.is_empty()) {
+            return watch.state(key, &peer.address.watch);
         }
         peer.liveness_probe.get_or_insert_with(|| LivenessProbe::start(&inner.ours, &peer.address)).advance()
     }
@@ -131,6 +142,9 @@ impl allhands_transport::Transport for Transport {
         match self.inner.rendezvous.test(transfer) {
             None => Progress::Waiting,
             Some(Ok(())) => Progress::Done,
+            Some(Err(cause)) if self.inner.watch.is_some() => {
+                Progress::Failed(rdma::blame_locked_memory(cause))
+            }
             Some(Err(cause)) => Progress::Failed(cause),
         }
     }
@@ -163,6 +177,7 @@ impl allhands_transport::Transport for Transport {
     }
 
     fn tick(&mut self) {
+        self.inner.tick_watch();
         if self.inner.count_tick() {
             self.adjust_sockets();
         }

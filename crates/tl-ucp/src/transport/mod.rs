@@ -29,6 +29,7 @@ use crate::selection::Selection;
 use crate::settings::Settings;
 use crate::shared::Shared;
 use crate::sockets::Registration;
+use crate::watch::Watch;
 use crate::worker::Worker;
 use crate::{Config, Error, Stats, log, sockets};
 
@@ -75,6 +76,9 @@ struct Inner {
     protocols: Protocols,
     stats: Stats,
     warnings: Vec<String>,
+    warnings_taken: usize,
+    /// Present if any worker has an RDMA device.
+    watch: Option<Watch>,
 }
 
 impl Transport {
@@ -116,6 +120,9 @@ impl Transport {
             .transpose()?;
         let addresses =
             [data.address()?, service.as_ref().map_or(Ok(Vec::new()), |worker| worker.address())?];
+        warnings.extend(for_data.warning());
+        let watch = (for_data.has_rdma || for_service.has_rdma)
+            .then(|| Watch::new(config, for_data.device_list(), settings.peer_timeout));
         let ours = Address {
             id: config.id,
             stack: allhands_transport::network_stack().unwrap_or(0),
@@ -125,6 +132,7 @@ impl Transport {
                 [&addresses[0], &addresses[1]],
                 &earlier_listeners,
             ),
+            watch: watch.as_ref().map_or(&[][..], Watch::address).into(),
             data: addresses[0].clone(),
             service: addresses[1].clone(),
         };
@@ -150,6 +158,8 @@ impl Transport {
             settings,
             stats: Stats::default(),
             warnings,
+            warnings_taken: 0,
+            watch,
         };
         inner.register_workers();
         Ok(Self { inner: ManuallyDrop::new(inner), process: process::id() })
@@ -188,6 +198,12 @@ impl Transport {
     /// safeguard cannot be set up later.
     pub fn warnings(&self) -> &[String] {
         &self.inner.warnings
+    }
+
+    /// Those of the [`warnings`](Self::warnings) that no earlier call has returned.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        let inner = &mut *self.inner;
+        inner.warnings[std::mem::replace(&mut inner.warnings_taken, inner.warnings.len())..].to_vec()
     }
 }
 
@@ -250,6 +266,9 @@ impl Inner {
                     }
                 }
             }
+        }
+        if let Some(watch) = self.watch.as_mut().filter(|_| !endpoint.over_tcp) {
+            watch.note_contact(key, &peer.address.watch);
         }
         peer.endpoints[lane as usize] = Some(endpoint.for_messages());
         peer.register(&self.ours);

@@ -1,12 +1,48 @@
-//! The periodic work of a transport: setting the options of new sockets.
+//! The periodic work of a transport: watching peers on RDMA lanes, and setting the options of new sockets.
 
+use std::time::Instant;
+
+use allhands_transport::Lane;
+
+use super::close::Phase;
 use super::{Inner, Transport};
-use crate::sockets;
+use crate::{rdma, sockets};
 
 /// A connection may take a while to be established, so sockets are adjusted again after this many ticks.
 const SECOND_LOOK: u32 = 20;
 
+const UNWATCHED: &str = "a rank on RDMA lanes cannot be watched over TCP, so its death is noticed only after \
+    ALLHANDS_PEER_TIMEOUT, and it may be taken for dead if it is stopped for that long";
+
 impl Inner {
+    pub(super) fn watch_stalled(&mut self, key: u32) {
+        if !matches!(self.phase, Phase::Open) || self.endpoint(key, self.resolve(Lane::Service)).is_none() {
+            return;
+        }
+        if rdma::is_out_of_buffers() {
+            return self
+                .fail(key, rdma::blame_locked_memory("this rank's UCX cannot get more buffers".into()));
+        }
+        let (Some(watch), Some(peer)) = (&mut self.watch, self.peers.get(key)) else { return };
+        let over_rdma = || peer.endpoints.iter().flatten().filter(|endpoint| !endpoint.over_tcp);
+        if over_rdma().next().is_some() {
+            watch.note_stall(key, &peer.address.watch, || {
+                over_rdma().filter_map(|it| it.start_flush()).collect()
+            });
+        }
+    }
+
+    pub(super) fn tick_watch(&mut self) {
+        let Some(watch) = &mut self.watch else { return };
+        let failures = watch.tick(Instant::now());
+        if let Some(cause) = watch.obstacle.take()
+            && !self.warnings.iter().any(|known| known.starts_with(UNWATCHED))
+        {
+            self.warnings.push(format!("{UNWATCHED}: {cause}"));
+        }
+        failures.into_iter().for_each(|(key, cause)| self.fail(key, cause));
+    }
+
     /// Returns whether sockets are to be adjusted: at the first tick, after new connections in either direction, and
     /// once more half a second after the last of them.
     pub(super) fn count_tick(&mut self) -> bool {

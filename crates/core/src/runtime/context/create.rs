@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::address::{ContextAddress, read_network_address, write_network_address};
 use super::exchange::OobExchange;
-use super::{Context, Inner, Open};
+use super::{Context, Inner, Open, warnings};
 use crate::base::System;
 use crate::channel::PeerId;
 use crate::digest::digest_words;
@@ -70,12 +70,18 @@ impl Context {
             let choice = Preference::agree(&preferences, rank, values)?;
             let on_machine = addresses.iter().filter(|it| it.cores.machine == addresses[rank].cores.machine);
             let job = JobSize { ranks: size, ranks_on_machine: on_machine.count() };
-            let own = open.shared.enter()?.update(|sub, _| start_network(sub, choice, Some(job)));
-            let all = exchange.allgather_unequal(own).await?;
+            Preference::fallback_warning(&preferences, rank).into_iter().for_each(|it| values.log.warn(it));
+            let (own, warnings) = open
+                .shared
+                .enter()?
+                .update(|sub, _| (start_network(sub, choice, Some(job)), sub.fabric.take_warnings()));
+            let all =
+                exchange.allgather_unequal([warnings::prefix(values.log, &warnings), own].concat()).await?;
+            warnings::print_new(values.log, &warnings, &all[..rank]);
             let all = all
                 .iter()
                 .enumerate()
-                .map(|(rank, it)| usable_address(it, rank))
+                .map(|(rank, it)| usable_address(warnings::split(it).1, rank))
                 .collect::<Result<Vec<_>>>()?;
             open.shared.enter()?.update(|sub, _| {
                 (0..size).try_for_each(|rank| match sub.base.channel[rank as PeerId].route {
@@ -281,15 +287,14 @@ fn keep_proven_links(sub: &mut Subsystems, addresses: &[ContextAddress], rank: u
     }
 }
 
-/// Starts the transport between hosts, and returns what peers need to know of the outcome.
+/// Starts the transport between hosts, and returns what peers need to know of the outcome. A world's warnings are
+/// left for its ranks to compare.
 pub(super) fn start_network(sub: &mut Subsystems, choice: NetworkChoice, size: Option<JobSize>) -> Vec<u8> {
-    match sub.fabric.start_network(choice, &sub.base.settings, size) {
-        Ok((address, warnings)) => {
-            warnings.iter().for_each(|warning| sub.base.settings.log.warn(warning));
-            write_network_address(Ok(&address))
-        }
-        Err(cause) => write_network_address(Err(cause.into())),
+    let address = sub.fabric.start_network(choice, &sub.base.settings, size);
+    if size.is_none() {
+        sub.fabric.take_warnings().into_iter().for_each(|warning| sub.base.settings.log.warn(warning));
     }
+    write_network_address(address.as_deref().map_err(Into::into))
 }
 
 /// Routes a peer, which is `rank` in some team, through the network.

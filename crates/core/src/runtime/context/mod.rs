@@ -10,6 +10,7 @@ mod grow;
 mod join;
 mod listener;
 mod strangers;
+mod warnings;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
