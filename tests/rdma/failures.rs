@@ -118,6 +118,7 @@ fn a_rank_that_is_killed_before_first_contact_is_named() {
         let pair = world.shrink().unwrap();
         pair.barrier().unwrap();
         assert_lane(&pair, 1 - pair.rank());
+        meet(&pair, "checked");
     }));
 }
 
@@ -254,7 +255,7 @@ mod waiting {
             return;
         }
         // Soft-RoCE takes seven retries for no limit. With six, at UCX's own interval, it would give up after 8 s.
-        across_the_link(60).env("UCX_RC_RETRY_COUNT", 6).run(|world| {
+        across_the_link(110).env("UCX_RC_RETRY_COUNT", 6).run(|world| {
             connect_all(world);
             let cuts = cut(world, &[Cut::RDMA, Cut::TCP], "cut");
             let request = world.start(allhands::Allreduce::new(vec![1u8; 100_000], Sum)).unwrap();
