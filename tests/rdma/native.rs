@@ -117,7 +117,10 @@ fn the_adapter_serves_a_stopped_target_and_refuses_late_writes() {
         return;
     }
     let limited = ["prlimit", "--memlock=536870912", "setpriv", "--bounding-set=-ipc_lock"];
-    let outcome = job(2).wrap(0, &limited).run(|world| {
+    // With its memory hooks, UCX would keep a registration in a cache after it has been released.
+    let hooks = [("UCX_MEM_EVENTS", "y"), ("UCX_MEM_MALLOC_HOOKS", "n"), ("UCX_MEM_CUDA_HOOK_MODE", "none")];
+    let job = hooks.into_iter().fold(job(2), |job, (name, value)| job.env(name, value));
+    let outcome = job.wrap(0, &limited).run(|world| {
         world.set_timeout(Some(Duration::from_secs(200)));
         access_a_stopped_target(world);
         write_too_late(world);
