@@ -4,7 +4,7 @@ use allhands::{Context, Transport};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::assert_fails;
-use crate::common::Job;
+use crate::common::{Job, Outcome, count};
 use crate::model::{Case, Collective};
 use crate::rig::{assert_lanes, has_device, job};
 
@@ -33,8 +33,14 @@ fn assert_falls_back(job: Job, texts: &[&str]) {
         Case::new(Collective::Allreduce, 3001).check(world);
         assert!(matches!(world.transport(1 - world.rank()).unwrap(), Transport::Tcp { .. }));
     });
+    assert_one_warning(outcome, texts);
+}
+
+#[track_caller]
+fn assert_one_warning(outcome: Option<Outcome>, texts: &[&str]) {
     let Some(output) = outcome.map(|it| it.outputs.concat()) else { return };
-    let warnings: Vec<_> = output.lines().filter(|line| line.starts_with("allhands: ")).collect();
+    let is_warning = |line: &&str| line.starts_with("allhands: ") && !line.contains("has waited");
+    let warnings: Vec<_> = output.lines().filter(is_warning).collect();
     assert!(matches!(warnings[..], [only] if texts.iter().all(|text| only.contains(text))), "{output}");
 }
 
@@ -65,20 +71,35 @@ fn a_device_that_was_asked_for_and_cannot_be_used_fails_all_ranks() {
     });
 }
 
-/// The soft limit is too low from the start, and is raised. The hard one falls once the ranks have connected.
+#[test]
+fn with_little_locked_memory_on_one_rank_large_messages_are_copied() {
+    if !has_device() {
+        return;
+    }
+    let outcome = with_locked_memory(job(2), 1, &(256 << 20).to_string()).run(|world| {
+        Case::new(Collective::Alltoall, 9001).check(world);
+        assert_lanes(world);
+        assert_eq!(count(world, "ucx_rendezvous"), 0);
+    });
+    assert_one_warning(outcome, &["large messages are copied", "ulimit -l"]);
+}
+
+/// The soft limit is too low from the start, and is raised. Later the hard one leaves no room for a second worker.
 #[test]
 fn locked_memory_that_runs_out_later_is_named() {
     if !has_device() {
         return;
     }
-    with_locked_memory(job(2), 1, &format!("65536:{}", 1 << 30)).run(|world| {
-        Case::new(Collective::Alltoall, 3).check(world);
+    with_locked_memory(job(2), 1, &format!("65536:{}", 8u64 << 30)).run(|world| {
+        world.barrier().unwrap();
         assert_lanes(world);
         if world.rank() == 1 {
-            setrlimit(Resource::Memlock, Rlimit { current: Some(1 << 16), maximum: Some(1 << 16) }).unwrap();
+            let limit = Some(150 << 20);
+            setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
         }
-        let result = world.bcast(&mut vec![0u8; 1 << 18], 1).and_then(|()| world.barrier());
-        let error = result.unwrap_err().to_string();
-        assert!(world.rank() == 0 || error.contains("ulimit -l"), "{error}");
+        let team = world.duplicate().unwrap();
+        let error = team.bcast(&mut vec![0u8; 1 << 18], 1).unwrap_err().to_string();
+        assert!(error.contains("pinned already") && error.contains("ulimit -l"), "{error}");
+        world.barrier().unwrap();
     });
 }

@@ -2,9 +2,10 @@
 
 use allhands::{Context, SendTo, Sum, Team, Update};
 
+use crate::assert_fails;
 use crate::common::{Net, count, lookup, publish};
 use crate::model::{Case, Collective};
-use crate::rig::{DEVICE, assert_lanes, has_device, job, job_on};
+use crate::rig::{assert_lanes, has_device, job, job_on};
 use crate::strikes::meet;
 
 /// In elements of four bytes: one eager piece, two, and a rendezvous.
@@ -72,22 +73,19 @@ fn collectives_messages_and_remote_memory_work_and_the_close_is_graceful() {
 
 /// `scripts/rdma` names the older UCX.
 #[test]
-fn ucx_1_20_and_1_22_work_together_over_verbs_and_over_tcp() {
+fn ucx_1_20_and_1_22_work_together_over_verbs_and_are_refused_over_tcp() {
     if !has_device() {
         return;
     }
-    for device in [DEVICE, "lo"] {
-        let older = std::env::var("OLDER_UCX").unwrap();
-        job(2).env("UCX_NET_DEVICES", device).rank_env(0, "ALLHANDS_UCX_PATH", older).run(|world| {
-            let version = allhands::discovery::discover().ucx.unwrap().version;
-            assert!(version.starts_with(["1.20.", "1.22."][world.rank()]), "{version}");
-            use_everything(world);
-            match device {
-                DEVICE => assert_lanes(world),
-                _ => assert!(format!("{:?}", world.transport(1 - world.rank())).contains("tcp/lo")),
-            }
-        });
-    }
+    let mixed = || job(2).rank_env(0, "ALLHANDS_UCX_PATH", std::env::var("OLDER_UCX").unwrap());
+    mixed().run(|world| {
+        use_everything(world);
+        assert_lanes(world);
+    });
+    // This also shows that the ranks have loaded those versions.
+    mixed().env("UCX_NET_DEVICES", "lo").run_bare(|_| {
+        assert_fails!(Context::from_env(), Transport, "1.20", "1.22", "ALLHANDS_UCX_PATH");
+    });
 }
 
 /// Ranks 1 and 2 share memory.

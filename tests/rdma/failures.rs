@@ -146,7 +146,9 @@ fn a_buffer_that_was_taken_back_is_neither_written_nor_read() {
                 }
                 let outcome = team.scope(|scope| {
                     let request = scope.start(Bcast::new(&mut data, 0))?;
-                    stopped();
+                    if late == 1 {
+                        stopped();
+                    }
                     team.revoke("taken back");
                     request.wait().map(drop)
                 });
@@ -240,6 +242,9 @@ mod waiting {
 
     /// Rank 0 makes the cuts, and undoes them when it drops the result.
     fn cut(world: &Team, scripts: &[&'static str], event: &str) -> Vec<Cut> {
+        if world.rank() == 0 {
+            stamp("cutting");
+        }
         let cuts = scripts.iter().filter(|_| world.rank() == 0).map(|&script| Cut::new(script)).collect();
         if world.rank() == 0 {
             stamp(event);
@@ -263,6 +268,7 @@ mod waiting {
             drop(cuts);
             assert!(request.wait().unwrap() == vec![2; 100_000]);
             assert_lanes(world);
+            meet(world, "checked");
         });
 
         let cases = [
@@ -276,8 +282,9 @@ mod waiting {
                 }
                 meet(world, "ready");
                 let _cuts = cut(world, scripts, "cut");
-                let delay = assert_lost(world.barrier(), 1 - world.rank(), "cut", what);
-                assert!(delay < Duration::from_secs(28), "{delay:?}");
+                let result = world.barrier();
+                assert_fails!(result.clone(), PeerFailed, "for 12 s");
+                assert_lost(result, 1 - world.rank(), "cutting", what);
                 assert_fails!(world.shrink(), Excluded, "no majority");
                 meet(world, "excluded");
             }));

@@ -8,7 +8,7 @@ use crate::Error;
 use crate::sockets::{ListenAddress, ip, socket_address};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"ah-ucp\x00\x03");
-/// The minor versions of UCX that have been tested against each other.
+/// The minor versions of UCX that have been tested against each other, over RDMA. Over TCP they do not connect.
 const MIXABLE: [u64; 2] = [20, 22];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub(crate) struct Address {
     pub(crate) stack: u64,
     /// UCX's minor version.
     pub(crate) version: u64,
+    /// Whether it may lock enough memory to register the buffers of messages.
+    pub(crate) can_register: bool,
     /// The sizes of its TCP send and receive segments.
     pub(crate) segments: [u64; 2],
     /// Where its workers listen for TCP connections.
@@ -34,7 +36,18 @@ impl Address {
         let [send, receive] = self.segments;
         let [listen_addresses, watch, data] =
             [self.listen_addresses.len(), self.watch.len(), self.data.len()].map(|len| len as u64);
-        let words = [MAGIC, self.id, self.stack, self.version, send, receive, listen_addresses, watch, data];
+        let words = [
+            MAGIC,
+            self.id,
+            self.stack,
+            self.version,
+            self.can_register.into(),
+            send,
+            receive,
+            listen_addresses,
+            watch,
+            data,
+        ];
         let mut bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
         bytes.extend(
             self.listen_addresses.iter().flatten().chain(&self.watch).chain(&self.data).chain(&self.service),
@@ -54,7 +67,8 @@ impl Address {
             Some(u64::from_le_bytes(*word))
         };
         word().filter(|&magic| magic == MAGIC)?;
-        let (id, stack, version, segments) = (word()?, word()?, word()?, [word()?, word()?]);
+        let (id, stack, version, can_register, segments) =
+            (word()?, word()?, word()?, word()? != 0, [word()?, word()?]);
         let listen_addresses = usize::try_from(word()?).ok()?.checked_mul(size_of::<ListenAddress>())?;
         let watch = usize::try_from(word()?).ok()?;
         let length = usize::try_from(word()?).ok().filter(|&length| length > 0)?;
@@ -66,6 +80,7 @@ impl Address {
             id,
             stack,
             version,
+            can_register,
             segments,
             listen_addresses,
             watch: watch.into(),
@@ -83,7 +98,7 @@ impl Address {
             ("UCX_TCP_RX_SEG_SIZE", |of| of.segments[1].to_string()),
             ("the service worker", |of| if of.service.is_empty() { "off" } else { "on" }.into()),
         ];
-        let may_mix = [self, peer].iter().all(|of| MIXABLE.contains(&of.version));
+        let may_mix = [self, peer].iter().all(|of| !of.watch.is_empty() && MIXABLE.contains(&of.version));
         match shared.into_iter().skip(may_mix.into()).find(|(_, show)| show(self) != show(peer)) {
             Some((what, show)) => Err(Error::Incompatible { what, ours: show(self), theirs: show(peer) }),
             None => Ok(()),
@@ -122,6 +137,7 @@ mod tests {
             id: 7,
             stack: 9,
             version: 13,
+            can_register: true,
             segments: [64, 128],
             listen_addresses: vec![[5; 18]],
             watch: vec![6, 7],
@@ -150,7 +166,7 @@ mod tests {
         let bytes = sample().encode();
         assert_eq!(
             (bytes.len(), u64::from_le_bytes(*bytes.last_chunk().unwrap())),
-            (104, 0xfe9d_76e8_5940_40a3)
+            (112, 0xc8bd_a42e_5d47_e91c)
         );
     }
 
@@ -158,6 +174,7 @@ mod tests {
     fn only_tested_versions_mix() {
         let of = |version| Address { version, ..sample() };
         assert!(of(20).check(&of(22)).is_ok() && of(19).check(&of(22)).is_err());
+        assert!(of(20).check(&Address { watch: vec![], ..of(22) }).is_err());
         assert!(of(20).check(&Address { segments: [1, 2], ..of(22) }).is_err());
     }
 

@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use allhands_ucx_sys::{UCS_LOG_LEVEL_ERROR, UCS_LOG_LEVEL_WARN, Ucx, ucs_log_level_t, user_setting};
 
 const KEPT_LINES: usize = 4;
-const POOL_FAILURE: &[u8] = b"Failed to allocate memory pool";
 const STOP: c_uint = 0;
 const PASS_ON: c_uint = 1;
 
@@ -78,11 +77,6 @@ unsafe extern "C" fn handle(
     format: *const c_char,
     arguments: *mut c_void,
 ) -> c_uint {
-    // SAFETY: UCX passes the format as a C string.
-    if level == UCS_LOG_LEVEL_ERROR && unsafe { CStr::from_ptr(format) }.to_bytes().starts_with(POOL_FAILURE)
-    {
-        crate::rdma::note_pool_failure();
-    }
     if !CAPTURING.get() || !matches!(level, UCS_LOG_LEVEL_ERROR | UCS_LOG_LEVEL_WARN) {
         return PASS_ON;
     }

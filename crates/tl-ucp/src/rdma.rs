@@ -2,24 +2,18 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use crate::Error;
 use crate::settings::user;
 
-/// UCX's buffers for two workers exceed half of this.
+/// Room for the buffers that UCX registers for one worker on one device, which are 75 MiB on Soft-RoCE.
+const WORKER_MEMORY: u64 = 96 << 20;
+/// Room for two workers, and for their pools to grow.
 const LEAST_LOCKED_MEMORY: u64 = 256 << 20;
-const POOL_PATIENCE: Duration = Duration::from_secs(3);
-
-/// The first and the last of the latest run of [`note_pool_failure`]s, on any thread.
-static POOL_FAILURES: Mutex<Option<(Instant, Instant)>> = Mutex::new(None);
-
-pub(crate) fn is_rdma(transport: &str) -> bool {
-    ["rc_", "ud_", "dc_", "srd"].iter().any(|family| transport.starts_with(family))
-}
+const LOCKED_MEMORY_FOR_ZERO_COPY: u64 = 4 << 30;
 
 /// Why none of this host's RDMA devices can be used, and the remedy.
 pub fn rdma_obstacle() -> Option<String> {
@@ -78,6 +72,12 @@ pub(crate) fn locked_memory_obstacle() -> Option<String> {
     Some(format!("RDMA needs {} KiB, but {}", LEAST_LOCKED_MEMORY >> 10, describe_limit(limit)))
 }
 
+/// The warning for a limit under which messages are not registered in place. UCX 1.22 can crash when that fails.
+pub(crate) fn zero_copy_obstacle() -> Option<String> {
+    let limit = locked_memory_limit().filter(|&limit| limit < LOCKED_MEMORY_FOR_ZERO_COPY)?;
+    Some(format!("large messages are copied, which is slower, because {}", describe_limit(limit)))
+}
+
 /// Adds the limit on locked memory, if there is one, to the cause of a failure that it may explain.
 pub(crate) fn blame_locked_memory(cause: String) -> String {
     match locked_memory_limit() {
@@ -86,17 +86,16 @@ pub(crate) fn blame_locked_memory(cause: String) -> String {
     }
 }
 
-/// Comes whenever UCX logs that a pool of its buffers could not grow. It tries again for ever.
-pub(crate) fn note_pool_failure() {
-    let (mut failures, now) = (POOL_FAILURES.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
-    let first = failures.filter(|(_, last)| now - *last < POOL_PATIENCE).map_or(now, |(first, _)| first);
-    *failures = Some((first, now));
-}
-
-/// Whether UCX has been failing to get buffers for a while, and still is.
-pub(crate) fn is_out_of_buffers() -> bool {
-    let failures = *POOL_FAILURES.lock().unwrap_or_else(PoisonError::into_inner);
-    failures.is_some_and(|(first, last)| last - first >= POOL_PATIENCE && last.elapsed() < POOL_PATIENCE)
+/// Refuses a further worker if the limit leaves no room for its buffers, which UCX would try to get for ever.
+pub(crate) fn check_room_for_worker() -> Result<(), Error> {
+    let Some(limit) = locked_memory_limit() else { return Ok(()) };
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let field = status.lines().find_map(|line| line.strip_prefix("VmPin:")?.split_whitespace().next());
+    let pinned: u64 = field.and_then(|kibibytes| kibibytes.parse().ok()).unwrap_or(0);
+    match (pinned << 10) + WORKER_MEMORY <= limit {
+        true => Ok(()),
+        false => Err(Error::Rdma(format!("{pinned} KiB are pinned already, and {}", describe_limit(limit)))),
+    }
 }
 
 /// Raises the soft limit on locked memory to the hard one, which any process may.

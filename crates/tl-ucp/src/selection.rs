@@ -6,7 +6,7 @@ use std::rc::Rc;
 use allhands_ucx_sys::{Ucx, user_setting};
 
 use crate::settings::{Settings, host_has_rdma, user};
-use crate::worker::Context;
+use crate::worker::{Context, is_rdma};
 use crate::{Error, discovery, rdma};
 
 #[derive(Debug)]
@@ -46,7 +46,7 @@ impl Selection {
         if self.found.is_empty() || !self.has_all_named() {
             return Err(self.no_device(ucx));
         }
-        self.has_rdma = context.resources.iter().any(|(transport, _)| rdma::is_rdma(transport));
+        self.has_rdma = context.has_transport(is_rdma);
         if let Some(obstacle) = rdma::locked_memory_obstacle().filter(|_| self.has_rdma) {
             return Err(Error::Rdma(obstacle));
         }

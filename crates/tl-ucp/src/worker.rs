@@ -10,7 +10,7 @@ use allhands_ucx_sys::*;
 
 use crate::receive_handler::Handler;
 use crate::shared::Shared;
-use crate::{Error, log};
+use crate::{Error, log, rdma};
 
 /// How often a worker that is going away is progressed, at most, so that UCX can finish closing its endpoints.
 const FINAL_PROGRESS: usize = 100;
@@ -172,6 +172,9 @@ pub(crate) struct Worker {
 impl Worker {
     pub(crate) fn new(context: Rc<Context>, shared: Rc<Shared>) -> Result<Rc<Self>, Error> {
         check_descriptors()?;
+        if context.has_transport(is_rdma) {
+            rdma::check_room_for_worker()?;
+        }
         let ucx = context.ucx;
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),

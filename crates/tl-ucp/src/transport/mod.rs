@@ -31,7 +31,7 @@ use crate::shared::Shared;
 use crate::sockets::Registration;
 use crate::watch::Watch;
 use crate::worker::Worker;
-use crate::{Config, Error, Stats, log, sockets};
+use crate::{Config, Error, Stats, log, rdma, sockets};
 
 /// An assertion of UCX 1.13 fails if a connection ends while its reply to a wireup handshake is queued. Eager
 /// messages need no such handshake, but the first rendezvous on an endpoint does, and over TCP the reply waits for
@@ -123,10 +123,13 @@ impl Transport {
         warnings.extend(for_data.warning());
         let watch = (for_data.has_rdma || for_service.has_rdma)
             .then(|| Watch::new(config, for_data.device_list(), settings.peer_timeout));
+        let obstacle = rdma::zero_copy_obstacle().filter(|_| for_data.has_rdma);
+        warnings.extend(obstacle.clone());
         let ours = Address {
             id: config.id,
             stack: allhands_transport::network_stack().unwrap_or(0),
             version: ucx.version.minor.into(),
+            can_register: obstacle.is_none(),
             segments: settings.segments.map(|size| size as u64),
             listen_addresses: sockets::listen_addresses_of(
                 [&addresses[0], &addresses[1]],
@@ -252,9 +255,10 @@ impl Inner {
             }
             _ => (&self.data, &peer.address.data, &mut self.stats.endpoints),
         };
-        let endpoint = Endpoint::new(worker, address, Some(key))
+        let mut endpoint = Endpoint::new(worker, address, Some(key))
             .map_err(|cause| self.selections[lane as usize].unreachable("any device", &cause))?;
         *made += 1;
+        endpoint.reads_remotely &= self.ours.can_register && peer.address.can_register;
         if endpoint.over_tcp && peer.keepalive.is_none() && !self.ours.shares_stack_with(&peer.address) {
             match self.keepalives[lane as usize].connect(worker, key, address) {
                 Ok(keepalive) => peer.keepalive = Some(keepalive),

@@ -6,7 +6,7 @@ use allhands_transport::Lane;
 
 use super::close::Phase;
 use super::{Inner, Transport};
-use crate::{rdma, sockets};
+use crate::sockets;
 
 /// A connection may take a while to be established, so sockets are adjusted again after this many ticks.
 const SECOND_LOOK: u32 = 20;
@@ -18,10 +18,6 @@ impl Inner {
     pub(super) fn watch_stalled(&mut self, key: u32) {
         if !matches!(self.phase, Phase::Open) || self.endpoint(key, self.resolve(Lane::Service)).is_none() {
             return;
-        }
-        if rdma::is_out_of_buffers() {
-            return self
-                .fail(key, rdma::blame_locked_memory("this rank's UCX cannot get more buffers".into()));
         }
         let (Some(watch), Some(peer)) = (&mut self.watch, self.peers.get(key)) else { return };
         let over_rdma = || peer.endpoints.iter().flatten().filter(|endpoint| !endpoint.over_tcp);
