@@ -34,7 +34,7 @@ fn thousands_of_collectives_wait_for_a_late_rank_and_log_one_line() {
     let body = |world: &Team| {
         if world.rank() == 1 {
             lookup("started-0");
-            thread::sleep(Duration::from_millis(2500));
+            thread::sleep(Duration::from_secs(5));
         }
         let requests = start_sums(world, 0..4000);
         publish(&format!("started-{}", world.rank()), "");
@@ -43,7 +43,7 @@ fn thousands_of_collectives_wait_for_a_late_rank_and_log_one_line() {
     Job::side_by_side(
         &Net::ALL,
         3,
-        |&net| job(4, net).env("ALLHANDS_LONG_WAIT", "1s"),
+        |&net| job(4, net).env("ALLHANDS_LONG_WAIT", "2s"),
         |_, _| in_world(body),
         |_, outcome| {
             let lines: Vec<_> = outcome.outputs.iter().map(|it| it.matches(" has waited ").count()).collect();
