@@ -61,12 +61,8 @@ fn eager_messages_are_copied_once_and_larger_ones_never() {
     }
     let counters = std::env::current_exe().unwrap().with_file_name("rdma-counters.so");
     let job = job(2).env("LD_PRELOAD", counters.display()).env("ALLHANDS_ZERO_COPY_FROM", THRESHOLD);
-    // The registration cache needs UCX's memory hooks, and UCX's own copying routine would go uncounted.
-    let job = job
-        .env("UCX_MEM_EVENTS", "y")
-        .env("UCX_MEM_MALLOC_HOOKS", "n")
-        .env("UCX_MEM_CUDA_HOOK_MODE", "none")
-        .env("UCX_BUILTIN_MEMCPY_MIN", "inf");
+    // UCX's own copying routine would go uncounted.
+    let job = job.env("UCX_BUILTIN_MEMCPY_MIN", "inf");
     job.env("ALLHANDS_TUNE", "bcast:@knomial").run(|world| {
         let buffer_for = |len| if world.rank() == 0 { payload(len, len) } else { vec![0; len] };
         let mut first = buffer_for(1 << 20);

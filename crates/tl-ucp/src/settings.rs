@@ -88,15 +88,17 @@ impl Settings {
     fn for_rdma(&self) -> Vec<(&'static str, String)> {
         // By these UCX moves from RC, which has a queue pair for each peer, to DC or UD.
         let [ranks, on_machine] = self.ranks.map(|count| count.map_or("auto".into(), |it| it.to_string()));
-        unless_set_by_user([
+        let mut keys = unless_set_by_user([
             ("NUM_EPS", ranks),
             ("NUM_PPN", on_machine),
-            // No message reaches this. With `inf`, UCX would take it that there is no rendezvous, and accept lanes on
-            // which a cancel cannot revoke the receiver's key.
-            ("RNDV_THRESH", "1t".into()),
             // UCX would otherwise copy the messages for which its model finds that faster.
             ("RNDV_SCHEME", RDMA_READ.into()),
-        ])
+        ]);
+        // No message reaches 1 TiB. With `inf`, UCX would take it that there is no rendezvous, and accept lanes on which
+        // a cancel cannot revoke the receiver's key.
+        let threshold = user("RNDV_THRESH").filter(|value| !value.eq_ignore_ascii_case("inf"));
+        keys.push(("RNDV_THRESH", threshold.unwrap_or("1t".into())));
+        keys
     }
 
     /// Whether a rendezvous is an RDMA read on the lanes that can do one.
