@@ -124,8 +124,9 @@ fn serve(shared: &Shared, status: &mut Option<StatusServer>) {
             next_tick = Instant::now() + TICK;
         }
         let mut idle = if away { drive(shared, engine, calls, next_tick, &mut moved_at) } else { None };
+        // An application that has gone away once may ring again, even if it has come back before the work was done.
+        shared.listening.fetch_or(away, Relaxed);
         if let Some(engine) = &mut idle {
-            shared.listening.store(true, Relaxed);
             let now = Instant::now();
             let next_timer = engine.fire_timers(now);
             timeout = match engine.prepare_to_sleep(&mut descriptors) {
