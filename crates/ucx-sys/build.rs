@@ -20,6 +20,7 @@ fn regenerate() {
         "ucp_ep_(create|close_nbx|flush_nbx|print_info|rkey_unpack)",
         "ucp_(mem_map|mem_unmap|rkey_pack|rkey_buffer_release|rkey_destroy|put_nbx|get_nbx)",
         "ucp_request_(check_status|free)",
+        "ucp_stream_recv_nbx",
         "ucp_worker_(create|destroy|progress|arm|get_efd|get_address|release_address|set_am_recv_handler)",
         "ucs_async_context_(create|destroy)",
         "ucs_(debug_disable_signal|log_push_handler|status_string|str_to_memunits)",

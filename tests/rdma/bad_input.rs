@@ -1,12 +1,13 @@
 //! Ports that are down, too little locked memory, and devices that only some hosts have.
 
-use allhands::{Context, Transport};
+use allhands::{Bcast, Context, Team, Transport};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::assert_fails;
-use crate::common::{Job, Outcome, count};
+use crate::common::{Job, Outcome, count, shared_file};
 use crate::model::{Case, Collective};
 use crate::rig::{assert_lanes, has_device, job};
+use crate::strikes::{die, meet, stamp, stop, stopped, strike_at, wake};
 
 /// A job that is told neither the network nor a device.
 fn unconfigured() -> Job {
@@ -101,5 +102,96 @@ fn locked_memory_that_runs_out_later_is_named() {
         let error = team.bcast(&mut vec![0u8; 1 << 18], 1).unwrap_err().to_string();
         assert!(error.contains("pinned already") && error.contains("ulimit -l"), "{error}");
         world.barrier().unwrap();
+    });
+}
+
+/// A job whose rank 1 can register no further buffer, once the endpoints for rendezvous are made.
+fn run_out_of_locked_memory(job: Job, body: impl FnOnce(&Team)) {
+    with_locked_memory(job, 1, &(8u64 << 30).to_string()).run(|world| {
+        Case::new(Collective::Alltoall, 9001).check(world);
+        world.barrier().unwrap();
+        assert_lanes(world);
+        if world.rank() == 1 {
+            setrlimit(Resource::Memlock, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+        }
+        meet(world, "limited");
+        body(world);
+    });
+}
+
+#[test]
+fn a_buffer_that_cannot_be_registered_is_sent_by_copying_and_is_named_at_a_receiver() {
+    if !has_device() {
+        return;
+    }
+    run_out_of_locked_memory(job(2), |world| {
+        let (rank, before) = (world.rank(), count(world, "ucx_rendezvous"));
+        let mut data = vec![rank as u8; 1 << 20];
+        world.bcast(&mut data, 1).unwrap();
+        assert!(data == vec![1; 1 << 20]);
+        assert_eq!(count(world, "ucx_rendezvous"), before + rank as u64);
+
+        meet(world, "sent");
+        let error = world.bcast(&mut data, 0).and_then(|()| world.barrier()).unwrap_err().to_string();
+        assert!(error.contains("ulimit -l"), "{error}");
+    });
+}
+
+/// The receiver cannot read such a buffer, and asks for the data. UCX ends that request only after it has freed the
+/// endpoint.
+#[test]
+fn a_receive_from_an_unregistered_buffer_can_be_revoked_and_can_lose_its_sender() {
+    if !has_device() {
+        return;
+    }
+    run_out_of_locked_memory(job(2).dies(1), |world| {
+        // This is more than the adapter's queue holds, so the send cannot end without its receiver.
+        let (team, mut data) = (world.duplicate().unwrap(), vec![0u8; 16 << 20]);
+        meet(world, "duplicated");
+        if world.rank() == 1 {
+            strike_at(&["rendezvous sent"], 1, stop);
+            assert_fails!(team.bcast(&mut data, 1), Revoked, "taken back");
+        } else {
+            stopped();
+            strike_at(&["rendezvous received"], 1, || stamp("receiving"));
+            let outcome = team.scope(|scope| {
+                let mut request = scope.start(Bcast::new(&mut data, 1))?;
+                while !shared_file("receiving").exists() {
+                    assert!(!request.test());
+                }
+                team.revoke("taken back");
+                request.wait().map(drop)
+            });
+            assert_fails!(outcome, Revoked, "taken back");
+            wake();
+        }
+
+        // This makes a new endpoint, on which the next RTS leaves at once.
+        data.truncate(1 << 18);
+        world.bcast(&mut data, 1).unwrap();
+        world.barrier().unwrap();
+        meet(world, "reconnected");
+        if world.rank() == 1 {
+            strike_at(&["rendezvous sent"], 1, || die());
+        }
+        assert_fails!(world.bcast(&mut data, 1), PeerFailed, "rank 1");
+    });
+}
+
+#[test]
+fn read_only_memory_is_sent() {
+    static READ_ONLY: [u8; 1 << 16] = [1; 1 << 16];
+    if !has_device() {
+        return;
+    }
+    job(2).run(|world| {
+        if world.rank() == 0 {
+            world.send(&READ_ONLY, 1, 0).unwrap();
+            assert_eq!(count(world, "ucx_rendezvous"), 1);
+        } else {
+            assert!(world.recv_vec::<u8>(0, 0).unwrap().0 == READ_ONLY);
+        }
+        world.barrier().unwrap();
+        assert_lanes(world);
     });
 }

@@ -72,7 +72,7 @@ pub(crate) fn locked_memory_obstacle() -> Option<String> {
     Some(format!("RDMA needs {} KiB, but {}", LEAST_LOCKED_MEMORY >> 10, describe_limit(limit)))
 }
 
-/// The warning for a limit under which messages are not registered in place. A receiver can crash when that fails.
+/// The warning for a limit under which messages are not registered in place. A receive fails if that does.
 pub(crate) fn zero_copy_obstacle() -> Option<String> {
     let limit = locked_memory_limit().filter(|&limit| limit < LOCKED_MEMORY_FOR_ZERO_COPY)?;
     Some(format!("large messages are copied, which is slower, because {}", describe_limit(limit)))

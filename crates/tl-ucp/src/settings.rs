@@ -98,6 +98,11 @@ impl Settings {
         // a cancel cannot revoke the receiver's key.
         let threshold = user("RNDV_THRESH").filter(|value| !value.eq_ignore_ascii_case("inf"));
         keys.push(("RNDV_THRESH", threshold.unwrap_or("1t".into())));
+        // If a sender cannot register its buffer, the receiver asks it for the data. These protocols would try to
+        // register it again, and fail. Without them UCX copies it.
+        if Self::reads_rendezvous() {
+            keys.extend(unless_set_by_user([("PROTOS", "^rndv/put/zcopy,rndv/am/zcopy".into())]));
+        }
         keys
     }
 

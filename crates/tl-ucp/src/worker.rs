@@ -78,7 +78,8 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn new(ucx: &'static Ucx, keys: &[(&str, String)]) -> Result<Rc<Self>, Error> {
-        Self::with_feature(ucx, keys, UCP_FEATURE_AM)
+        // No stream carries data. A receive on one tells when UCX gives up a reply endpoint.
+        Self::with_feature(ucx, keys, UCP_FEATURE_AM | UCP_FEATURE_STREAM)
     }
 
     pub(crate) fn with_feature(

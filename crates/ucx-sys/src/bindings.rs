@@ -1137,6 +1137,13 @@ pub struct Functions {
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
     pub ucp_am_data_release: unsafe extern "C" fn(worker: ucp_worker_h, data: *mut ::std::os::raw::c_void),
+    pub ucp_stream_recv_nbx: unsafe extern "C" fn(
+        ep: ucp_ep_h,
+        buffer: *mut ::std::os::raw::c_void,
+        count: usize,
+        length: *mut usize,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t,
     pub ucp_put_nbx: unsafe extern "C" fn(
         ep: ucp_ep_h,
         buffer: *const ::std::os::raw::c_void,
@@ -1268,6 +1275,7 @@ impl Functions {
         let ucp_am_send_nbx = unsafe { __library.get(b"ucp_am_send_nbx\0") }.map(|sym| *sym)?;
         let ucp_am_recv_data_nbx = unsafe { __library.get(b"ucp_am_recv_data_nbx\0") }.map(|sym| *sym)?;
         let ucp_am_data_release = unsafe { __library.get(b"ucp_am_data_release\0") }.map(|sym| *sym)?;
+        let ucp_stream_recv_nbx = unsafe { __library.get(b"ucp_stream_recv_nbx\0") }.map(|sym| *sym)?;
         let ucp_put_nbx = unsafe { __library.get(b"ucp_put_nbx\0") }.map(|sym| *sym)?;
         let ucp_get_nbx = unsafe { __library.get(b"ucp_get_nbx\0") }.map(|sym| *sym)?;
         let ucp_request_check_status =
@@ -1333,6 +1341,7 @@ impl Functions {
             ucp_am_send_nbx,
             ucp_am_recv_data_nbx,
             ucp_am_data_release,
+            ucp_stream_recv_nbx,
             ucp_put_nbx,
             ucp_get_nbx,
             ucp_request_check_status,
@@ -1532,6 +1541,16 @@ impl Functions {
     }
     pub unsafe fn ucp_am_data_release(&self, worker: ucp_worker_h, data: *mut ::std::os::raw::c_void) {
         unsafe { (self.ucp_am_data_release)(worker, data) }
+    }
+    pub unsafe fn ucp_stream_recv_nbx(
+        &self,
+        ep: ucp_ep_h,
+        buffer: *mut ::std::os::raw::c_void,
+        count: usize,
+        length: *mut usize,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        unsafe { (self.ucp_stream_recv_nbx)(ep, buffer, count, length, param) }
     }
     pub unsafe fn ucp_put_nbx(
         &self,

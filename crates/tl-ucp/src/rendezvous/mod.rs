@@ -6,6 +6,7 @@
 
 mod pool;
 mod receive;
+mod reply;
 
 use std::ptr;
 use std::rc::Rc;
@@ -17,6 +18,7 @@ use hashbrown::HashMap;
 use self::pool::Pool;
 pub(crate) use self::receive::PendingRts;
 use self::receive::{Receive, StoredRts, on_rts};
+use self::reply::ReplyEndpoints;
 use crate::Error;
 use crate::endpoint::Endpoint;
 use crate::generic::{self, GenericBuffer};
@@ -54,6 +56,7 @@ pub(crate) struct Rendezvous {
     spare_headers: Vec<Box<AmHeader>>,
     /// Cancelled receives that UCX still runs. Their data is discarded.
     detached: Vec<Receive>,
+    reply_endpoints: ReplyEndpoints,
     last_transfer: usize,
     sends: usize,
     generic_type: ucp_datatype_t,
@@ -71,6 +74,7 @@ impl Rendezvous {
             transfers: HashMap::new(),
             spare_headers: Vec::new(),
             detached: Vec::new(),
+            reply_endpoints: ReplyEndpoints::default(),
             last_transfer: 0,
             sends: 0,
         })
@@ -169,7 +173,9 @@ impl Rendezvous {
         match self.take_rts(rts) {
             Some(pending) => {
                 // SAFETY: the RTS arrived on this worker, and the caller keeps the buffer writable until the end.
-                let receive = unsafe { pending.receive(&self.receiver, into, self.generic_type) };
+                let receive = unsafe {
+                    pending.receive(&self.receiver, into, self.generic_type, &mut self.reply_endpoints)
+                };
                 self.track(State::Receiving(receive))
             }
             None => self

@@ -9,6 +9,7 @@ use allhands_transport::Rts;
 use allhands_ucx_sys::*;
 use hashbrown::HashMap;
 
+use super::reply::ReplyEndpoints;
 use super::{EMPTY, parameters};
 use crate::endpoint::force_close;
 use crate::generic::GenericBuffer;
@@ -52,6 +53,7 @@ impl StoredRts {
         worker: &Rc<Worker>,
         into: *mut u8,
         generic_type: ucp_datatype_t,
+        reply_endpoints: &mut ReplyEndpoints,
     ) -> Receive {
         // SAFETY: the caller keeps `len` bytes at `into` writable until the receive ends or is detached.
         let generic = self.is_generic.then(|| unsafe { GenericBuffer::new(into, self.len) });
@@ -64,7 +66,11 @@ impl StoredRts {
                 worker.ucx.ucp_am_recv_data_nbx(worker.raw, self.descriptor, buffer, self.len, &param),
             )
         };
-        Receive { request, source: self.source, generic, endpoint: self.endpoint }
+        let can_outlast_endpoint = !self.is_generic && request.outcome().is_none();
+        // SAFETY: UCX has just looked the endpoint up by its id, and would have ended the request if it were gone.
+        let while_open =
+            can_outlast_endpoint.then(|| unsafe { reply_endpoints.while_open(worker, self.endpoint) });
+        Receive { request, source: self.source, generic, endpoint: self.endpoint, while_open }
     }
 }
 
@@ -74,19 +80,23 @@ pub(super) struct Receive {
     pub(super) source: u64,
     pub(super) generic: Option<Rc<GenericBuffer>>,
     endpoint: ucp_ep_h,
+    /// Pending while the endpoint is open. A generic buffer has no key, so its own request ends in time.
+    while_open: Option<Rc<Request>>,
 }
 
 impl Receive {
     /// Force-closes the endpoint that the data comes through, so that the request ends.
     pub(super) fn abort(&self) {
-        if self.request.outcome().is_some() {
+        if self.request.outcome().is_some()
+            || self.while_open.as_ref().is_some_and(|it| it.outcome().is_some())
+        {
             return;
         }
         let worker = &self.request.worker;
         let mut param = parameters(None);
         param.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-        // SAFETY: UCX ends an endpoint's requests before it frees it, so it is still there. It may have failed or
-        // been closed, though, and must then not be closed again. A send tells: it is refused with an error.
+        // SAFETY: UCX ends one of those requests before it frees the endpoint, so it is still there. It may have failed
+        // or been closed, though, and must then not be closed again. A send tells: it is refused with an error.
         unsafe {
             let returned =
                 worker.ucx.ucp_am_send_nbx(self.endpoint, EMPTY, ptr::null(), 0, ptr::null(), 0, &param);
