@@ -48,7 +48,7 @@ struct Watched {
     answered_rounds: u64,
     awaits_answer: bool,
     /// Once it has failed: when its state was first asked for, and that state.
-    inquest: Option<(Instant, PeerState)>,
+    liveness: Option<(Instant, PeerState)>,
 }
 
 impl Watched {
@@ -125,7 +125,7 @@ impl Watch {
                 rounds: 0,
                 answered_rounds: 0,
                 awaits_answer: false,
-                inquest: None,
+                liveness: None,
             }
         })
     }
@@ -154,7 +154,7 @@ impl Watch {
         let peer = self.entry(key, address);
         peer.lease = None;
         let (link, (since, mut state)) =
-            (peer.link.clone(), peer.inquest.unwrap_or((Instant::now(), PeerState::Up)));
+            (peer.link.clone(), peer.liveness.unwrap_or((Instant::now(), PeerState::Up)));
         if state == PeerState::Up {
             state = match (&mut self.tcp, link) {
                 (Ok(tcp), Ok(link)) => match tcp.peer_state(link) {
@@ -164,7 +164,7 @@ impl Watch {
                 _ => PeerState::Unreachable,
             };
         }
-        self.entry(key, address).inquest = Some((since, state));
+        self.entry(key, address).liveness = Some((since, state));
         state
     }
 
