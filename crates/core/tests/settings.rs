@@ -144,7 +144,8 @@ fn the_manual_lists_every_setting_and_variable() {
         let row = format!("| `{}` | {default} | ", setting.name);
         assert!(page.contains(&row), "docs/settings.md needs a row that begins {row:?}");
     }
-    let rows = page.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+    let rows =
+        page.lines().filter_map(|line| line.strip_prefix(['|', '-'])?.strip_prefix(" `")?.split('`').next());
     let listed: BTreeSet<_> = rows.filter(|name| name.starts_with("ALLHANDS_")).collect();
     let mut known: BTreeSet<&str> = Settings::other_variables().collect();
     known.extend(settings.iter().map(|setting| setting.name.as_str()));
