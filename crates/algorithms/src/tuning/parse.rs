@@ -83,6 +83,11 @@ fn rules(text: &str) -> Result<Vec<Rule>, String> {
             bytes.replace(items().map(byte_range).collect::<Result<_, _>>()?).is_some()
         } else if items().all(|item| MEMORY_TYPES.contains(&item)) {
             for_host.replace(items().any(|item| item == "host")).is_some()
+        } else if Collective::ALL.iter().flat_map(|any| any.algorithms()).any(|known| known.name() == field) {
+            let marked = join(text.split(':'), ":", |it| {
+                if it.trim() == field { format!("@{field}") } else { it.to_owned() }
+            });
+            return Err(format!("`{field}` is an algorithm, which needs an `@`; write `{marked}`"));
         } else {
             collectives.replace(items().map(str::parse).collect::<Result<_, _>>()?).is_some()
         };

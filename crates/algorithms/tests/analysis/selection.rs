@@ -84,6 +84,7 @@ fn an_algorithm_yields_when_the_team_is_too_large_for_it() {
 fn errors_name_the_entry_and_the_remedy() {
     for (entry, remedy) in [
         ("alreduce:@ring", "allgather, allgatherv, allreduce"),
+        ("allreduce:ring", "write `allreduce:@ring`"),
         ("bcast:@ring", "flat, knomial, sag_knomial"),
         ("@rnig", "neighbor, pairwise, ring"),
         ("allreduce:@2", "no algorithm `sliding_window`"),
