@@ -1,7 +1,6 @@
-//! `allhands check`: lets a site vouch for its own hardware.
+//! `allhands check`: tests every collective on the user's own hardware.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::time::Duration;
 
 use allhands::{Gatherv, Team};
@@ -9,11 +8,12 @@ use allhands_core::Collective;
 use serde::{Deserialize, Serialize};
 
 use crate::bench::workload::{Call, Workload};
-use crate::bench::{Datatype, seconds, turns};
+use crate::bench::{Datatype, turns};
+use crate::options::seconds;
 use crate::ranks::Ranks;
 use crate::{Fallible, Outcome, show};
 
-/// A size for each way that a message can take, and none of them round.
+/// A small, a medium and a large size, so that each protocol is used. None is a power of two.
 const SIZES: [usize; 3] = [20, 20_004, 1_200_004];
 /// The most bytes for all blocks together. A host may have hundreds of ranks, with two such buffers each.
 const MAX_TOTAL_BYTES: usize = 8 << 20;
@@ -95,14 +95,12 @@ fn exercise(team: &Team, collective: Collective, algorithms: &mut BTreeSet<Strin
 
 /// Brings all ranks' findings to rank 0.
 fn collect(world: &Team, mut tests: Vec<Test>) -> Fallible<Option<Report>> {
-    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
-    let mut own = Rank { host, peers: BTreeMap::new() };
+    let mut own = Rank { host: show::host_name(), peers: BTreeMap::new() };
     for peer in (0..world.size()).filter(|&peer| peer != world.rank()) {
         own.peers.entry(show::transport(world, peer)?).or_default().push(peer);
     }
     let own = serde_json::to_vec(&(own, &tests))?;
-    let mut lengths = vec![0; world.size()];
-    world.allgather(&[own.len()], &mut lengths)?;
+    let lengths = world.allgather_one(own.len())?;
     let all = vec![0; if world.rank() == 0 { lengths.iter().sum() } else { 0 }];
     let (_, all) = world.run(Gatherv::new((own, all), lengths, 0))?;
     if world.rank() != 0 {

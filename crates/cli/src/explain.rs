@@ -9,12 +9,10 @@ use allhands_algorithms::{
     human_bytes, parse_bytes,
 };
 
-use crate::Outcome;
 use crate::bench::memory;
+use crate::bench::workload::{self, carries_data};
 use crate::launch::{check_nodes, node_of};
-
-/// Reductions are explained for elements of this size, such as `f32`.
-const ELEMENT: u32 = 4;
+use crate::{Outcome, show};
 
 /// With at most this many ranks, all the bytes that a rank moves fit in 64 bits.
 const MOST_RANKS: i64 = 1 << 20;
@@ -95,10 +93,9 @@ pub fn main(args: Args) -> Outcome {
     let machine = topology.machine();
     let budget = args.budget.min(memory::of_process() / BYTES_PER_MESSAGE);
     if budget < args.budget {
-        writeln!(
-            io::stderr(),
-            "allhands: --budget is lowered to {budget}, since there is no memory for more"
-        )?;
+        allhands_frontend::print(&format!(
+            "--budget is lowered to {budget}, since there is no memory for more"
+        ));
     }
     let explanation = explain(&call, &tuning, &machine, budget)?;
     if let Some(path) = &args.svg {
@@ -119,9 +116,9 @@ fn topology(args: &Args) -> io::Result<Topology> {
 }
 
 fn shape(args: &Args) -> Result<Shape, String> {
-    use Collective::*;
     let Args { collective, ranks, root, bytes, .. } = *args;
-    let element = if collective.is_reduction() { ELEMENT } else { 1 };
+    let plain = workload::shape(collective, if carries_data(collective) { bytes } else { 0 });
+    let element = plain.element;
     if root >= ranks {
         return Err(format!("--root {root} is not in the team; use 0 to {}", ranks - 1));
     }
@@ -129,18 +126,14 @@ fn shape(args: &Args) -> Result<Shape, String> {
         return Err(format!("--bytes {bytes} is no whole number of elements; use a multiple of {element}"));
     }
     Ok(Shape {
-        collective,
         root: if collective.is_rooted() { root } else { 0 },
-        bytes: if matches!(collective, Barrier | Fanin | Fanout) { 0 } else { bytes },
-        element,
-        in_place: collective == Bcast,
+        in_place: collective == Collective::Bcast,
         order: match args.order {
             Ordering::Any => Order::Any,
             Ordering::Ranks => Order::Ranks,
             Ordering::Reproducible => Order::Canonical,
         },
-        widen: false,
-        average: false,
+        ..plain
     })
 }
 
@@ -152,8 +145,8 @@ fn print(
 ) -> io::Result<()> {
     let (shape, ranks, hosts) = (call.shape, call.topology.size(), call.topology.hosts());
     let (name, bytes) = (shape.collective.name(), human_bytes(shape.bytes));
-    let plural = |count| if count == 1 { "" } else { "s" };
-    writeln!(out, "{name} of {bytes} on {ranks} rank{} on {hosts} host{}", plural(ranks), plural(hosts))?;
+    let (ranks, hosts) = (show::counted(ranks as usize, "rank"), show::counted(hosts as usize, "host"));
+    writeln!(out, "{name} of {bytes} on {ranks} on {hosts}")?;
     writeln!(out, "choice: {}\n", explanation.choice)?;
 
     let mut row = |mark: &str, [name, rounds, segments, bytes, estimate, simulated]: [&str; 6]| {

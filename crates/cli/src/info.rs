@@ -1,9 +1,9 @@
 //! `allhands info`.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use allhands::discovery::{Device, DeviceKind, Discovery, Origin, Ucx, discover};
+use allhands_frontend::print;
 use serde_json::{Value, json};
 
 use crate::{Outcome, show};
@@ -30,10 +30,10 @@ pub fn main(args: Args) -> Outcome {
     };
     let errors: Vec<_> = found.mistakes.iter().chain(unusable.into_iter().flatten()).collect();
     for warning in &found.warnings {
-        writeln!(io::stderr(), "allhands: warning: {warning}")?;
+        print(&format!("warning: {warning}"));
     }
     for error in &errors {
-        writeln!(io::stderr(), "allhands: {error}")?;
+        print(&error.to_string());
     }
     Ok(if errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

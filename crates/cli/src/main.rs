@@ -6,6 +6,7 @@ mod explain;
 mod info;
 mod launch;
 mod mpirun;
+mod options;
 mod process;
 mod ranks;
 mod run;
@@ -34,7 +35,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Start the ranks of a program on this machine. For an MPI program, use mpirun
+    /// Start the ranks of a program on this machine. For an MPI program, use `allhands mpirun`
     Run(run::Args),
     /// Run mpirun with its collectives served by allhands
     #[command(alias = "mpiexec")]
@@ -73,7 +74,7 @@ fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| {
         // A reader that has seen enough, such as `head`, is no error worth a message.
         if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
-            let _ = writeln!(io::stderr(), "allhands: {error}");
+            allhands_frontend::print(&error.to_string());
         }
         ExitCode::FAILURE
     })

@@ -15,11 +15,11 @@ const COPY: &str = "_ALLHANDS_COPY";
 /// Its value if the user's standard error is a terminal.
 const TERMINAL: &str = "terminal";
 
-/// Each launcher sets one of these, which tells a job of one rank from no job.
+/// Each launcher sets one of these. They distinguish a job of one rank from a process with no launcher.
 const LAUNCHED: [&str; 5] = ["ALLHANDS_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_STEP_NODELIST", "LOCAL_RANK"];
 
 /// Whether this rank's standard error ends at a terminal, as far as it can tell.
-pub fn is_watched() -> bool {
+pub fn has_terminal() -> bool {
     env::var_os(COPY).map_or(io::stderr().is_terminal(), |mark| mark == TERMINAL)
 }
 
@@ -44,7 +44,7 @@ impl Ranks {
 
     /// As [`run`](Self::run), with other settings.
     pub fn run_with(&self, builder: Builder, body: impl FnOnce(&Team) -> Fallible<bool>) -> Outcome {
-        // A mistake in the settings is told once, not by every copy.
+        // A mistake in the settings is reported once, not by every copy.
         let settings = Settings::from_env()?;
         let channel = allhands_oob::from_env(settings.bootstrap_timeout())?;
         let (ranks, nodes) = (self.ranks.map(usize::from), self.nodes.map(usize::from));

@@ -79,3 +79,8 @@ pub fn transports(team: &Team) -> allhands::Result<Vec<String>> {
     }
     Ok(all)
 }
+
+/// This host's name, with any control characters escaped.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().escape_debug().to_string()
+}

@@ -78,7 +78,7 @@ pub use runtime::{
     Request, Survey, Team, Transfer, wait,
 };
 pub use runtime::{Pieces, Vectors};
-pub use settings::{Origin, Setting, Settings};
+pub use settings::{Origin, Setting, Settings, switch as parse_switch};
 pub use staging::{MemoryKind, ptx};
 pub use transfer::Status;
 

@@ -325,7 +325,8 @@ fn unknown(name: &str) -> Error {
     Error::settings(format!("{PREFIX}{name} is not a setting; {hint}"))
 }
 
-fn switch(text: &str) -> Result<bool, String> {
+/// Reads on or off, in any of their spellings.
+pub fn switch(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
         "on" | "yes" | "y" | "true" | "1" => Ok(true),
         "off" | "no" | "n" | "false" | "0" => Ok(false),

@@ -1,7 +1,11 @@
-//! What an MPI program's buffers may be, which MPI does not say. CUDA memory is found in each call. Other makers'
-//! device memory can only fail a call, so their runtimes make all ranks refuse if they are there from the start.
+//! The kind of memory of an MPI program's buffers, which MPI does not pass on.
+//!
+//! The core detects CUDA memory in each call. It cannot serve the memory of other GPUs, so if any rank has such a
+//! runtime loaded at start-up, all ranks leave their calls to the MPI.
 
 use allhands_core::{MemoryKind, cuda};
+
+use crate::variables;
 
 /// Why calls are not served in a job for which [`are_possible`] holds on some rank.
 pub const REASON: &str = "a rank has a GPU runtime other than CUDA loaded, so buffers of unknown type may be \
@@ -9,11 +13,7 @@ pub const REASON: &str = "a rank has a GPU runtime other than CUDA loaded, so bu
 
 /// Whether the user has said that buffers of unknown type are the host's. The error is a mistake in that setting.
 fn is_declared_host() -> Result<bool, String> {
-    match std::env::var("ALLHANDS_UNKNOWN_MEMORY").unwrap_or_default().trim() {
-        "" | "auto" => Ok(false),
-        "host" => Ok(true),
-        other => Err(format!("ALLHANDS_UNKNOWN_MEMORY={other:?} is not valid: write auto or host")),
-    }
+    variables::is_second_of("ALLHANDS_UNKNOWN_MEMORY", ["auto", "host"])
 }
 
 /// The kind of a buffer of unknown type.

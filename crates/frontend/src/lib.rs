@@ -1,18 +1,24 @@
-//! Internal to allhands: what `libucc.so` and `liballhands_preload.so` have in common.
+//! Internal to allhands: what its front ends have in common, above all `libucc.so` and `liballhands_preload.so`.
 
 pub mod blocks;
 pub mod devices;
+pub mod errors;
+pub mod linker;
 pub mod report;
+pub mod variables;
 
+use std::hash::{Hash, Hasher};
 use std::io::Write;
 
 /// Writes a line to stderr in one piece, so that those of several ranks do not mix.
 pub fn print(line: &str) {
-    // A closed stderr is no error of ours.
+    // If stderr is closed, there is nowhere to report that.
     let _ = std::io::stderr().write_all(format!("allhands: {line}\n").as_bytes());
 }
 
-/// Whether a variable's value switches something on: anything does but nothing and the words for no.
-pub fn is_on(value: &str) -> bool {
-    !["", "0", "off", "no", "n", "false"].iter().any(|off| off.eq_ignore_ascii_case(value.trim()))
+/// A hash that is the same in every process.
+pub fn digest(value: &impl Hash) -> u64 {
+    let mut hasher = siphasher::sip::SipHasher13::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }

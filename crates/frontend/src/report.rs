@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use allhands_core::Statistics;
+use allhands_core::{Statistics, parse_switch};
 use parking_lot::Mutex;
 
-use crate::{is_on, print};
+use crate::print;
 
 /// What becomes of a call that is not served.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,7 +50,9 @@ static COUNTS: Mutex<Counts> =
 /// Returns whether a report is wanted, and arranges for it. The first call's rank counts.
 pub fn begin(rank: usize, otherwise: Otherwise) -> bool {
     let reporter = REPORTER.get_or_init(|| {
-        let value = std::env::var("ALLHANDS_REPORT").ok().filter(|value| is_on(value))?;
+        // Any value asks for a report, except the spellings of off.
+        let is_on = |value: &str| !value.is_empty() && parse_switch(value) != Ok(false);
+        let value = std::env::var("ALLHANDS_REPORT").ok().filter(|value| is_on(value.trim()))?;
         // SAFETY: the libraries are never unloaded, so the function stays valid.
         unsafe { libc::atexit(finish) };
         let in_full = rank == 0 || value.trim().eq_ignore_ascii_case("all");
@@ -59,7 +61,7 @@ pub fn begin(rank: usize, otherwise: Otherwise) -> bool {
     reporter.is_some()
 }
 
-/// Whether [`begin`] has not yet found that no report is wanted.
+/// True until [`begin`] has found that no report is wanted.
 #[inline(always)]
 pub fn may_be_wanted() -> bool {
     !matches!(REPORTER.get(), Some(None))

@@ -48,8 +48,8 @@ pub struct Call {
     pub access: Access,
     /// The output overlaps the input, so it is staged.
     pub is_aliased: bool,
-    /// The length of the root's own block on the other side, if that is not `bytes` as it must be.
-    pub misfit: Option<usize>,
+    /// Set if the root's own block has different lengths in its two buffers: the one that is not `bytes`.
+    pub mismatched_len: Option<usize>,
 }
 
 pub enum Failure {
@@ -73,6 +73,8 @@ impl Block {
         self.layout.is_dense || self.bytes() == 0
     }
 
+    /// # Safety
+    /// The block is valid, and `packed` has room for its bytes.
     unsafe fn copy(&self, members: Members, direction: Direction, packed: *mut u8) -> Result<(), Failure> {
         if self.bytes() == 0 {
             return Ok(());
@@ -83,7 +85,7 @@ impl Block {
             // SAFETY: the block is the program's, in host or CUDA memory, and the caller has room for it at `packed`.
             return unsafe { cuda::copy_after(None, into, from, self.bytes()) }.map_err(Failure::Cuda);
         }
-        let comm = World::get().map_or(members.comm, |world| world.alone);
+        let comm = World::get().map_or(members.comm, |world| world.self_comm);
         // SAFETY: the block is the program's, and the caller has room for it at `packed`.
         unsafe { self.layout.copy(members.mpi, comm, direction, self.address, self.count, packed) }
             .map_err(Failure::Mpi)
@@ -111,7 +113,7 @@ impl<'a> Region<'a> {
         Ok(Self { buffer, start: staging.as_mut_ptr(), extents, staging: Some(staging) })
     }
 
-    /// What the operation lists for this buffer.
+    /// The extents that the operation needs for this buffer: none, unless it has a block for each rank.
     fn listed(&self) -> &[Extent] {
         if matches!(self.buffer, Buffer::Blocks(_)) { &self.extents } else { &[] }
     }
@@ -119,9 +121,11 @@ impl<'a> Region<'a> {
     /// Fills the staging buffer, or empties it, if there is one.
     unsafe fn copy(&self, members: Members, direction: Direction) -> Result<(), Failure> {
         let blocks = self.buffer.blocks().iter().zip(&self.extents).filter(|_| self.staging.is_some());
-        // SAFETY: each extent lies in the staging buffer, and is as long as its block.
-        { blocks }
-            .try_for_each(|(block, at)| unsafe { block.copy(members, direction, self.start.add(at.offset)) })
+        for (block, extent) in blocks {
+            // SAFETY: the extent lies in the staging buffer, and is as long as its block.
+            unsafe { block.copy(members, direction, self.start.add(extent.offset)) }?;
+        }
+        Ok(())
     }
 }
 
@@ -157,7 +161,7 @@ impl Call {
             output: Buffer::Whole(Block::default()),
             access: Access::Write,
             is_aliased: false,
-            misfit: None,
+            mismatched_len: None,
         }
     }
 
@@ -181,7 +185,7 @@ impl Call {
     #[inline(always)]
     pub fn direct(&self) -> Option<Operation<'static>> {
         let (Buffer::Whole(input), Buffer::Whole(output)) = (&self.input, &self.output) else { return None };
-        let is_plain = !self.is_aliased && self.misfit.is_none();
+        let is_plain = !self.is_aliased && self.mismatched_len.is_none();
         (is_plain && input.is_dense() && output.is_dense())
             .then(|| self.operation(input.address as _, output.address as _, Extents::default()))
     }
@@ -197,7 +201,7 @@ impl Call {
         team: &Team,
         run: &dyn Fn(&Operation) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        if let Some(other) = self.misfit {
+        if let Some(other) = self.mismatched_len {
             let cause =
                 format!("the root's own block has {} bytes on one side and {other} on the other", self.bytes);
             return Err(Failure::Core(team.refuse(self.collective, &cause)));
@@ -205,7 +209,8 @@ impl Call {
         // MPI forbids receive blocks that overlap, but the MPIs let it pass, and their own tests have some.
         let must_stage = self.is_aliased || self.access != Access::Read && self.output.has_overlap();
         let (input, output) = (Region::new(&self.input, false)?, Region::new(&self.output, must_stage)?);
-        // SAFETY: the caller vouches for the buffers, and each is used only as the collective allows.
+        // SAFETY: the program's buffers hold their blocks, and each staging buffer has room for its packed blocks.
+        // The output is written only if `access` allows it.
         unsafe {
             input.copy(members, Direction::Pack)?;
             if self.access != Access::Write {

@@ -32,7 +32,7 @@ pub struct Members {
 
 impl Members {
     fn start(&self, data: &[u8]) -> Status<Allgather> {
-        // The spare byte keeps an empty vector's address, which is Open MPI's `MPI_IN_PLACE`, from the MPI.
+        // Each buffer has a spare byte, because the address of an empty vector equals Open MPI's `MPI_IN_PLACE`.
         let (own, all) = ([data, &[0]].concat(), vec![0; data.len() * self.place.size + 1]);
         let mut gather = Allgather { request: Handle::default(), own, all };
         let (own, all, request) = (gather.own.as_ptr(), gather.all.as_mut_ptr(), &raw mut gather.request);
@@ -72,16 +72,16 @@ impl Members {
         }
     }
 
-    /// The lowest rank that is not well, if any.
-    pub fn vote(&self, is_well: bool) -> Status<Option<usize>> {
-        Ok(self.allgather(&[is_well.into()])?.iter().position(|&vote| vote == 0))
+    /// The lowest rank that has not succeeded, if any.
+    pub fn vote(&self, has_succeeded: bool) -> Status<Option<usize>> {
+        Ok(self.allgather(&[has_succeeded.into()])?.iter().position(|&vote| vote == 0))
     }
 
     /// Creates something over an out-of-band channel, on all ranks or on none. An error has the cause only on
     /// the lowest rank that failed.
     ///
-    /// A rank can fail by itself between any two allgathers. So a vote comes before each and after the last,
-    /// and the final vote of a rank that has failed ends whichever vote the others are at.
+    /// A rank can fail by itself between any two allgathers. So the ranks vote on success before each allgather
+    /// and after the last. A rank that has failed casts only its final vote, which matches the others' next one.
     pub fn create<T>(&self, body: impl FnOnce(Channel) -> Result<T, String>) -> Result<T, Option<String>> {
         let voting = Arc::new(AtomicBool::new(true));
         let result = body(Channel { members: *self, running: None, voting: Arc::clone(&voting) });

@@ -2,14 +2,14 @@
 //!
 //! MPI's constructors are collective over the parent, so "the n-th communicator made from this parent" means
 //! the same on all members. That gives a team its id with no communication. It also tells all members alike
-//! when the program makes communicators by the dozen; those get a team only once they have been used enough.
+//! when the program makes many communicators. Those get a team only after they have been used for a while.
 
-use std::hash::{Hash, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use allhands_core::Team;
+use allhands_frontend::digest;
 use allhands_frontend::report::{self, Otherwise};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -63,15 +63,8 @@ pub struct Communicator {
     pub has_failed: AtomicBool,
 }
 
-/// A hash that is the same in every process.
-pub fn digest(value: &impl Hash) -> u64 {
-    let mut hasher = siphasher::sip::SipHasher13::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
 fn this_thread() -> usize {
-    // SAFETY: it has no conditions.
+    // SAFETY: `pthread_self` has no preconditions.
     unsafe { libc::pthread_self() as usize }
 }
 
@@ -153,7 +146,7 @@ impl Communicator {
         *self.place.get_or_init(|| ask_place(mpi, comm))
     }
 
-    /// The team for a call whose `bytes` are the same on all members. It is created if its time has come.
+    /// The team for a call whose `bytes` are the same on all members. It is created after the deferred calls.
     #[inline(always)]
     pub fn team(&self, members: Members, bytes: usize) -> Status<Result<&Team, Reason>> {
         match self.team.get() {

@@ -67,7 +67,7 @@ impl Layout {
                     nothing,
                     1,
                     &raw mut position,
-                    world.alone.word()
+                    world.self_comm.word()
                 )
             }
             .ok()?;
@@ -127,11 +127,11 @@ impl Layout {
     #[cold]
     unsafe fn copy_huge(&self, mpi: &Mpi, direction: Direction, typed: Word, packed: *mut u8) -> Status {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-        let comm = World::get().ok_or(mpi.abi.errors.other)?.alone.word();
+        let comm = World::get().ok_or(mpi.abi.errors.other)?.self_comm.word();
         let (functions, mut chunk, mut whole) = (&mpi.functions, Handle::default(), Handle::default());
         let lengths = [self.size / CHUNK, self.size % CHUNK].map(|length| length as c_int);
         let offsets = [0, self.size / CHUNK * CHUNK];
-        let _turn = ONE_AT_A_TIME.lock();
+        let _guard = ONE_AT_A_TIME.lock();
         // SAFETY: the arrays have two entries of the ABI's types, and `whole` describes the packed element.
         unsafe {
             invoke!(functions.Type_contiguous, CHUNK, mpi.packed.word(), &raw mut chunk)?;

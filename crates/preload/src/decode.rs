@@ -86,7 +86,7 @@ impl Decoder {
         }
     }
 
-    /// A buffer that holds its count `times` over, and the bytes of one such part.
+    /// A buffer of `times` blocks with this count each, and the length of one block in bytes.
     #[inline(always)]
     unsafe fn whole(&self, Plain(buffer, count, datatype): Plain, times: usize) -> Result<(Block, usize)> {
         let count = self.count(count)?;
@@ -296,7 +296,8 @@ impl Decoder {
         let (own, bytes) = unsafe { self.whole(own, 1) }?;
         if has_all && part.bytes() != bytes {
             // The other ranks of a rooted call see nothing wrong, and are not in the MPI's collective.
-            call.misfit = Some(if collective == Allgather { return Err(BAD_ARGUMENT) } else { part.bytes() });
+            call.mismatched_len =
+                Some(if collective == Allgather { return Err(BAD_ARGUMENT) } else { part.bytes() });
         }
         call.is_aliased = has_all && self.is_aliased(collective, &own, &part)?;
         let (input, output) = if scatters { (all, Buffer::Whole(own)) } else { (Buffer::Whole(own), all) };

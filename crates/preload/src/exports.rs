@@ -1,7 +1,7 @@
 //! The MPI functions that this library defines.
 //!
-//! Apart from the large-count forms they are all in MPI 3.0, since a program may take any that is defined for
-//! a sign that its MPI has it.
+//! Apart from the large-count forms they are all in MPI 3.0, since a program that finds a symbol defined may
+//! conclude that its MPI has that function.
 
 use std::ffi::c_int;
 

@@ -2,7 +2,7 @@
 //! behaves.
 //!
 //! The library defines some of MPI's functions and links no MPI. It finds the real one at the first call.
-//! One rule shapes all of it: the ranks of a communicator must choose alike between allhands and the MPI, so
+//! All ranks of a communicator must make the same choice between allhands and the MPI for each call, so
 //! the choice may depend only on what MPI requires to be equal on all of them, or on what they have agreed.
 
 // The entries that tell the MPI's own calls from the program's are written in assembly.

@@ -4,12 +4,14 @@ use std::ffi::{CStr, CString, c_int, c_void};
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
+use allhands_frontend::linker::{self, Loaded, Symbol};
+
 /// The address of a function or an object.
 pub type Address = NonZeroUsize;
 
 /// A loaded library, which this keeps from being unloaded.
 pub struct Library {
-    handle: usize,
+    handle: Loaded,
     pub path: CString,
     /// Where it is mapped.
     pub span: Range<usize>,
@@ -20,23 +22,23 @@ impl Library {
     pub fn defining(name: &str) -> Option<Self> {
         let address = anywhere(name)?.get();
         let (path, span) = loaded().into_iter().find(|(_, span)| span.contains(&address))?;
-        Some(Self { handle: open(&path)?.expose_provenance(), path, span })
+        Some(Self { handle: Loaded::at(&path)?, path, span })
     }
 
     /// Its own definition of `name`.
     pub fn own(&self, name: &str) -> Option<Address> {
-        find(std::ptr::with_exposed_provenance_mut(self.handle), name)
+        find(name, |name| self.handle.symbol(name))
     }
 
     /// The object that the program knows as `name`. An executable has its own copy of each that it names.
     pub fn object(&self, name: &str) -> Option<Address> {
-        find(libc::RTLD_DEFAULT, name).or_else(|| self.own(name))
+        find(name, |name| self.handle.variable(name))
     }
 }
 
 /// The definition that the program would get without this library.
 pub fn next(name: &str) -> Option<Address> {
-    find(libc::RTLD_NEXT, name)
+    find(name, linker::next)
 }
 
 /// As [`next`], but also in libraries that were opened with `RTLD_LOCAL`, as Python does.
@@ -46,30 +48,13 @@ pub fn anywhere(name: &str) -> Option<Address> {
         let (_, ours) = libraries.iter().find(|(_, span)| span.contains(&(anywhere as *const ()).addr()))?;
         // The executable has an empty path, and its handle would search the global scope again.
         libraries.iter().filter(|(path, _)| !path.is_empty()).find_map(|(path, _)| {
-            let handle = open(path)?;
-            let found = find(handle, name).filter(|address| !ours.contains(&address.get()));
-            // SAFETY: this undoes the `dlopen` above, and the library was loaded before that.
-            unsafe { libc::dlclose(handle) };
-            found
+            find(name, |name| Loaded::at(path)?.symbol(name)).filter(|address| !ours.contains(&address.get()))
         })
     })
 }
 
-fn open(path: &CStr) -> Option<*mut c_void> {
-    // SAFETY: the path is terminated, and `RTLD_NOLOAD` runs no code.
-    Some(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })
-        .filter(|it| !it.is_null())
-}
-
-fn find(handle: *mut c_void, name: &str) -> Option<Address> {
-    let name = CString::new(name).ok()?;
-    // SAFETY: the handle is open or one of the loader's constants, and the name is terminated. A failure's
-    // message is taken, so that the program does not mistake it for one of its own.
-    unsafe {
-        let address = libc::dlsym(handle, name.as_ptr());
-        libc::dlerror();
-        Address::new(address.expose_provenance())
-    }
+fn find(name: &str, look_up: impl FnOnce(&CStr) -> Option<Symbol>) -> Option<Address> {
+    look_up(&CString::new(name).ok()?).map(Symbol::expose_provenance)
 }
 
 /// The path of each loaded object, and where it is mapped.

@@ -139,7 +139,7 @@ impl Mpi {
     /// The array is long enough, and the element meets the conditions of [`handle`](Self::handle).
     #[inline]
     pub unsafe fn handle_at(&self, array: Word, index: usize) -> Handle {
-        // SAFETY: the caller vouches for the array, whose elements have the ABI's width.
+        // SAFETY: the array has more than `index` elements of the ABI's width, and they are read at any alignment.
         Handle(unsafe {
             match self.abi.family {
                 Family::Mpich => (array as *const u32).add(index).read_unaligned() as Word,
@@ -266,7 +266,7 @@ impl Mpi {
     /// The request is this library's own and has not completed before, and its buffers are valid.
     pub unsafe fn test(&self, request: &mut Handle) -> Status<bool> {
         let mut done: c_int = 0;
-        // SAFETY: the caller vouches for the request.
+        // SAFETY: the request is active and its buffers are valid. `done` is an `int`, and no status is written.
         unsafe {
             invoke!(self.functions.Test, std::ptr::from_mut(request), &raw mut done, self.abi.status_ignore)
         }

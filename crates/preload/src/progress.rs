@@ -48,15 +48,15 @@ impl<'a> Progress<'a> {
     /// Runs one of the core's futures to its end.
     pub fn block_on<F: Future>(mut self, future: F) -> F::Output {
         // A rank may wait in `MPI_Finalize` for as long as another computes.
-        const NAP_AFTER: Duration = Duration::from_millis(20);
-        const NAP: Duration = Duration::from_micros(200);
+        const SLEEP_AFTER: Duration = Duration::from_millis(20);
+        const SLEEP: Duration = Duration::from_micros(200);
         let (mut future, start) = (pin!(future), Instant::now());
         loop {
             if let Poll::Ready(output) = poll_once(future.as_mut()) {
                 return output;
             }
             self.advance();
-            if start.elapsed() < NAP_AFTER { thread::yield_now() } else { thread::sleep(NAP) }
+            if start.elapsed() < SLEEP_AFTER { thread::yield_now() } else { thread::sleep(SLEEP) }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The way of a collective: to a team or to the MPI, and on a failure to the error handler.
+//! Runs a collective on a team or passes it to the MPI, and hands a failure to the error handler.
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use allhands_core::{Error, Operation, Team};
-use allhands_frontend::{print, report};
+use allhands_frontend::{errors, print, report};
 
 use crate::call::{Call, Failure};
 use crate::channel::Members;
@@ -16,8 +16,8 @@ use crate::mpi::{Handle, Mpi};
 use crate::progress::Progress;
 use crate::{Reason, Word, world};
 
-/// How often a wait finds nothing to do before it starts to advance the MPI, so that short waits never do.
-const QUIET_TURNS: u32 = 64;
+/// A wait starts to progress the MPI only after this many idle polls, so that short waits never do.
+const IDLE_POLLS: u32 = 64;
 /// One in this many calls advances the MPI anyway: a program may loop on collectives until a message arrives.
 const ADVANCE_EVERY: u32 = 64;
 
@@ -49,7 +49,7 @@ pub unsafe fn collective(
     let comm = unsafe { mpi.handle(comm) };
     let start = report::may_be_wanted().then(Instant::now);
     // Error handlers and user operations run outside of this, since they may throw C++ exceptions.
-    // SAFETY: the caller vouches for the arguments.
+    // SAFETY: `comm` is a live communicator, and `decode` reads the arguments of a call on it.
     let outcome = catch_unwind(AssertUnwindSafe(|| unsafe { attempt(name, mpi, comm, is_large, decode) }));
     match outcome.unwrap_or(Outcome::Failed(mpi.abi.errors.other)) {
         Outcome::Served => {
@@ -80,6 +80,8 @@ fn timed(
     code
 }
 
+/// # Safety
+/// As for [`collective`].
 #[inline(always)]
 unsafe fn attempt(
     name: &'static str,
@@ -129,26 +131,30 @@ unsafe fn attempt(
     Outcome::Served
 }
 
+/// Runs the operation, and progresses the MPI while it waits.
+///
+/// # Safety
+/// The operation's buffers are valid as it describes them.
 #[inline(never)]
 unsafe fn run(mpi: &Mpi, comm: Handle, team: &Team, operation: &Operation) -> Result<(), Failure> {
-    let (mut progress, mut quiet_turns) = (Progress::new(mpi), QUIET_TURNS);
+    let (mut progress, mut idle_polls) = (Progress::new(mpi), IDLE_POLLS);
     let idle = || {
-        if quiet_turns > 0 {
-            return quiet_turns -= 1;
+        if idle_polls > 0 {
+            return idle_polls -= 1;
         }
         progress.advance();
         if mpi.is_revoked(comm) {
             team.revoke(REVOKED);
         }
     };
-    // SAFETY: the caller vouches for the buffers.
+    // SAFETY: the buffers have the lengths that the operation says, and nothing else uses them until this returns.
     unsafe { team.run_idling(operation, idle) }.map_err(Failure::Core)
 }
 
-/// Other ranks may have begun the call, so it cannot go to the MPI any more.
+/// Prints a failure and finds its error class. Other ranks may have begun the call, so it cannot go to the MPI.
 #[cold]
 fn fail(name: &str, mpi: &Mpi, state: &Communicator, team: &Team, failure: Failure) -> Outcome {
-    let errors = &mpi.abi.errors;
+    let classes = &mpi.abi.errors;
     let on_this_rank = |code, cause: String| {
         team.revoke(&cause);
         (code, cause)
@@ -158,24 +164,24 @@ fn fail(name: &str, mpi: &Mpi, state: &Communicator, team: &Team, failure: Failu
         Failure::Core(Error::Unsupported { .. }) => return Outcome::PassOn("a tuning rule excludes it"),
         Failure::Core(error) => {
             let code = match error {
-                Error::InvalidArgument { .. } => errors.arg,
-                Error::Mismatch { .. } => errors.truncate,
-                Error::PeerFailed { .. } => errors.proc_failed,
-                Error::Revoked { .. } => errors.revoked,
-                _ => errors.other,
+                Error::InvalidArgument { .. } => classes.arg,
+                Error::Mismatch { .. } => classes.truncate,
+                Error::PeerFailed { .. } => classes.proc_failed,
+                Error::Revoked { .. } => classes.revoked,
+                _ => classes.other,
             };
-            (code, error.to_string())
+            (code, errors::message(&error))
         }
         Failure::NoMemory(bytes) => {
-            on_this_rank(errors.no_mem, format!("there is no memory to pack {bytes} bytes"))
+            on_this_rank(classes.no_mem, format!("there is no memory to pack {bytes} bytes"))
         }
-        Failure::Cuda(error) => on_this_rank(errors.other, error.to_string()),
+        Failure::Cuda(error) => on_this_rank(classes.other, error.to_string()),
         Failure::Mpi(code) => {
             on_this_rank(code, format!("the MPI could not pack or unpack a buffer: error {code}"))
         }
     };
     // Later calls on a failed team fail with the same cause.
-    if code == errors.arg || !state.has_failed.swap(true, Relaxed) {
+    if code == classes.arg || !state.has_failed.swap(true, Relaxed) {
         print(&format!("MPI_{}{}: {cause}", name[..1].to_uppercase(), &name[1..]));
     }
     Outcome::Failed(code)

@@ -90,8 +90,8 @@ pub unsafe fn call<const N: usize>(function: Address, arguments: [Word; N]) -> c
         ($($index:literal)*) => {{
             type Function = unsafe extern "C-unwind" fn($(with!(@word $index)),*) -> c_int;
             let at = |index: usize| arguments.get(index).copied().unwrap_or(0);
-            // SAFETY: the caller vouches for the function and its arguments. In both calling conventions
-            // the caller removes the arguments, so further ones do no harm.
+            // SAFETY: the function takes `N` integers or pointers and returns an `int`. On x86-64 and AArch64 the
+            // caller pops the arguments, so those beyond `N` do no harm.
             unsafe { std::mem::transmute::<Address, Function>(function)($(at($index)),*) }
         }};
         (@word $index:literal) => { Word };

@@ -8,19 +8,25 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{LazyLock, Once, OnceLock};
 
-use allhands_core::{Context, Settings, Team};
+use allhands_core::{Context, Setting, Settings, Team, parse_switch};
 use allhands_frontend::report::{self, Otherwise};
-use allhands_frontend::{devices, is_on, print};
+use allhands_frontend::variables::switch;
+use allhands_frontend::{devices, digest, errors, print};
 
 use crate::Reason;
 use crate::channel::Members;
-use crate::communicator::{Place, digest};
+use crate::communicator::Place;
 use crate::mpi::{Handle, Mpi, Status, invoke};
 use crate::progress::Progress;
 
 const FAILED: Reason = "allhands could not start";
+const SEVERAL_WORLDS: Reason =
+    "it includes another MPI_COMM_WORLD; if all have the preload, set ALLHANDS_OTHER_WORLDS=on";
 
-/// What each rank tells the others in `MPI_Init`.
+const DEFER: &str = "ALLHANDS_DEFER";
+const OTHER_WORLDS: &str = "ALLHANDS_OTHER_WORLDS";
+
+/// The flags that each rank sends to the others in `MPI_Init`.
 const HAS_DEVICES: u8 = 1;
 const NEVER_DEFERS: u8 = 2;
 
@@ -31,9 +37,9 @@ static SECOND_CONTEXT: OnceLock<Result<Context, String>> = OnceLock::new();
 /// What a process has between `MPI_Init` and `MPI_Finalize`.
 pub struct World {
     /// A private duplicate of `MPI_COMM_SELF`, on which the MPI returns its errors.
-    pub alone: Handle,
+    pub self_comm: Handle,
     /// The same of `MPI_COMM_WORLD`, for the context's out-of-band channel.
-    all: Handle,
+    world_comm: Handle,
     context: Result<Context, Reason>,
     never_defers: bool,
     /// Whether the MPI reports an error if the send buffer is the receive buffer, in calls that move data.
@@ -50,20 +56,25 @@ pub fn is_finalized() -> bool {
 
 /// Whether a communicator may leave its first calls to the MPI.
 pub fn may_defer() -> bool {
-    static ALONE: LazyLock<bool> = LazyLock::new(wants_every_call);
-    !World::get().map_or_else(|| *ALONE, |world| world.never_defers)
+    static WITHOUT_WORLD: LazyLock<bool> = LazyLock::new(wants_every_call);
+    !World::get().map_or_else(|| *WITHOUT_WORLD, |world| world.never_defers)
 }
 
-/// Whether this process has a setting that is about all of its calls.
+/// Whether this process has a setting that only works if allhands serves all calls.
 fn wants_every_call() -> bool {
-    let names = ["ALLHANDS_REPRODUCIBLE", "ALLHANDS_CHECK", "ALLHANDS_TRACE"];
-    let settings = Settings::from_env_lenient().0.list();
-    switch("ALLHANDS_DEFER") == Some(false)
-        || settings.iter().any(|it| names.contains(&&*it.name) && is_on(&it.value))
+    let needs_all = |setting: &Setting| match setting.name.as_str() {
+        "ALLHANDS_REPRODUCIBLE" | "ALLHANDS_CHECK" => parse_switch(setting.value.trim()) == Ok(true),
+        "ALLHANDS_TRACE" => !setting.value.is_empty(),
+        _ => false,
+    };
+    switch(DEFER) == Ok(Some(false)) || Settings::from_env_lenient().0.list().iter().any(needs_all)
 }
 
-fn switch(name: &str) -> Option<bool> {
-    std::env::var(name).ok().filter(|value| !value.trim().is_empty()).map(|value| is_on(&value))
+/// The settings of a new context. A mistake in one of this library's own variables is an error too.
+fn settings() -> Result<Settings, String> {
+    switch(DEFER)?;
+    switch(OTHER_WORLDS)?;
+    Settings::from_env().map_err(|error| error.to_string())
 }
 
 impl World {
@@ -72,7 +83,7 @@ impl World {
         WORLD.get().filter(|_| !is_finalized())
     }
 
-    /// Follows the MPI's own initialisation, on all ranks.
+    /// Creates the world's context. All ranks call it, after the MPI's own initialisation.
     pub fn open(mpi: &'static Mpi) -> Status {
         if WORLD.get().is_some() {
             return Ok(());
@@ -85,24 +96,24 @@ impl World {
         let flags = Members { mpi, comm: mpi.comm_world, place }.allgather(&[own])?;
         let any = |flag| flags.iter().any(|flags| flags & flag != 0);
 
-        let (alone, all) = (mpi.private_duplicate(mpi.comm_self)?, mpi.private_duplicate(mpi.comm_world)?);
+        let (self_comm, world_comm) =
+            (mpi.private_duplicate(mpi.comm_self)?, mpi.private_duplicate(mpi.comm_world)?);
         let create = |channel| {
             has_devices?;
-            let settings = Settings::from_env().map_err(|error| error.to_string())?;
             Progress::new(mpi)
-                .block_on(Context::new(settings, Box::new(channel)))
+                .block_on(Context::new(settings()?, Box::new(channel)))
                 .map_err(|it| it.to_string())
         };
         let context = match place.size {
             1 => Err(FAILED),
             _ if any(HAS_DEVICES) => Err(devices::REASON),
-            _ => Members { mpi, comm: all, place }.create(create).map_err(give_up),
+            _ => Members { mpi, comm: world_comm, place }.create(create).map_err(give_up),
         };
-        let [refuses_aliased_moves, refuses_aliased_reductions] = probe_aliasing(mpi, alone);
+        let [refuses_aliased_moves, refuses_aliased_reductions] = probe_aliasing(mpi, self_comm);
         let never_defers = any(NEVER_DEFERS);
         WORLD.get_or_init(|| Self {
-            alone,
-            all,
+            self_comm,
+            world_comm,
             context,
             never_defers,
             refuses_aliased_moves,
@@ -112,17 +123,19 @@ impl World {
     }
 }
 
+/// Prints why the calls go to the MPI, once in a process and only if this rank knows the cause.
 fn give_up(cause: Option<String>) -> Reason {
-    static SAID: Once = Once::new();
+    static PRINTED: Once = Once::new();
     if let Some(cause) = cause {
-        SAID.call_once(|| print(&format!("the MPI runs the collectives itself, because of this: {cause}")));
+        PRINTED
+            .call_once(|| print(&format!("the MPI runs the collectives itself, because of this: {cause}")));
     }
     FAILED
 }
 
 /// Whether the MPI refuses a gather, and a reduce, from a buffer to itself. That depends on how it was built.
-fn probe_aliasing(mpi: &Mpi, alone: Handle) -> [bool; 2] {
-    let (mut value, byte, comm) = (0u8, mpi.byte.word(), alone.word());
+fn probe_aliasing(mpi: &Mpi, self_comm: Handle) -> [bool; 2] {
+    let (mut value, byte, comm) = (0u8, mpi.byte.word(), self_comm.word());
     let buffer = &raw mut value;
     // SAFETY: at worst one byte is copied onto itself.
     unsafe {
@@ -139,7 +152,7 @@ extern "C" fn finalize() -> c_int {
     for context in second_context().into_iter().chain(&world.context) {
         close(context, |closing| Progress::new(mpi).block_on(closing));
     }
-    [world.alone, world.all].into_iter().for_each(|comm| mpi.free(mpi.functions.Comm_free, comm));
+    [world.self_comm, world.world_comm].into_iter().for_each(|comm| mpi.free(mpi.functions.Comm_free, comm));
     0
 }
 
@@ -150,7 +163,7 @@ fn close(context: &Context, run: impl FnOnce(Closing) -> allhands_core::Result<(
     match run(std::pin::pin!(context.close())) {
         // A forked child runs its parent's exit handlers.
         Ok(()) | Err(allhands_core::Error::Closed { .. }) => {}
-        Err(error) => print(&error.to_string()),
+        Err(error) => print(&errors::message(&error)),
     }
 }
 
@@ -170,7 +183,7 @@ fn create_second_context() -> Result<Context, String> {
     if devices::are_possible()? {
         return Err(devices::REASON.into());
     }
-    let context = Settings::from_env().and_then(Context::without_oob).map_err(|error| error.to_string())?;
+    let context = Context::without_oob(settings()?).map_err(|error| error.to_string())?;
     // SAFETY: the library is never unloaded, so the function stays valid.
     unsafe { libc::atexit(close_at_exit) };
     Ok(context)
@@ -178,7 +191,7 @@ fn create_second_context() -> Result<Context, String> {
 
 /// The team of a communicator, or why it has none. All its ranks call this, and get the same answer.
 ///
-/// An error has been raised on the communicator.
+/// If it returns an error code, that has been raised on the communicator.
 ///
 /// If they already share an `id` for the communicator, and all are in one world, they do not communicate.
 pub fn team(members: Members, id: Option<u64>) -> Status<Result<Team, Reason>> {
@@ -200,10 +213,10 @@ pub fn team(members: Members, id: Option<u64>) -> Status<Result<Team, Reason>> {
             });
         }
         // There is no way to ask a process whether it has this library, since one that lacks it never answers.
-        if switch("ALLHANDS_OTHER_WORLDS") != Some(true) {
-            return Ok(Err(
-                "it includes another MPI_COMM_WORLD; if all have the preload, set ALLHANDS_OTHER_WORLDS=on",
-            ));
+        match switch(OTHER_WORLDS) {
+            Ok(Some(true)) => {}
+            Ok(_) => return Ok(Err(SEVERAL_WORLDS)),
+            Err(mistake) => return Ok(Err(give_up(Some(mistake)))),
         }
     }
     let join = |mut channel| {
@@ -215,6 +228,6 @@ pub fn team(members: Members, id: Option<u64>) -> Status<Result<Team, Reason>> {
 
 /// A number that no other communicator of the same ranks has, in whatever order threads create them.
 fn agree_on_id(members: Members) -> Status<u64> {
-    static TICKETS: AtomicU64 = AtomicU64::new(0);
-    Ok(digest(&members.allgather(&TICKETS.fetch_add(1, Relaxed).to_le_bytes())?))
+    static COUNTER: AtomicU64 = AtomicU64::new(0);
+    Ok(digest(&members.allgather(&COUNTER.fetch_add(1, Relaxed).to_le_bytes())?))
 }

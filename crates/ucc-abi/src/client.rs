@@ -3,9 +3,10 @@
 //! Open MPI, its OpenSHMEM and MPICH decide on each rank whether to offer a call, and rerun a refused or
 //! failed call on that rank alone. Open MPI also ignores the status of a non-blocking collective.
 
-use allhands_core::{Collective, Operation};
+use allhands_core::{Collective, Error, Operation};
+use allhands_frontend::variables;
 
-use crate::failure::{Result, invalid, unsupported};
+use crate::failure::{Result, unsupported};
 use crate::shared_object::SharedObject;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,18 +66,16 @@ impl Client {
         }
     }
 
-    /// Whether some ranks may keep a call from this library, for its datatypes, that others offer.
+    /// Whether ranks with a derived datatype may run a call in the MPI, while the others pass it to this library.
     pub fn mixes_datatypes(self) -> Result<bool> {
-        match std::env::var("ALLHANDS_MPI_DATATYPES").unwrap_or_default().trim() {
-            "" | "mixed" => Ok(self.is_mpi()),
-            "uniform" => Ok(false),
-            other => invalid!("ALLHANDS_MPI_DATATYPES={other:?} is not valid: write mixed or uniform"),
-        }
+        let is_uniform = variables::is_second_of("ALLHANDS_MPI_DATATYPES", ["mixed", "uniform"]);
+        Ok(!is_uniform.map_err(Error::settings)? && self.is_mpi())
     }
 }
 
-/// Refuses the calls that are right on UCC even if only some ranks offer them, because UCC refuses them
-/// too or, if they are empty, skips them. A reduction has one datatype on all ranks, so all or none offer it.
+/// Refuses the calls that UCC refuses too, or skips because they are empty. Under UCC they work even if only some
+/// ranks pass them on, and they would not if we ran them. A reduction has the same datatype on all ranks, so all
+/// pass it on or none does.
 #[inline(always)]
 pub fn refuse_if_ranks_may_disagree(operation: &Operation) -> Result {
     use Collective::*;

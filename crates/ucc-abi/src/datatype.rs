@@ -3,6 +3,7 @@
 use std::ffi::{c_uint, c_void};
 use std::sync::Arc;
 
+use allhands_core::kernels::Kernel;
 use allhands_core::{Combine, Datatype, Op};
 
 use crate::abi::*;
@@ -87,12 +88,22 @@ impl DatatypeHandle {
         Ok(generic)
     }
 }
+
 #[inline(always)]
 pub fn op(number: c_uint) -> Result<Op> {
     match OPS.get(number as usize) {
         Some(&op) => Ok(op),
         None => invalid!("{number} is not a reduction operation"),
     }
+}
+
+/// The kernel for `op` on a predefined datatype. It is refused if there is none.
+#[inline(always)]
+pub fn kernel(datatype: Datatype, op: Op) -> Result<Kernel> {
+    let Some(kernel) = Kernel::new(datatype, op, false) else {
+        unsupported!("{op} has no meaning for {datatype}");
+    };
+    Ok(kernel)
 }
 
 /// A datatype of the user's.

@@ -1,4 +1,4 @@
-//! The core teams that carry the calls which take no place in their team's order.
+//! Extra core teams, for the calls that UCC does not match by the order of their posts.
 //!
 //! The core matches calls by the order in which they start on a team. So each pair of tag and active set
 //! gets a team of its own, and so does each request that matches by init. Deriving one sends nothing.
@@ -8,6 +8,7 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, Weak};
 
 use allhands_core::{Error, Team as CoreTeam};
+use allhands_frontend::errors;
 use parking_lot::Mutex;
 
 use crate::abi::ActiveSet;
@@ -84,7 +85,7 @@ impl Derived {
         if failure.is_some() || matches!(error, Error::InvalidArgument { .. } | Error::Unsupported { .. }) {
             return;
         }
-        let cause = failure.insert(error.to_string());
+        let cause = failure.insert(errors::message(error));
         parent.revoke(cause);
         std::mem::take(teams).iter().filter_map(Weak::upgrade).for_each(|team| team.revoke(cause));
     }

@@ -1,11 +1,9 @@
 //! NOT PART OF THE API: UCC's private executor of local copies and reductions, which `ucc_perftest`
 //! measures with `-c memcpy`, `-c reducedt` and `-c reducedt_strided`.
 //!
-//! A task runs inside its post. So executors and tasks have no state, and their handles are only not null.
+//! A task runs inside its post. So executors and tasks have no state, and a handle is any pointer but null.
 
 use std::ffi::c_uint;
-
-use allhands_core::kernels::Kernel;
 
 use crate::abi::*;
 use crate::datatype::{self, DatatypeHandle};
@@ -97,10 +95,7 @@ impl Elements {
         let Some(datatype) = self.datatype.predefined() else {
             unsupported!("the executor reduces only predefined datatypes");
         };
-        let op = datatype::op(self.op)?;
-        let Some(kernel) = Kernel::new(datatype, op, false) else {
-            unsupported!("{op} has no meaning for {datatype}");
-        };
+        let kernel = datatype::kernel(datatype, datatype::op(self.op)?)?;
         let (Some(first), Some(second)) = (sources.next(), sources.next()) else {
             invalid!("a reduction needs at least two sources");
         };

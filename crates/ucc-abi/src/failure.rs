@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use allhands_core::Error;
-use allhands_frontend::print;
+use allhands_frontend::{errors, print};
 
 use crate::abi::*;
 use crate::client::Client;
@@ -93,7 +93,7 @@ impl From<Error> for Failure {
             Error::Transport { .. } | Error::Closed { .. } => ERR_NO_RESOURCE,
             _ => ERR_NO_MESSAGE,
         };
-        let cause = error.to_string();
+        let cause = errors::message(&error);
         let suggests_skipped_call = match error {
             Error::Mismatch { .. } | Error::Timeout { .. } => true,
             Error::PeerFailed { .. } => cause.contains("without making this call"),

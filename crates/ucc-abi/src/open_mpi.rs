@@ -6,6 +6,9 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
+use allhands_frontend::digest;
+use allhands_frontend::linker::Loaded;
+
 use crate::abi::EpMapCb;
 use crate::shared_object::SharedObject;
 
@@ -26,7 +29,7 @@ pub fn owns(code: *const c_void) -> bool {
 
 /// The communicator for which Open MPI is creating a team.
 pub struct Communicator {
-    library: SharedObject,
+    library: Loaded,
     handle: Object,
 }
 
@@ -42,7 +45,7 @@ impl Communicator {
     /// The client has passed this map to the running call, and the result does not outlive that call.
     /// If the callback is Open MPI's, its `cb_ctx` is then a live communicator.
     pub unsafe fn of(map: EpMapCb) -> Option<Self> {
-        Some(Self { library: library_of(map.cb? as *const c_void)?, handle: map.cb_ctx })
+        Some(Self { library: library_of(map.cb? as *const c_void)?.open()?, handle: map.cb_ctx })
     }
 
     /// A digest of its context id, which is the same on all members.
@@ -56,9 +59,7 @@ impl Communicator {
             let print = function!(self.library, c"ompi_comm_print_cid", fn(Object) -> *const c_char);
             CStr::from_ptr(print(self.handle))
         };
-        // FNV-1a.
-        let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-        Some(name.to_bytes().iter().fold(0xcbf2_9ce4_8422_2325, mix))
+        Some(digest(&name.to_bytes()))
     }
 
     /// Whether its members are these ranks of `MPI_COMM_WORLD`, or `None` if Open MPI cannot say.

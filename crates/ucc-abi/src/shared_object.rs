@@ -1,7 +1,9 @@
 //! Asks the dynamic linker about the shared objects of this process.
 
 use std::ffi::{CStr, CString, c_void};
-use std::ptr::{NonNull, null_mut};
+use std::ptr::null_mut;
+
+use allhands_frontend::linker::Loaded;
 
 /// A loaded library, or the executable.
 pub struct SharedObject {
@@ -42,28 +44,14 @@ impl SharedObject {
         self.path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
     }
 
-    /// Looks a symbol up in this object, and then in those that it links.
-    pub fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
-        // SAFETY: both strings are terminated. `RTLD_NOLOAD` loads nothing, so no foreign code runs, and
-        // `dlclose` gives up only the reference that `dlopen` has taken.
-        unsafe {
-            let library = libc::dlopen(self.path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).as_mut()?;
-            let symbol = libc::dlsym(library, name.as_ptr());
-            libc::dlclose(library);
-            NonNull::new(symbol)
-        }
-    }
-
-    /// The address at which this object's code finds a variable. An executable that names the
-    /// variable holds the copy that counts, so the global scope comes first.
-    pub fn variable(&self, name: &CStr) -> Option<NonNull<c_void>> {
-        // SAFETY: the name is terminated.
-        NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).or_else(|| self.symbol(name))
+    /// A handle to look up its symbols with.
+    pub fn open(&self) -> Option<Loaded> {
+        Loaded::at(&self.path)
     }
 
     /// Whether this object itself defines the symbol.
     pub fn defines(&self, name: &CStr) -> bool {
-        let owner = self.symbol(name).and_then(|symbol| Self::containing(symbol.as_ptr()));
+        let owner = self.open().and_then(|object| Self::containing(object.symbol(name)?.as_ptr()));
         owner.is_some_and(|owner| owner.base == self.base)
     }
 }

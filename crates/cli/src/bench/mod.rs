@@ -19,6 +19,7 @@ use allhands_core::algorithms::parse_bytes;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 pub use self::pattern::Datatype;
+use crate::options::seconds;
 use crate::ranks::Ranks;
 use crate::{Fallible, Outcome, show};
 
@@ -86,12 +87,6 @@ impl Subject {
             pair.map_or_else(|| name.parse().map(Self::Collective), |test| Ok(Self::Pair(test)))
         })
     }
-}
-
-/// Reads a time from the command line.
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.0..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0 to 86400")
 }
 
 impl Args {

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use allhands::{Atomic, Min, Result, Team, Transport, Update, wait_all};
+use allhands::{Atomic, LogicalAnd, Result, Team, Transport, Update, wait_all};
 
 use super::Args;
 use super::collective::Sweep;
@@ -108,9 +108,7 @@ impl Pair<'_> {
             _ if bytes == 4 => self.atomic::<u32>(),
             _ => self.atomic::<u64>(),
         }?;
-        let mut all_right = [u8::from(right)];
-        self.team.allreduce(&mut all_right, Min)?;
-        if all_right == [0] {
+        if !self.team.allreduce_one(right, LogicalAnd)? {
             return Err(format!("{test} of {} gave a wrong result", show::bytes(bytes)).into());
         }
         Ok(Row {
@@ -132,12 +130,11 @@ impl Pair<'_> {
             self.team.barrier()?;
             let start = Instant::now();
             batch(rounds)?;
-            let mut seconds = [start.elapsed().as_secs_f64()];
-            self.team.bcast(&mut seconds, 0)?;
-            let share = seconds[0] / self.time.as_secs_f64().max(1e-9);
+            let seconds = self.team.bcast_one(start.elapsed().as_secs_f64(), 0)?;
+            let share = seconds / self.time.as_secs_f64().max(1e-9);
             // The first batch also pays for connecting and for fresh pages.
             if rounds > 2 && share >= 0.5 {
-                return Ok(Mean { seconds: seconds[0], rounds }.split(rounds));
+                return Ok(Mean { seconds, rounds }.split(rounds));
             }
             rounds = (rounds as f64 * share.recip().clamp(1.5, 20.0)) as usize;
         }
@@ -157,6 +154,19 @@ impl Pair<'_> {
         Ok(self.time(|rounds| (0..rounds).try_for_each(|_| round(state)))?.split(2))
     }
 
+    /// Times a stream of messages from rank 0 to rank 1, and returns the time for each.
+    fn stream<S>(
+        &self,
+        state: &mut S,
+        send: impl Fn(&mut S) -> Result<()>,
+        receive: impl Fn(&mut S) -> Result<()>,
+    ) -> Result<Mean> {
+        self.time(|rounds| {
+            (0..rounds).try_for_each(|_| if self.is_initiator { send(state) } else { receive(state) })?;
+            self.team.barrier()
+        })
+    }
+
     /// Times what rank 0 does to the memory of rank 1, which meanwhile waits in the library.
     fn one_sided(&self, mut access: impl FnMut() -> Result<()>) -> Result<Mean> {
         self.time(|rounds| match self.is_initiator {
@@ -170,11 +180,7 @@ impl Pair<'_> {
         let send = |_: &mut Vec<u8>| self.team.send(&data, self.other, 0);
         let receive = |buffer: &mut Vec<u8>| self.team.recv(buffer, self.other, 0).map(drop);
         let latency = self.ping_pong(&mut buffer, send, receive)?;
-        let gap = self.time(|rounds| {
-            (0..rounds)
-                .try_for_each(|_| if self.is_initiator { send(&mut buffer) } else { receive(&mut buffer) })?;
-            self.team.barrier()
-        })?;
+        let gap = self.stream(&mut buffer, send, receive)?;
         Ok((latency, gap, buffer == data))
     }
 
@@ -199,11 +205,7 @@ impl Pair<'_> {
         };
         let mut due = 0;
         let latency = self.ping_pong(&mut due, send, receive)?;
-        let gap = self.time(|rounds| {
-            (0..rounds)
-                .try_for_each(|_| if self.is_initiator { send(&mut due) } else { receive(&mut due) })?;
-            self.team.barrier()
-        })?;
+        let gap = self.stream(&mut due, send, receive)?;
         Ok((latency, gap, results.try_recv() == Ok(true)))
     }
 

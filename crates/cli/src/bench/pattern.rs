@@ -33,7 +33,7 @@ impl Datatype {
         }
     }
 
-    /// It holds all whole numbers up to this one.
+    /// The type represents all whole numbers up to this one exactly.
     fn exact(self) -> u32 {
         match self {
             Self::U8 | Self::Bf16 => 255,

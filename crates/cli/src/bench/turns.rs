@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use allhands::{Max, Team};
+use allhands::{LogicalOr, Max, Team};
 
 use super::workload::Workload;
 use crate::{Fallible, show};
@@ -80,9 +80,8 @@ pub fn measure(
             world.allreduce(&mut times, Max)?;
             timings[index].turns.push(times);
         }
-        let mut done = [u8::from(turn >= fewest_turns && began.elapsed() >= time)];
-        world.allreduce(&mut done, Max)?;
-        if done == [1] || turn * burst >= MOST_SAMPLES {
+        let is_done = world.allreduce_one(turn >= fewest_turns && began.elapsed() >= time, LogicalOr)?;
+        if is_done || turn * burst >= MOST_SAMPLES {
             break;
         }
     }

@@ -5,6 +5,7 @@ use std::ops::{DerefMut, Range};
 use allhands::cuda::DeviceBuffer;
 use allhands::{self as ah, Element, Operator, Sum, Team, bf16, f16};
 use allhands_core::Collective::{self, *};
+use allhands_core::algorithms::{Order, Shape};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::device::{self, Residence, View};
@@ -53,6 +54,21 @@ impl Call {
     }
 }
 
+/// A call on `f32`, out of place and with root 0, as the selection of an algorithm sees it.
+pub fn shape(collective: Collective, bytes: usize) -> Shape {
+    let element = if collective.is_reduction() { size_of::<f32>() as u32 } else { 1 };
+    Shape {
+        collective,
+        root: 0,
+        bytes,
+        element,
+        in_place: false,
+        order: Order::Any,
+        widen: false,
+        average: false,
+    }
+}
+
 pub fn carries_data(collective: Collective) -> bool {
     !matches!(collective, Barrier | Fanin | Fanout)
 }
@@ -84,7 +100,7 @@ pub struct Workload {
     uploaded: ah::Result<()>,
     given: Pattern,
     expected: Pattern,
-    /// Moves the data and the root from call to call.
+    /// Counts the calls. The data and the root change with it.
     round: usize,
 }
 
@@ -158,20 +174,21 @@ impl Workload {
 
     fn part(&self) -> Part {
         let (collective, root) = (self.call.collective, self.round % self.blocks.len());
-        let (gives, gets) = match collective {
+        let (has_input, has_output) = match collective {
             Bcast | Scatter | Scatterv => (root == self.rank, true),
             Gather | Gatherv | Reduce => (true, root == self.rank),
             Exscan => (true, self.rank != 0),
             _ => (true, true),
         };
-        let (all_in, all_out) = (gives && splits_input(collective), gets && splits_output(collective));
+        let (all_in, all_out) =
+            (has_input && splits_input(collective), has_output && splits_output(collective));
         let own = &self.blocks[self.rank];
         let side = |has_all| match has_all {
             true => 0..self.volume(),
             false if self.call.in_place && (all_in || all_out) => own.clone(),
             false => 0..own.len(),
         };
-        Part { root, input: gives.then(|| side(all_in)), output: gets.then(|| side(all_out)) }
+        Part { root, input: has_input.then(|| side(all_in)), output: has_output.then(|| side(all_out)) }
     }
 
     /// Writes the input of the next call, which differs from the last in every way that a check can see.

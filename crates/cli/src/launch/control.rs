@@ -32,7 +32,7 @@ pub struct Control {
     layout: Vec<Range<usize>>,
     host: usize,
     contact: Contact,
-    /// On other hosts than 0 it follows the local ranks and host 0's, and decides only if host 0 is lost.
+    /// On any host but 0 it tracks the local ranks and host 0's, and makes decisions only if host 0 is lost.
     coordinator: Coordinator,
     respawn_port: Option<RespawnPort>,
     is_finished: bool,

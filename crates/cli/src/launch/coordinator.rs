@@ -105,7 +105,7 @@ impl Coordinator {
     /// Whether all ranks that still run were shrunk away, or are replacements that nobody has admitted.
     fn are_all_left_out(&self) -> bool {
         let members: BTreeSet<usize> = self.running.difference(&self.waiting).copied().collect();
-        // A shrink that has left out a replaced rank meant the process before.
+        // If a shrink has left out a rank that was replaced since, that applied to the old process only.
         members.is_empty()
             || !members.iter().any(|&rank| self.is_replaced(rank))
                 && status::finished_without(&members, &self.ends, &self.losses())

@@ -19,7 +19,7 @@ mod supervisor;
 mod tree;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, ExitCode};
 use std::time::Duration;
@@ -30,6 +30,7 @@ use rustix::process::{Pid, kill_process};
 use self::hosts::Hosts;
 use self::signals::Signals;
 pub use self::supervisor::supervise;
+use crate::options::seconds;
 
 /// How to start the ranks.
 #[derive(clap::Args, Clone, Debug)]
@@ -69,11 +70,6 @@ pub struct Job {
 fn count(text: &str) -> Result<usize, &'static str> {
     let hint = if text == "p" { "write -n, not -np" } else { "give a whole number from 1 to 65536" };
     text.parse().ok().filter(|count| (1..=65536).contains(count)).ok_or(hint)
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0 to 1000000")
 }
 
 /// Refuses a `--nodes` that would leave a host without ranks.
@@ -117,7 +113,7 @@ impl Job {
         if self.hosts.is_none()
             && let Some(warning) = check_inherited(self.ranks)?
         {
-            let _ = writeln!(io::stderr(), "allhands: {warning}");
+            allhands_frontend::print(&warning);
         }
         let signals = Signals::catch()?;
         let unrelated = tree::adopt_orphans()?;

@@ -60,7 +60,7 @@ impl Source {
 struct Sink<'a> {
     fd: BorrowedFd<'a>,
     is_terminal: bool,
-    /// Which of the records of open lines is this sink's. Both sinks share one if they are the same file.
+    /// 0 or 1. Standard output and standard error have the same number if they are the same file.
     file: usize,
 }
 
@@ -71,7 +71,7 @@ pub fn forward(mut sources: Vec<Source>, done: &OwnedFd) -> io::Result<()> {
     let identity = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
     let sinks = [(out, 0), (err, usize::from(identity(out) != identity(err)))];
     let sinks = sinks.map(|(fd, file)| Sink { fd, is_terminal: fd.is_terminal(), file });
-    // The source whose line each file ends in the middle of.
+    // For each file, the source whose unfinished line was written last.
     let mut open_line = [None; 2];
     let mut outcome = Ok(());
     let mut buffer = vec![0; 1 << 16];

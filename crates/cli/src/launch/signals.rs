@@ -11,7 +11,7 @@ pub const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal:
 /// What the supervisor gets when the launcher dies.
 pub const ORPHANED: Signal = Signal::POWER;
 
-/// Holds signals back from the calling thread, and from threads that it spawns, until it is dropped.
+/// Blocks signals on the calling thread, and on threads that it spawns, until it is dropped.
 pub struct Signals {
     caught: libc::sigset_t,
     previous: libc::sigset_t,
@@ -19,7 +19,7 @@ pub struct Signals {
 
 pub struct Caught {
     pub signal: Signal,
-    /// False for the launcher's own business, and for keys of the terminal, which reach the ranks directly.
+    /// False for SIGCHLD and [`ORPHANED`], and for Ctrl-C and Ctrl-\\ at the terminal, which reach the ranks directly.
     pub needs_forwarding: bool,
 }
 
@@ -48,8 +48,8 @@ impl Signals {
         let number = unsafe { libc::sigtimedwait(&self.caught, info.as_mut_ptr(), timeout) };
         let Some(signal) = Signal::from_named_raw(number) else {
             let error = io::Error::last_os_error();
-            let passing = matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted);
-            return if passing { Ok(None) } else { Err(error) };
+            let is_transient = matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted);
+            return if is_transient { Ok(None) } else { Err(error) };
         };
         // SAFETY: all zeros is a valid `siginfo_t`, and the kernel has filled it in since.
         let from_kernel = unsafe { info.assume_init() }.si_code == libc::SI_KERNEL;

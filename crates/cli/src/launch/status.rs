@@ -34,11 +34,11 @@ pub enum Cause {
 impl End {
     /// Whether `--keep-going` lets the job succeed without this rank.
     fn is_loss(&self) -> bool {
-        self.cause == Cause::Excluded || self.is_unasked() && self.status.signal().is_some()
+        self.cause == Cause::Excluded || self.is_spontaneous() && self.status.signal().is_some()
     }
 
-    /// Whether no supervisor had tried to end the rank.
-    fn is_unasked(&self) -> bool {
+    /// Whether the rank ended before any supervisor tried to end it.
+    fn is_spontaneous(&self) -> bool {
         matches!(self.cause, Cause::Own | Cause::HostLost(_))
     }
 
@@ -68,7 +68,7 @@ pub fn original_failure<'a>(ends: &'a [End], losses: &Losses) -> Option<&'a End>
     let succeeded: BTreeSet<usize> =
         ends.iter().filter(|end| end.status.success()).map(|end| end.rank).collect();
     let is_original = |end: &&End| losses.failed.get(&end.rank).is_none_or(|lost| lost.is_subset(&succeeded));
-    let mut own = failures(ends).filter(|end| end.is_unasked());
+    let mut own = failures(ends).filter(|end| end.is_spontaneous());
     let earliest = own.clone().find(is_original)?;
     own.find(|end| end.is_loss() && end.at <= earliest.at + REORDERING).or(Some(earliest))
 }
@@ -92,13 +92,13 @@ pub fn summarize(ends: &[End], losses: &Losses, keep_going: bool) -> (u8, Option
     if keep_going && failures(ends).count() < ends.len() && failures(ends).all(End::is_loss) {
         return (0, named(&|_| true).map(|ranks| format!("finished without {ranks}")));
     }
-    let mut line = match first.is_unasked() {
+    let mut line = match first.is_spontaneous() {
         true => format!("rank {} failed first: it {}", first.rank, first.describe()),
         false => "the job was interrupted".into(),
     };
-    let others = named(&|end| end.is_unasked() && end.rank != first.rank);
+    let others = named(&|end| end.is_spontaneous() && end.rank != first.rank);
     line.extend(others.map(|ranks| format!("; {ranks} failed too")));
-    line.extend(named(&|end| !end.is_unasked()).map(|ranks| format!("; {ranks} had to be stopped")));
+    line.extend(named(&|end| !end.is_spontaneous()).map(|ranks| format!("; {ranks} had to be stopped")));
     let code = first.status.code().or(first.status.signal().map(|signal| 128 + signal));
     (code.unwrap_or(1) as u8, Some(line))
 }

@@ -27,11 +27,11 @@ use super::{Job, cores, node_of, tree};
 const TERM_TO_KILL: Duration = Duration::from_secs(1);
 /// How long what the ranks left running, such as a `tee`, has to finish.
 const DRAIN_TIME: Duration = Duration::from_millis(250);
-/// A signal to the process group reaches the supervisor twice within this time: itself and by the launcher.
+/// A signal to the process group reaches the supervisor twice within this time: directly, and through the launcher.
 const DUPLICATE_WITHIN: Duration = Duration::from_millis(50);
 /// How long a job that is being stopped waits for the other hosts, after its own ranks were due to be killed.
 const OTHER_HOSTS: Duration = Duration::from_secs(5);
-/// How often the supervisor looks for what no signal tells it, while there can be any.
+/// How often the supervisor polls for events that raise no signal, such as messages from other hosts.
 const POLL: Duration = Duration::from_millis(50);
 
 /// Runs the job on behalf of the process `launcher`, which is this one's parent.
@@ -89,7 +89,7 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
         return Ok(ExitCode::FAILURE);
     }
     let (status, line) = supervisor.outcome.take().unwrap_or((1, None));
-    line.inspect(|line| supervisor.tell(line));
+    line.inspect(|line| supervisor.print(line));
     drop(done);
     match forwarder?.join() {
         Ok(Err(error)) => Err(io::Error::other(format!("cannot forward the ranks' output: {error}"))),
@@ -97,7 +97,7 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
     }
 }
 
-/// Returns the status that a shell would.
+/// Prints why the program could not be started, and returns the status that a shell would.
 fn explain_failed_start(program: &OsString, error: &io::Error) -> u8 {
     let (status, remedy) = match error.raw_os_error() {
         Some(libc::ENOENT) => (127, "check the name, and write ./NAME for a program in this directory"),
@@ -106,7 +106,7 @@ fn explain_failed_start(program: &OsString, error: &io::Error) -> u8 {
         }
         _ => (126, "check that it is an executable file, and start a script as in: python NAME"),
     };
-    let _ = writeln!(io::stderr(), "allhands: cannot start {}: {error}; {remedy}", program.display());
+    allhands_frontend::print(&format!("cannot start {}: {error}; {remedy}", program.display()));
     status
 }
 
@@ -125,7 +125,7 @@ struct Supervisor<'a> {
     running: HashMap<Pid, usize>,
     /// When to send which signal to the ranks that are still running.
     next_step: Option<(Instant, Signal)>,
-    /// What an end is put down to now, and once the grace period is over.
+    /// The cause that is recorded for a rank that ends now, and for one that ends after the grace period.
     cause: Cause,
     cause_after_grace: Cause,
     /// When to stop waiting for the other hosts.
@@ -179,7 +179,7 @@ impl Supervisor<'_> {
         self.job.respawn.is_some_and(|times| self.control.replaces(rank, status, times))
             && self
                 .start(rank)
-                .inspect_err(|error| self.tell(&format!("cannot start a replacement: {error}")))
+                .inspect_err(|error| self.print(&format!("cannot start a replacement: {error}")))
                 .is_ok()
     }
 
@@ -219,12 +219,12 @@ impl Supervisor<'_> {
             self.last_forwarded = Some((Instant::now(), caught.signal));
             self.signal_all(caught.signal);
         }
-        // A lone rank that survives a key of the terminal is a debugger or an interpreter.
+        // A single rank that survives Ctrl-C is a debugger or an interpreter, and the job goes on.
         let is_lone = self.job.ranks == 1 && !self.running.is_empty();
         if signals::ENDING.contains(&caught.signal) && (caught.needs_forwarding || !is_lone) {
             self.control.interrupt();
             if self.job.keep_going {
-                // A rank that this signal kills is no loss to excuse.
+                // A rank that this signal kills fails the job, even with `--keep-going`.
                 (self.cause, self.cause_after_grace) = (Cause::Stopped, Cause::Stopped);
             }
         }
@@ -236,7 +236,7 @@ impl Supervisor<'_> {
         }
         for action in self.control.poll() {
             match action {
-                Action::Print(line) => self.tell(&line),
+                Action::Print(line) => self.print(&line),
                 Action::Stop(cause) => self.begin_grace(cause),
                 Action::Finish(status, line) => self.outcome = Some((status, line)),
             }
@@ -275,7 +275,7 @@ impl Supervisor<'_> {
     }
 
     /// Prints a line among the ranks' own.
-    fn tell(&self, line: &str) {
+    fn print(&self, line: &str) {
         let _ = (&self.notices).write_all(format!("allhands: {line}\n").as_bytes());
     }
 }

@@ -1,5 +1,7 @@
 //! `allhands mpirun`: the user's `mpirun`, with one of our libraries preloaded into its ranks.
 
+mod arguments;
+
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -10,6 +12,7 @@ use std::{env, io};
 
 use allhands_oob::launcher::LIBUCC;
 
+use self::arguments::{appended, take_flag, with_exports, with_preloads_extended};
 use crate::Outcome;
 
 const PRELOAD: &str = "LD_PRELOAD";
@@ -17,7 +20,7 @@ const REPORT: &str = "ALLHANDS_REPORT";
 /// The variables that Open MPI 5 gives to processes that are spawned on other hosts, and its default.
 const INHERITED: (&str, &str) = ("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*");
 
-/// A way into the MPI.
+/// A library of ours that takes over an MPI's collectives.
 struct Hook {
     file: &'static str,
     package: &'static str,
@@ -27,7 +30,7 @@ struct Hook {
     defaults: &'static [(&'static str, &'static str)],
 }
 
-/// In front of any MPI. Spawned processes inherit the library, so it may serve their communicators too.
+/// The preload, for any MPI. Spawned processes inherit the library, so it may serve their communicators too.
 const ANY_MPI: Hook = Hook {
     file: "liballhands_preload.so",
     package: "allhands-preload",
@@ -54,11 +57,11 @@ const HOW_TO_GET_UCC: &str = "Leave out --ucc and ALLHANDS_LIBUCC, or put an Ope
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Report at exit which collectives allhands served and which it left to the MPI (before mpirun's arguments)
+    /// Report at exit which collectives allhands served and which it left to the MPI
     #[arg(long)]
     report: bool,
 
-    /// Go through Open MPI's UCC hook, with libucc.so; ALLHANDS_LIBUCC implies this (before mpirun's arguments)
+    /// Go through Open MPI's UCC hook, with libucc.so; ALLHANDS_LIBUCC implies this
     #[arg(long)]
     ucc: bool,
 
@@ -67,7 +70,9 @@ pub struct Args {
     args: Vec<OsString>,
 }
 
-pub fn main(args: Args) -> Outcome {
+pub fn main(mut args: Args) -> Outcome {
+    args.report |= take_flag(&mut args.args, "--report");
+    args.ucc |= take_flag(&mut args.args, "--ucc");
     let through_ucc = args.ucc || variable(LIBUCC).is_some();
     let hook = if through_ucc { UCC } else { ANY_MPI };
     let library = find_library(&hook)?;
@@ -189,50 +194,4 @@ fn ask(command: &mut Command) -> Result<Output, String> {
 
 fn cannot_run(program: &Path, error: &io::Error) -> String {
     format!("cannot run {}: {error}; check the installation of MPI", program.display())
-}
-
-/// A value for `LD_PRELOAD`. Ours goes last, because a sanitizer's library insists on being first.
-fn appended(preloaded: &OsStr, library: &Path) -> OsString {
-    let separator = if preloaded.is_empty() { "" } else { ":" };
-    OsString::from_iter([preloaded, separator.as_ref(), library.as_ref()])
-}
-
-/// The value in `NAME=VALUE`.
-fn assigned<'a>(word: &'a OsStr, name: &OsStr) -> Option<&'a OsStr> {
-    word.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=").map(OsStr::from_bytes)
-}
-
-/// One program's arguments for Open MPI, with `names` exported to its ranks and the user's own preloads kept.
-fn with_exports(program: &[OsString], library: &Path, names: &BTreeSet<OsString>) -> Vec<OsString> {
-    let export_of = |args: &[OsString], name: &OsStr| {
-        args.windows(2)
-            .position(|pair| pair[0] == "-x" && (pair[1] == name || assigned(&pair[1], name).is_some()))
-    };
-    let (mut preloaded, mut args) = (env::var_os(PRELOAD).unwrap_or_default(), program.to_vec());
-    while let Some(at) = export_of(&args, PRELOAD.as_ref()) {
-        preloaded = assigned(&args[at + 1], PRELOAD.as_ref()).map_or(preloaded, OsStr::to_owned);
-        args.drain(at..at + 2);
-    }
-    let preload = OsString::from_iter([format!("{PRELOAD}=").into(), appended(&preloaded, library)]);
-    let exports = names.iter().filter(|name| export_of(program, name).is_none()).cloned().chain([preload]);
-    exports.flat_map(|export| ["-x".into(), export]).chain(args).collect()
-}
-
-/// The arguments for Hydra, the launcher of MPICH and Intel MPI. It exports the whole environment, but
-/// `-env LD_PRELOAD VALUE` and its like would replace our value.
-fn with_preloads_extended(mut args: Vec<OsString>, library: &Path) -> Vec<OsString> {
-    for at in 1..args.len() {
-        if !["-env", "-genv", "--env", "--genv"].iter().any(|option| args[at - 1] == *option) {
-            continue;
-        }
-        let value = if args[at] == PRELOAD {
-            Some(at + 1)
-        } else {
-            assigned(&args[at], PRELOAD.as_ref()).map(|_| at)
-        };
-        if let Some(value) = value.and_then(|at| args.get_mut(at)) {
-            *value = appended(value, library);
-        }
-    }
-    args
 }

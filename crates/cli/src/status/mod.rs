@@ -10,6 +10,7 @@ use std::time::Duration;
 use allhands_core::status::{Answer, Job, Rank, StatusSocket};
 
 use self::view::{JobView, Jobs};
+use crate::options::positive_seconds;
 use crate::process::Process;
 use crate::{Outcome, show};
 
@@ -19,7 +20,7 @@ pub struct Args {
     pid: Option<u32>,
 
     /// Give up on the ranks that are left once none has answered for so many seconds
-    #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = positive_seconds)]
     timeout: Duration,
 
     /// Print JSON
@@ -27,15 +28,10 @@ pub struct Args {
     json: bool,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    duration.filter(|it| !it.is_zero()).ok_or("it must be a positive number of seconds")
-}
-
 pub fn main(args: Args) -> Outcome {
     let all = StatusSocket::list().map_err(|cause| format!("/proc/net/unix cannot be read: {cause}"))?;
     let is_wanted = |socket: &&StatusSocket| args.pid.is_none_or(|pid| descends_from(socket.pid, pid));
-    let (mut jobs, mut shown, mut apart) = (Vec::new(), BTreeSet::new(), Vec::new());
+    let (mut jobs, mut shown, mut unattached) = (Vec::new(), BTreeSet::new(), Vec::new());
     for &socket in all.iter().filter(is_wanted) {
         if shown.contains(&socket) {
             continue;
@@ -52,11 +48,11 @@ pub fn main(args: Args) -> Outcome {
                 }
                 jobs.push(JobView::new(&job));
             }
-            Err(answer) => apart.extend(answer.map(|answer| (socket, answer))),
+            Err(answer) => unattached.extend(answer.map(|answer| (socket, answer))),
         }
     }
-    apart.retain(|(socket, _)| !shown.contains(socket));
-    jobs.extend(by_parent(apart).map(|job| JobView::unnumbered(&job)));
+    unattached.retain(|(socket, _)| !shown.contains(socket));
+    jobs.extend(by_parent(unattached).map(|job| JobView::unnumbered(&job)));
     if jobs.is_empty() {
         let scope = args.pid.map(|pid| format!(" in or under process {pid}")).unwrap_or_default();
         return Err(format!(
@@ -68,7 +64,7 @@ pub fn main(args: Args) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-/// A context's job; or else, unless the context has ended, why it cannot name one.
+/// Asks a context for its job. The error is the context's own state, or `None` if it has ended.
 fn ask(socket: StatusSocket, timeout: Duration) -> Result<Job, Option<Answer>> {
     if is_stopped(socket.pid) {
         return Err(Some(Answer::Stopped));
@@ -87,7 +83,7 @@ fn ask(socket: StatusSocket, timeout: Duration) -> Result<Job, Option<Answer>> {
 
 /// Groups contexts that cannot name their job by the process that started them.
 fn by_parent(contexts: Vec<(StatusSocket, Answer)>) -> impl Iterator<Item = Job> {
-    let host = rustix::system::uname().nodename().to_string_lossy().escape_debug().to_string();
+    let host = show::host_name();
     let mut jobs = BTreeMap::<_, Job>::new();
     for (StatusSocket { pid, .. }, answer) in contexts {
         let job = jobs.entry(Process::find(pid).map(|it| it.parent)).or_default();

@@ -16,8 +16,9 @@ use serde::Serialize;
 
 use self::progress::Progress;
 use self::search::{Candidates, Cell};
-use crate::bench::workload::{Call, carries_data};
-use crate::bench::{Datatype, seconds};
+use crate::bench::Datatype;
+use crate::bench::workload::{Call, carries_data, shape};
+use crate::options::seconds;
 use crate::ranks::Ranks;
 use crate::{Fallible, Outcome, show};
 
@@ -71,7 +72,7 @@ pub fn main(args: Args) -> Outcome {
     if args.max.is_some_and(|max| max < SMALLEST) {
         return Err(format!("--max must be at least {SMALLEST}").into());
     }
-    // Rules from an earlier table would pass for the default. Its settings stay, here and in the new table.
+    // Rules from an earlier table would be measured as the default. Its settings stay, here and in the new table.
     let mut kept = Settings::from_env()?.list();
     kept.retain(|setting| setting.origin == Origin::File && setting.name != "ALLHANDS_TUNE");
     let builder = kept.iter().fold(Context::builder(), |builder, it| builder.set(&it.name, &it.value));
@@ -80,9 +81,7 @@ pub fn main(args: Args) -> Outcome {
             return Err("one rank has nothing to tune; start as many as the application will have".into());
         }
         let writable = if world.rank() == 0 { table::check_place(&args.output, args.force) } else { Ok(()) };
-        let mut go = [u8::from(writable.is_ok())];
-        world.bcast(&mut go, 0)?;
-        if go == [0] {
+        if !world.bcast_one(writable.is_ok(), 0)? {
             return writable.map(|()| true);
         }
         let mut cells = measure(world, &args)?;
@@ -126,9 +125,7 @@ fn sizes(collective: Collective, max: Option<usize>, ranks: usize) -> Vec<usize>
     }
     let fits = |&bytes: &usize| match max {
         Some(max) => bytes <= max,
-        None => {
-            bytes <= 4 << 20 && search::shape(collective, bytes).rule_bytes(ranks as u32) <= MAX_TOTAL_BYTES
-        }
+        None => bytes <= 4 << 20 && shape(collective, bytes).rule_bytes(ranks as u32) <= MAX_TOTAL_BYTES,
     };
     let all = successors(Some(SMALLEST), |bytes| bytes.checked_mul(STEP)).take_while(fits);
     match collective.is_vector() {

@@ -19,7 +19,8 @@ impl Progress {
     pub fn new(cells: usize, shown: bool) -> Self {
         // Launchers forward whole lines, so a bar has to go to the terminal itself.
         let open = || File::options().read(true).write(true).open("/dev/tty").ok();
-        let terminal = (shown && ranks::is_watched()).then(|| Some(Term::read_write_pair(open()?, open()?)));
+        let terminal =
+            (shown && ranks::has_terminal()).then(|| Some(Term::read_write_pair(open()?, open()?)));
         let target =
             terminal.flatten().map_or_else(ProgressDrawTarget::hidden, |it| ProgressDrawTarget::term(it, 5));
         let style = ProgressStyle::with_template(&format!("[{{bar:{WIDTH}}}] {{percent:>3}}% {{msg}}"));

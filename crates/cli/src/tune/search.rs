@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use allhands::{Error, Team};
 use allhands_core::Collective;
-use allhands_core::algorithms::{Order, Shape, Topology, candidates};
+use allhands_core::algorithms::{Topology, candidates};
 use serde::{Serialize, Serializer};
 
 use crate::Fallible;
 use crate::bench::Datatype;
 use crate::bench::turns::{self, Timing, Variant};
-use crate::bench::workload::{Call, Workload};
+use crate::bench::workload::{Call, Workload, shape};
 
 /// How much faster than the default an algorithm must be to earn a rule.
 const MARGIN: f64 = 1.05;
@@ -51,21 +51,6 @@ fn by_name<S: Serializer>(collective: &Collective, serializer: S) -> Result<S::O
 
 fn as_flag<S: Serializer>(rule: &Option<Candidate>, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_bool(rule.is_some())
-}
-
-/// The call that is measured, as selection sees it.
-pub fn shape(collective: Collective, bytes: usize) -> Shape {
-    let element = if collective.is_reduction() { 4 } else { 1 };
-    Shape {
-        collective,
-        root: 0,
-        bytes,
-        element,
-        in_place: false,
-        order: Order::Any,
-        widen: false,
-        average: false,
-    }
 }
 
 /// A collective's candidates, each with a team that is tuned to it.

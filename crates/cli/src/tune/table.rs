@@ -6,7 +6,8 @@ use std::path::Path;
 use allhands_core::Setting;
 
 use super::SMALLEST;
-use super::search::{Cell, shape};
+use super::search::Cell;
+use crate::bench::workload::shape;
 use crate::{Fallible, show};
 
 /// Finds out before the measurement whether its result can be kept.
@@ -24,7 +25,7 @@ pub fn check_place(path: &Path, force: bool) -> Fallible {
     Ok(())
 }
 
-/// The text of a rule for each run of cells with one winner. Cells whose winner gets no rule lose it.
+/// The text of a rule for each run of cells with one winner. It clears `rule` in cells that get none.
 pub fn rules(cells: &mut [Cell], ranks: usize) -> Vec<String> {
     // A rule for a v-collective holds at all sizes, so it must have won at all of them.
     for cells in cells.chunk_by_mut(|a, b| a.collective == b.collective) {

@@ -54,6 +54,13 @@ fn the_users_choices_and_the_ranks_status_come_through() {
 }
 
 #[test]
+fn our_options_may_follow_those_of_mpirun_but_not_the_program() {
+    let script = "library lib/libucc.so
+        allhands mpirun -n 1 --report --ucc bash -c \"$show \\$0\" --report";
+    with_ucc(script).exits(0).says(1, "/lib/libucc.so 1 100 1 --report");
+}
+
+#[test]
 fn a_missing_or_broken_library_is_explained() {
     with_ucc("allhands mpirun -n 1 true").exits(1).says(1, "there is no liballhands_preload.so at");
     with_ucc("allhands mpirun --ucc -n 1 true").exits(1).says(1, "there is no libucc.so at");

@@ -73,9 +73,9 @@ impl Request {
         self.call.check(team)
     }
 
-    /// Whether a refused call takes a place in its team's order, so that ranks which run it get an error and
-    /// do not pair it with this rank's next one. Under an MPI it must not: all ranks fall back alike, and
-    /// some may do so without asking this library.
+    /// Whether a refused call uses up a sequence number, so that ranks which run it get an error and do not match
+    /// it with this rank's next call. Under an MPI it must not, since some ranks may fall back to the MPI's own
+    /// collective without calling this library.
     fn counts_refusals(&self) -> bool {
         self.client.with_fallback().is_none()
     }

@@ -18,7 +18,7 @@ pub struct Pool {
 
 #[derive(Default)]
 struct State {
-    /// The head of a list.
+    /// The first free request. Each links to the next.
     free: Option<Idle>,
     in_use: usize,
     /// The pool's own team, if the client has destroyed it while requests were in use.
