@@ -25,31 +25,31 @@ use crate::{Context, Error, Oob, Rendezvous, Result, Team, Threads};
 #[must_use = "a builder does nothing until it is built"]
 pub struct Builder {
     settings: Result<Settings>,
-    meeting: Meeting,
+    bootstrap: Bootstrap,
 }
 
-enum Meeting {
+enum Bootstrap {
     Launcher,
-    /// With whether the channel is one of ours, which a context may go on using after it was dropped.
+    /// With whether the channel is one of this library's, which a dropped context may use to close in the background.
     Channel(Box<dyn Oob>, bool),
     None,
 }
 
 impl Builder {
     pub(crate) fn new() -> Self {
-        Self { settings: Settings::from_env(), meeting: Meeting::Launcher }
+        Self { settings: Settings::from_env(), bootstrap: Bootstrap::Launcher }
     }
 
     /// Meets the other ranks on this out-of-band channel, instead of finding them through a launcher.
     pub fn oob(self, channel: impl Oob) -> Self {
         let ours = [TypeId::of::<Rendezvous>(), TypeId::of::<Threads>()].contains(&channel.type_id());
-        Self { meeting: Meeting::Channel(Box::new(channel), ours), ..self }
+        Self { bootstrap: Bootstrap::Channel(Box::new(channel), ours), ..self }
     }
 
     /// Meets nobody. Teams are then made [from addresses](Context::team_from_addresses), or
     /// [over their own channels](Context::team_from_oob).
     pub fn without_oob(self) -> Self {
-        Self { meeting: Meeting::None, ..self }
+        Self { bootstrap: Bootstrap::None, ..self }
     }
 
     /// Sets any setting, as its variable would. The name may be in either case, with or without `ALLHANDS_`.
@@ -123,10 +123,10 @@ impl Builder {
     /// Under `mpirun`, a process's first context still blocks until rank 0 has published its address.
     pub async fn build_async(self) -> Result<Context> {
         let settings = self.settings?;
-        let (channel, ours) = match self.meeting {
-            Meeting::None => return core::Context::without_oob(settings).map(|inner| Context { inner }),
-            Meeting::Channel(channel, ours) => (channel, ours),
-            Meeting::Launcher => match core::oob::from_env(settings.bootstrap_timeout()) {
+        let (channel, ours) = match self.bootstrap {
+            Bootstrap::None => return core::Context::without_oob(settings).map(|inner| Context { inner }),
+            Bootstrap::Channel(channel, ours) => (channel, ours),
+            Bootstrap::Launcher => match core::oob::from_env(settings.bootstrap_timeout()) {
                 Ok(channel) => (channel, true),
                 Err(cause) => {
                     return Err(Error::bootstrap(format!("the other ranks could not be found: {cause}")));
@@ -147,8 +147,8 @@ impl Builder {
             return Err(Error::invalid("a job of 0 threads was asked for; it needs at least one"));
         }
         let rank = &|channel: Threads| {
-            let meeting = Meeting::Channel(Box::new(channel), false);
-            let context = Self { settings: Ok(settings.clone()), meeting }.build()?;
+            let bootstrap = Bootstrap::Channel(Box::new(channel), false);
+            let context = Self { settings: Ok(settings.clone()), bootstrap }.build()?;
             let value = body(&context.world())?;
             context.close().map(|()| value)
         };

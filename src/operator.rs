@@ -227,7 +227,7 @@ impl<T: Element, F: Fn(T, T) -> T + Sync, const COMMUTATIVE: bool> Combine
     unsafe fn combine(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
         let (into, left, right) = (into.cast::<T>(), left.cast::<T>(), right.cast::<T>());
         for i in 0..bytes / size_of::<T>() {
-            // SAFETY: the caller vouches for the lengths, and any bytes are a `T`. Elements are copied in and
+            // SAFETY: all three hold `bytes` bytes, and any bytes are a `T`. Elements are copied in and
             // out, so they need no alignment, and `into` may be one of the inputs.
             unsafe {
                 into.add(i)

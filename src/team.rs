@@ -248,7 +248,7 @@ impl Team {
     }
 }
 
-/// Giving up, and looking inside.
+/// Timeouts, revocation and inspection.
 impl Team {
     /// Fails each later operation of this rank on this team that takes longer than `timeout`.
     pub fn set_timeout(&self, timeout: Option<Duration>) {

@@ -98,7 +98,7 @@ macro_rules! operation {
             #[inline]
             unsafe fn start(&mut self, team: &$crate::Team) -> $crate::Result<allhands_core::Request> {
                 let slot = &raw mut **self.slot.get_or_insert_default();
-                // SAFETY: the caller's promise is the same, and covers the box.
+                // SAFETY: the caller keeps `self`, which owns the slot's box, unused until the request has ended.
                 unsafe { $crate::transfer::start(self, team, slot) }
             }
 

@@ -35,7 +35,7 @@ def _unpack_all(frames: memoryview, lengths: Sequence[int]) -> list[Any]:
     return [_pickling.unpack(frames[end - length : end]) for end, length in zip(ends, lengths, strict=True)]
 
 
-def _room(length: int) -> memoryview:
+def _allocate(length: int) -> memoryview:
     return memoryview(_native.Memory(length))
 
 
@@ -57,7 +57,7 @@ class ObjectCollectives(Collectives):
         lengths = array("Q", map(len, parts[1:])) if parts else array("Q", [0]) * head[1]
         if lengths:
             self.bcast(lengths, root)
-        parts = parts or [_room(length) for length in (head[0], *lengths)]
+        parts = parts or [_allocate(length) for length in (head[0], *lengths)]
         for part in parts:
             self.bcast(part, root)
         if failure is not None:
@@ -70,7 +70,7 @@ class ObjectCollectives(Collectives):
         (frame,), failure = self._pack([value], 1)
         lengths = array("Q", [len(frame)]) * self.size
         self.allgather(lengths)
-        frames = _room(sum(lengths))
+        frames = _allocate(sum(lengths))
         self.allgatherv(frame, frames, counts=lengths)
         if failure is not None:
             raise failure
@@ -81,7 +81,7 @@ class ObjectCollectives(Collectives):
         (frame,), failure = self._pack([value], 1)
         lengths = array("Q", [0]) * self.size
         self.gather(array("Q", [len(frame)]), lengths, root=root)
-        frames = _room(sum(lengths))
+        frames = _allocate(sum(lengths))
         self.gatherv(frame, frames, counts=lengths, root=root)
         if failure is not None:
             raise failure
@@ -92,7 +92,7 @@ class ObjectCollectives(Collectives):
         frames, failure = self._pack(values, self.size) if self.rank == root else ([], None)
         lengths, length = array("Q", map(len, frames)), array("Q", [0])
         self.scatter(lengths, length, root=root)
-        frame = _room(length[0])
+        frame = _allocate(length[0])
         self.scatterv(b"".join(frames), frame, counts=lengths, root=root)
         if failure is not None:
             raise failure
@@ -104,7 +104,7 @@ class ObjectCollectives(Collectives):
         sent, failure = self._pack(values, self.size)
         send_counts, recv_counts = array("Q", map(len, sent)), array("Q", [0]) * self.size
         self.alltoall(send_counts, recv_counts)
-        frames = _room(sum(recv_counts))
+        frames = _allocate(sum(recv_counts))
         self.alltoallv(b"".join(sent), frames, send_counts=send_counts, recv_counts=recv_counts)
         if failure is not None:
             raise failure
@@ -123,7 +123,7 @@ class ObjectCollectives(Collectives):
         return functools.reduce(op, self.allgather_object(value))
 
     def _pack(self, values: Any, count: int) -> tuple[list[bytes], Exception | None]:
-        """A frame for each of `count` objects. After an error they tell the receivers of it."""
+        """A frame for each of `count` objects. If pickling fails, each frame raises that error on its receiver."""
         try:
             frames = [_pickling.pack(value) for value in itertools.islice(values, count + 1)]
             if len(frames) != count:

@@ -38,7 +38,8 @@ pub(super) fn run<D: Describe>(collective: &mut D, team: &Team) -> Result<()> {
 /// As for [`crate::Operation::start`].
 #[inline]
 pub(super) unsafe fn start<D: Describe>(collective: &mut D, team: &Team) -> Result<core::Request> {
-    // SAFETY: `Call` has checked the lengths, the borrows keep the buffers apart, and the caller keeps them.
+    // SAFETY: `Call` has checked the lengths, the borrows keep the buffers apart, and the caller keeps them until
+    // the request has ended.
     let start = |operation: &core::Operation, pieces| unsafe {
         match pieces {
             None => team.inner.start(operation),
@@ -110,9 +111,9 @@ impl Call<'_> {
         self
     }
 
-    /// A rank that only gives: its input, or else its one buffer.
+    /// A rank that only sends: its input, or else its one buffer.
     #[inline(always)]
-    pub fn give(&mut self, buffers: &mut impl Buffers) -> Checked {
+    pub fn send_only(&mut self, buffers: &mut impl Buffers) -> Checked {
         buffers.pack()?;
         let (input, output) = self.sides(buffers);
         let input = input.unwrap_or(output);
@@ -120,9 +121,9 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// A rank that only takes.
+    /// A rank that only receives.
     #[inline(always)]
-    pub fn take(&mut self, buffers: &mut impl Buffers) -> Checked {
+    pub fn receive_only(&mut self, buffers: &mut impl Buffers) -> Checked {
         self.pieces = buffers.pack()?;
         let (_, output) = self.sides(buffers);
         (self.operation.bytes, self.operation.output) = (as_bytes(output).len(), output.cast());
@@ -132,14 +133,14 @@ impl Call<'_> {
     /// A vector in, and a vector out.
     #[inline(always)]
     pub fn one_to_one<B: Buffers>(&mut self, buffers: &mut B) -> Checked {
-        let (input, output) = self.lend(buffers)?;
+        let (input, output) = self.set_buffers(buffers)?;
         self.count::<B>(same_length(input, output)?)
     }
 
     /// A block for each rank in, and one from each rank out.
     #[inline(always)]
     pub fn all_to_all<B: Buffers>(&mut self, buffers: &mut B) -> Checked {
-        let (input, output) = self.lend(buffers)?;
+        let (input, output) = self.set_buffers(buffers)?;
         self.count::<B>(self.divide(same_length(input, output)?)?)
     }
 
@@ -157,14 +158,14 @@ impl Call<'_> {
 
     /// One block in, and the blocks of `layout` out.
     pub fn one_to_layout<B: Buffers>(&mut self, buffers: &mut B, layout: &impl Layout) -> Checked {
-        let (input, output) = self.lend(buffers)?;
+        let (input, output) = self.set_buffers(buffers)?;
         let own = self.lay_out::<B>(Side::Receive, layout, output)?;
         self.own_block::<B>(own, input, "input")
     }
 
     /// The blocks of `layout` in, and one out.
     pub fn layout_to_one<B: Buffers>(&mut self, buffers: &mut B, layout: &impl Layout) -> Checked {
-        let (input, output) = self.lend(buffers)?;
+        let (input, output) = self.set_buffers(buffers)?;
         let own = self.lay_out::<B>(Side::Send, layout, input.unwrap_or(output))?;
         self.own_block::<B>(own, input.map(|_| output), "output")
     }
@@ -176,7 +177,7 @@ impl Call<'_> {
         sent: Option<&impl Layout>,
         received: &impl Layout,
     ) -> Checked {
-        let (input, output) = self.lend(buffers)?;
+        let (input, output) = self.set_buffers(buffers)?;
         if let Some((layout, input)) = sent.zip(input) {
             self.lay_out::<B>(Side::Send, layout, input)?;
         }
@@ -193,7 +194,7 @@ impl Call<'_> {
 
     /// Points the operation at the buffers, and returns their lengths.
     #[inline(always)]
-    fn lend(&mut self, buffers: &mut impl Buffers) -> Checked<(Option<usize>, usize)> {
+    fn set_buffers(&mut self, buffers: &mut impl Buffers) -> Checked<(Option<usize>, usize)> {
         self.pieces = buffers.pack()?;
         let (input, output) = self.sides(buffers);
         let lengths = (input.map(|it| it.len()), output.len());
@@ -209,14 +210,15 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// `sort` tells the length of the side with one block from that of the side with all, and names both.
+    /// `sort` is given the lengths of the input and the output. It returns that of the side with one block, that of
+    /// the side with all, and their names.
     #[inline(always)]
     fn count_blocks<B: Buffers>(
         &mut self,
         buffers: &mut B,
         sort: impl FnOnce(usize, usize) -> (usize, usize, [&'static str; 2]),
     ) -> Checked {
-        let (input, output) = self.lend(buffers)?;
+        let (input, output) = self.set_buffers(buffers)?;
         let Some(input) = input else { return self.count::<B>(self.divide(output)?) };
         let (one, all, names) = sort(input, output);
         if one.checked_mul(self.size) != Some(all) {

@@ -48,7 +48,7 @@ macro_rules! collective {
 
                 #[inline]
                 unsafe fn start(&mut self, team: &Team) -> Result<Request> {
-                    // SAFETY: the caller's promise is the same.
+                    // SAFETY: the caller keeps `self` and what it borrows, unused, until the request has ended.
                     unsafe { call::start(self, team) }
                 }
 

@@ -115,7 +115,7 @@ impl<B: Buffers> Gather<B> {
 
 collective!(Gather<B: Buffers> holds B, |this, call| match call.root(this.root)? {
     true => call.one_to_all(&mut this.buffers),
-    false => call.give(&mut this.buffers),
+    false => call.send_only(&mut this.buffers),
 });
 
 /// Gives each rank its block of the root's input.
@@ -137,5 +137,5 @@ impl<B: Buffers> Scatter<B> {
 
 collective!(Scatter<B: Buffers> holds B, |this, call| match call.root(this.root)? {
     true => call.all_to_one(&mut this.buffers),
-    false => call.take(&mut this.buffers),
+    false => call.receive_only(&mut this.buffers),
 });

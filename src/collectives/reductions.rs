@@ -47,7 +47,7 @@ impl<B: Buffers, R: Operator<B::Element>> Reduce<B, R> {
 
 collective!(Reduce<B: Buffers, R: Operator<B::Element>> holds B, |this, call| match call.reduce(&this.operator).root(this.root)? {
     true => call.one_to_one(&mut this.buffers),
-    false => call.give(&mut this.buffers),
+    false => call.send_only(&mut this.buffers),
 });
 
 /// Combines all ranks' vectors element by element, and gives each rank its block of the result.

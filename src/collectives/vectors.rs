@@ -52,7 +52,7 @@ impl<B: Buffers, L: Layout> Gatherv<B, L> {
 
 collective!(Gatherv<B: Buffers, L: Layout> holds B, |this, call| match call.root(this.root)? {
     true => call.one_to_layout(&mut this.buffers, &this.layout),
-    false => call.give(&mut this.buffers),
+    false => call.send_only(&mut this.buffers),
 });
 
 /// A [`Scatter`](crate::Scatter) whose blocks differ in length.
@@ -76,7 +76,7 @@ impl<B: Buffers, L: Layout> Scatterv<B, L> {
 
 collective!(Scatterv<B: Buffers, L: Layout> holds B, |this, call| match call.root(this.root)? {
     true => call.layout_to_one(&mut this.buffers, &this.layout),
-    false => call.take(&mut this.buffers),
+    false => call.receive_only(&mut this.buffers),
 });
 
 /// An [`Alltoall`](crate::Alltoall) whose blocks differ in length. All ranks work in place, or none does.

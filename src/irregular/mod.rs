@@ -30,14 +30,14 @@ macro_rules! irregular {
             type Output = $buffers;
 
             unsafe fn start(&mut self, team: &Team) -> Result<allhands_core::Request> {
-                // SAFETY: the caller's promise is the same.
+                // SAFETY: the caller keeps `self` and what it borrows, unused, until the request has ended.
                 unsafe { self.launch(team, false) }
             }
 
             fn report(&mut self, _: &allhands_core::Request) {}
 
             fn run(&mut self, team: &Team) -> Result<()> {
-                // SAFETY: the call is blocking.
+                // SAFETY: the call blocks, so `self` stays borrowed until it has ended.
                 unsafe { self.launch(team, true) }.map(drop)
             }
 

@@ -1,7 +1,8 @@
 //! A send and a receive whose other ends may be nobody.
 
-use allhands_core::{self as core, Incoming, MemoryKind, Outgoing, RecvBuffer, Transfer};
+use allhands_core::{self as core, MemoryKind, Outgoing, RecvBuffer, Transfer};
 
+use super::tagged::Wanted;
 use crate::transfer::{Boxed, Describe, bytes, bytes_mut, operation};
 use crate::{Buffer, BufferMut, Neighbour, Result, Status, Team};
 
@@ -64,13 +65,8 @@ impl<I: Buffer, O: BufferMut> Describe for Shift<I, O> {
         use Neighbour::{Nobody, Rank};
         let (tag, data, into) = (self.tag, bytes(&self.buffers.0), bytes_mut(&mut self.buffers.1));
         let outgoing = |to| Outgoing { to, tag, data };
-        let incoming = |from| Incoming {
-            from: Some(from),
-            tag: Some(tag),
-            into: RecvBuffer::Buffer(into),
-            element: size_of::<O::Element>().max(1),
-            status: status.cast(),
-        };
+        let incoming =
+            |from| Wanted(Some(from), Some(tag)).of::<O::Element>(RecvBuffer::Buffer(into), status.cast());
         then(&match (self.to, self.from) {
             (Rank(to), Rank(from)) => Transfer::SendReceive(outgoing(to), incoming(from)),
             (Rank(to), Nobody) => Transfer::Send(outgoing(to)),

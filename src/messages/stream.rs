@@ -10,7 +10,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 
 use crate::{Error, RecvFrom, Request, Result, SendTo, Team};
 
-/// The longest message. No transport makes the sender of one this short wait for its receive, within the window.
+/// The longest message. Every transport sends this length eagerly, so a writer waits only when it is out of credit.
 const LONGEST: usize = 31 << 10;
 
 /// A stream of bytes in both directions between two ranks, from [`Team::stream`].

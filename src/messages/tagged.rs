@@ -37,11 +37,11 @@ impl Status {
 
 /// Which messages a receive takes.
 #[derive(Clone, Copy)]
-struct Wanted(Option<usize>, Option<u64>);
+pub(super) struct Wanted(pub Option<usize>, pub Option<u64>);
 
 impl Wanted {
     #[inline(always)]
-    fn of<T>(self, into: RecvBuffer, status: *mut core::Status) -> Incoming {
+    pub fn of<T>(self, into: RecvBuffer, status: *mut core::Status) -> Incoming {
         Incoming { from: self.0, tag: self.1, into, element: size_of::<T>().max(1), status }
     }
 }

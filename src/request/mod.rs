@@ -20,7 +20,8 @@ pub use scope::{Scope, ScopedRequest};
 
 /// An operation that the engine may point into.
 ///
-/// To move a `Box` or a `&mut` is to claim that nothing else points at its target. To move this is not.
+/// Moving a `Box` or a `&mut` tells the compiler that nothing else points at its target, which is untrue while the
+/// operation runs. Inside a `MaybeUninit` they may move without that.
 struct Lent<O>(MaybeUninit<O>);
 
 impl<O> Lent<O> {
@@ -28,13 +29,13 @@ impl<O> Lent<O> {
         Self(MaybeUninit::new(operation))
     }
 
-    /// Only while it does not run.
+    /// Call it only while the operation is not running.
     fn get(&mut self) -> &mut O {
         // SAFETY: it is initialised from `new` until it is consumed.
         unsafe { self.0.assume_init_mut() }
     }
 
-    /// Only while it does not run.
+    /// Call it only while the operation is not running.
     fn into_inner(self) -> O {
         // SAFETY: it is initialised, and is not dropped again.
         unsafe { ManuallyDrop::new(self).0.assume_init_read() }

@@ -77,8 +77,8 @@ impl<O: Operation + Send + 'static> Persistent<O> {
         if self.active {
             self.take_result()?;
         }
-        let operation = Self::at_rest(&mut self.run, &mut self.operation);
-        // SAFETY: it borrows nothing, and is next used when the request has ended: through `at_rest`, or by the
+        let operation = Self::when_idle(&mut self.run, &mut self.operation);
+        // SAFETY: it borrows nothing, and is next used when the request has ended: through `when_idle`, or by the
         // engine after `drop`.
         self.run = unsafe { operation.start(&self.team) }.map_err(Some);
         (self.active, self.logged) = (self.run.is_ok(), false);
@@ -96,7 +96,7 @@ impl<O: Operation + Send + 'static> Persistent<O> {
     /// Blocks until the latest run has ended.
     pub fn wait(&mut self) -> Result<O::Report> {
         self.take_result()?;
-        let operation = Self::at_rest(&mut self.run, &mut self.operation);
+        let operation = Self::when_idle(&mut self.run, &mut self.operation);
         self.run.as_ref().map(|request| operation.report(request)).map_err(no_run)
     }
 
@@ -120,7 +120,7 @@ impl<O: Operation + Send + 'static> Persistent<O> {
     /// A failure that no call has returned is logged. [`try_buffers`](Self::try_buffers) returns it instead.
     pub fn buffers(&mut self) -> &mut O::Buffers {
         self.log_failure("buffers");
-        Self::at_rest(&mut self.run, &mut self.operation).buffers()
+        Self::when_idle(&mut self.run, &mut self.operation).buffers()
     }
 
     /// Gives the buffers back, whatever became of the latest run. If that is under way, it waits for it first.
@@ -129,7 +129,7 @@ impl<O: Operation + Send + 'static> Persistent<O> {
     /// instead.
     pub fn into_buffers(mut self) -> O::Buffers {
         self.log_failure("into_buffers");
-        Self::at_rest(&mut self.run, &mut self.operation);
+        Self::when_idle(&mut self.run, &mut self.operation);
         self.operation.take().expect(CONSUMED).into_inner().into_buffers()
     }
 
@@ -153,7 +153,8 @@ impl<O: Operation + Send + 'static> Persistent<O> {
         }
     }
 
-    fn at_rest<'a>(
+    /// Waits for any run that is under way, after which the operation may be used.
+    fn when_idle<'a>(
         run: &mut Result<core::Request, Option<Error>>,
         operation: &'a mut Option<Lent<O>>,
     ) -> &'a mut O {

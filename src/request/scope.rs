@@ -63,7 +63,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         let finish = || {
             match outcome {
                 Ok(Ok(_)) => {}
-                Ok(Err(error)) => self.cut_short(&mut started, error),
+                Ok(Err(error)) => self.cancel_all(&mut started, error),
                 Err(_) => self.team.inner.revoke_for_panic(),
             }
             let mut first = Ok(());
@@ -79,9 +79,10 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         unclaimed
     }
 
-    /// Sees to it that the operations end soon. Their other ends may never come, since the body did not finish.
+    /// Withdraws the receives, and revokes the team if other operations do not end soon. The body has failed, so
+    /// their peers may never make the matching calls.
     #[cold]
-    fn cut_short(&self, started: &mut Started, error: &dyn fmt::Display) {
+    fn cancel_all(&self, started: &mut Started, error: &dyn fmt::Display) {
         started.iter_mut().for_each(|(_, (request, _))| request.cancel_receive());
         let deadline = Some(Instant::now() + GRACE);
         if started.iter_mut().any(|(_, (request, _))| request.wait_until(deadline, || ()).is_none()) {

@@ -9,6 +9,9 @@ use pyo3::types::{PyRange, PyRangeMethods};
 use crate::buffer::Buffer;
 use crate::error::invalid;
 
+/// Any Python object.
+pub type Any<'py> = Bound<'py, PyAny>;
+
 /// A rank, tag, index or count. `name` is what the error calls it.
 #[inline]
 pub fn natural<T: TryFrom<u64>>(name: &str, value: &Bound<'_, PyAny>) -> PyResult<T> {

@@ -87,7 +87,7 @@ impl Buffer {
         Self::new("copy", &Memory::from(bytes).into_bound_py_any(py)?, true)
     }
 
-    /// With whether it is read-only.
+    /// Exports by the buffer protocol, and also returns whether the buffer is read-only.
     #[inline]
     fn of_view(object: &Bound<'_, PyAny>) -> Result<(Self, bool), String> {
         let (view, element) = match View::new(object, ffi::PyBUF_ND | ffi::PyBUF_FORMAT) {

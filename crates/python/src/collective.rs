@@ -10,7 +10,7 @@ use crate::buffer::Buffer;
 use crate::datatype::{self, Element};
 use crate::error::invalid;
 use crate::fused::Fused;
-use crate::operation::{Loan, nothing, run};
+use crate::operation::{Exports, nothing, run};
 use crate::reduction::reduction;
 use crate::team::Team;
 
@@ -45,9 +45,10 @@ pub fn collective<'py>(
     }
 }
 
-/// Runs a collective if its arguments will do as they are, and returns whether it did. If not, it was no call.
+/// Runs a collective if its arguments are usable as they are, and returns whether it did. If not, nothing is sent
+/// and no sequence number is used up, so the caller may try again with copies.
 ///
-/// An alltoall in place will not do, since other ranks' buffers may be apart.
+/// An alltoall in place is declined, since the other ranks may be working out of place.
 #[pyfunction]
 pub fn try_collective(
     py: Python<'_>,
@@ -59,9 +60,9 @@ pub fn try_collective(
     op: Argument,
 ) -> PyResult<bool> {
     let mut call = Call::new(team, name)?;
-    let will_do = call.describe([data, out], root, op, None, [None; 2]).is_ok()
+    let is_usable = call.describe([data, out], root, op, None, [None; 2]).is_ok()
         && !(call.operation.collective == Alltoall && call.operation.in_place);
-    if will_do { call.run(py, team, true).map(|_| true) } else { Ok(false) }
+    if is_usable { call.run(py, team, true).map(|_| true) } else { Ok(false) }
 }
 
 /// An operation that is being filled in.
@@ -71,7 +72,7 @@ struct Call {
     operation: Operation<'static>,
     sent: Vec<Extent>,
     received: Vec<Extent>,
-    loan: Loan,
+    exports: Exports,
 }
 
 impl Call {
@@ -85,7 +86,7 @@ impl Call {
             operation: Operation::new(*collective),
             sent: Vec::new(),
             received: Vec::new(),
-            loan: Loan::default(),
+            exports: Exports::default(),
         })
     }
 
@@ -107,21 +108,21 @@ impl Call {
         }
         let (input, output) = self.buffers(data, out, dtype)?;
         self.measure(input.as_ref(), output.as_ref(), counts)?;
-        self.loan.buffers = [input, output];
+        self.exports.buffers = [input, output];
         if collective.is_reduction() { self.reduce(op) } else { Ok(()) }
     }
 
     /// For a call that has been described without an error.
     #[inline(always)]
     fn run(self, py: Python<'_>, team: &Team, wait: bool) -> PyResult<Py<PyAny>> {
-        let Self { operation, sent, received, loan, .. } = self;
+        let Self { operation, sent, received, exports, .. } = self;
         let extents = Extents { input: &sent, output: &received };
-        let operation = Operation { extents, memory: loan.memory(), ..operation };
-        let pieces = loan.fused.as_deref().map(Fused::pieces);
-        // SAFETY: `describe` has checked the buffers' lengths and that they are apart. `run` keeps the loan until the
-        // end, with them, the pieces and the reduction. Python code that uses them meanwhile has a race, as with any
-        // extension's threads.
-        run(py, team, (loan, nothing), wait, |team, _| unsafe {
+        let operation = Operation { extents, memory: exports.memory(), ..operation };
+        let pieces = exports.fused.as_deref().map(Fused::pieces);
+        // SAFETY: `describe` has checked the buffers' lengths and that they do not overlap. `run` keeps the
+        // buffers, the pieces and the reduction until the end. Python code that uses the buffers meanwhile has a race,
+        // as with any extension's threads.
+        run(py, team, (exports, nothing), wait, |team, _| unsafe {
             match pieces {
                 Some(pieces) => team.start_fused(&operation, pieces, false),
                 None if wait => team.start_to_wait(&operation),
@@ -155,7 +156,7 @@ impl Call {
             let buffer = if object.is_instance_of::<PyList>() {
                 let (packed, fused) = Fused::pack(name, object.cast()?, writable)?;
                 // A call writes only to the last buffer that it exports.
-                self.loan.fused = writable.then_some(fused);
+                self.exports.fused = writable.then_some(fused);
                 packed
             } else {
                 Buffer::on_any_device(name, object, writable)?
@@ -199,7 +200,7 @@ impl Call {
         let (collective, rank, size) = (self.operation.collective, self.rank, self.size);
         let (input, output) = match (input, output) {
             (input, Some(output)) if input.is_some() || self.operation.in_place => (input, output),
-            // A rank other than the root only gives or only takes.
+            // A rank other than the root only sends or only receives.
             (input, output) => {
                 self.operation.bytes = input.or(output).map_or(0, |it| it.len);
                 return Ok(());
@@ -260,8 +261,8 @@ impl Call {
     #[inline]
     fn reduce(&mut self, op: Argument) -> PyResult<()> {
         let op = op.ok_or_else(|| invalid("the op is None"))?;
-        let element = self.loan.buffers.iter().flatten().next().map_or(Element::Opaque, |it| it.element);
-        (self.operation.reduction, self.loan.custom) = reduction(op, element)?;
+        let element = self.exports.buffers.iter().flatten().next().map_or(Element::Opaque, |it| it.element);
+        (self.operation.reduction, self.exports.custom) = reduction(op, element)?;
         Ok(())
     }
 }

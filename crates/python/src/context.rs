@@ -125,17 +125,17 @@ impl Context {
     }
 
     fn revoke(&self, py: Python<'_>, reason: &str) -> PyResult<()> {
-        self.0.tell(py, |context| context.revoke(reason))
+        self.0.with_infallible(py, |context| context.revoke(reason))
     }
 
     /// Fails all teams as this rank's death would, with the cause "rank N `what`".
     fn abandon(&self, py: Python<'_>, what: &str) -> PyResult<()> {
-        self.0.tell(py, |context| context.abandon(what))
+        self.0.with_infallible(py, |context| context.abandon(what))
     }
 
     /// Closes, and leaves the wait for slow ranks to the exit of the process, which knows its status.
     fn release(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.tell(py, core::Context::release)
+        self.0.with_infallible(py, core::Context::release)
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<Request> {

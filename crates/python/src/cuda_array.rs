@@ -5,7 +5,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::datatype::Element;
+use crate::datatype::{Element, code};
 use crate::dlpack;
 
 /// An array's description. Its memory and its stream stay valid while the array lives.
@@ -53,11 +53,11 @@ fn element(typestr: &str) -> Option<(Element, usize)> {
     let element = match kind {
         b'O' | b'U' => return None,
         _ if order == foreign && size > 1 => Element::Opaque,
-        b'i' => Element::of_dlpack(0, size),
-        b'u' => Element::of_dlpack(1, size),
-        b'f' => Element::of_dlpack(2, size),
-        b'c' => Element::of_dlpack(5, size),
-        b'b' => Element::of_dlpack(6, size),
+        b'i' => Element::of_dlpack(code::INT, size),
+        b'u' => Element::of_dlpack(code::UINT, size),
+        b'f' => Element::of_dlpack(code::FLOAT, size),
+        b'c' => Element::of_dlpack(code::COMPLEX, size),
+        b'b' => Element::of_dlpack(code::BOOL, size),
         _ => Element::Opaque,
     };
     Some((element, size))

@@ -6,6 +6,16 @@ use pyo3::prelude::*;
 
 use crate::error::invalid;
 
+/// The values of DLPack's `DLDataTypeCode`.
+pub mod code {
+    pub const INT: u8 = 0;
+    pub const UINT: u8 = 1;
+    pub const FLOAT: u8 = 2;
+    pub const BFLOAT: u8 = 4;
+    pub const COMPLEX: u8 = 5;
+    pub const BOOL: u8 = 6;
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Element {
     Number(Datatype),
@@ -75,12 +85,12 @@ impl Element {
     /// From the type code of DLPack, for items of `size` bytes.
     pub fn of_dlpack(code: u8, size: usize) -> Self {
         let candidates: &[Datatype] = match code {
-            0 => &[I8, I16, I32, I64, I128],
-            1 => &[U8, U16, U32, U64, U128],
-            2 => &[F16, F32, F64],
-            4 => &[Bf16],
-            5 => &[ComplexF32, ComplexF64],
-            6 if size == 1 => return Self::Bool,
+            code::INT => &[I8, I16, I32, I64, I128],
+            code::UINT => &[U8, U16, U32, U64, U128],
+            code::FLOAT => &[F16, F32, F64],
+            code::BFLOAT => &[Bf16],
+            code::COMPLEX => &[ComplexF32, ComplexF64],
+            code::BOOL if size == 1 => return Self::Bool,
             _ => &[],
         };
         sized(candidates, size).map_or(Self::Opaque, Self::Number)

@@ -12,11 +12,11 @@ use pyo3::types::IntoPyDict;
 use pyo3::{ffi, intern};
 
 use crate::datatype::Element;
+use crate::datatype::code::COMPLEX;
 
 const MAJOR_VERSION: u32 = 1;
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
-const COMPLEX: u8 = 5;
 /// Ordinary memory, and the page-locked memory of CUDA and ROCm.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
 /// CUDA's device memory and managed memory.
@@ -69,7 +69,7 @@ struct ExchangeApi {
     current_stream: Option<unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int>,
 }
 
-/// An exported tensor, which keeps its memory alive, and the stream that its producer's work on it is ordered before.
+/// An exported tensor, which keeps its memory alive, and the stream that an operation on it must wait for.
 pub struct Tensor(Managed, Stream);
 
 enum Managed {
@@ -162,9 +162,9 @@ impl Tensor {
         }
     }
 
-    /// Writing to a copy would be lost, so that counts too.
+    /// A tensor that was exported as a copy counts as read-only, since a write to it would be lost.
     pub fn is_read_only(&self) -> bool {
-        // SAFETY: as in `layout`.
+        // SAFETY: the producer keeps the structure until its deleter is called.
         matches!(self.0, Managed::Versioned(managed) if unsafe { managed.as_ref() }.flags & (READ_ONLY | IS_COPIED) != 0)
     }
 

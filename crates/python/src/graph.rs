@@ -8,15 +8,13 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PySlice, PyTuple};
 
-use crate::arguments::{bounds, natural};
+use crate::arguments::{Any, bounds, natural};
 use crate::buffer::Buffer;
 use crate::collective::{check_same_dtype, overlap};
 use crate::error::{invalid, raise};
-use crate::operation::{Loan, nothing, run};
+use crate::operation::{Exports, nothing, run};
 use crate::request::Request;
 use crate::team::Team;
-
-type Any<'py> = Bound<'py, PyAny>;
 
 /// The shape of a grid of so many ranks, with its extents of 0 chosen.
 #[pyfunction]
@@ -81,8 +79,8 @@ impl Graph {
         let described = self.describe(data, out, sent, received);
         let (input, output, layouts) = described.map_err(|error| team.refuse(data.py(), error, refuse))?;
         let (from, into) = (input.as_ref().map_or(&mut [][..] as *mut [u8], Buffer::bytes), output.bytes());
-        let loan = Loan { buffers: [input, Some(output)], ..Loan::default() };
-        run(data.py(), team, (loan, nothing), wait, |team, _| {
+        let exports = Exports { buffers: [input, Some(output)], ..Exports::default() };
+        run(data.py(), team, (exports, nothing), wait, |team, _| {
             let plan = self.plan(team, layouts).map_err(|cause| refuse(team, &cause))?;
             // SAFETY: the plan is for buffers of these lengths. They are apart, and `run` keeps them until the end.
             unsafe { team.start_neighbours(&plan, from, into, false) }

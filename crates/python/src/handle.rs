@@ -40,7 +40,7 @@ impl<T: Send + Sync + 'static> Handle<T> {
     }
 
     /// The same, for a call that cannot fail.
-    pub fn tell(&self, py: Python<'_>, call: impl FnOnce(&T) + Send) -> PyResult<()> {
+    pub fn with_infallible(&self, py: Python<'_>, call: impl FnOnce(&T) + Send) -> PyResult<()> {
         py.detach(|| self.get().map(|value| call(&value)))
     }
 

@@ -5,34 +5,32 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::arguments::{duration, natural, wildcard};
+use crate::arguments::{Any, duration, natural, wildcard};
 use crate::buffer::Buffer;
 use crate::error::invalid;
 use crate::handle::Handle;
 use crate::memory::Memory;
-use crate::operation::{Finish, Loan, Report, nothing, run};
+use crate::operation::{Exports, Finish, Report, nothing, run};
 use crate::team::Team;
 
 /// Whether the caller waits, and the operation's time limit in seconds.
-pub type Manner = (bool, Option<f64>);
-
-type Any<'py> = Bound<'py, PyAny>;
+pub type Options = (bool, Option<f64>);
 
 /// Runs or starts a transfer.
 ///
 /// # Safety
-/// The transfer points only to the loan's buffers, with their lengths and within their permissions, and into the
+/// The transfer points only to the exported buffers, with their lengths and within their permissions, and into the
 /// report that it is made from.
 #[inline]
 pub unsafe fn transfer<'a>(
     py: Python<'_>,
     team: &Team,
-    held: (Loan, Finish),
-    (wait, timeout): Manner,
+    held: (Exports, Finish),
+    (wait, timeout): Options,
     describe: impl FnOnce(*mut Report) -> Transfer<'a>,
 ) -> PyResult<Py<PyAny>> {
     let (timeout, memory) = (duration(timeout)?, held.0.memory());
-    // SAFETY: `run` keeps the loan and the report until the end.
+    // SAFETY: the transfer points only to the buffers and the report, which `run` keeps until it has ended.
     run(py, team, held, wait, |team, report| unsafe {
         let transfer = describe(report);
         if memory != MemoryKind::Host {
@@ -67,10 +65,12 @@ fn into_buffer(wanted: Incoming, out: &Buffer) -> Incoming {
     Incoming { into: RecvBuffer::Buffer(out.bytes()), element: out.item, ..wanted }
 }
 
+/// Has a receive write its status to the report.
+///
 /// # Safety
-/// The report is valid.
+/// `report` points to a live report.
 unsafe fn reporting(incoming: Incoming, report: *mut Report) -> Incoming {
-    // SAFETY: the caller has promised that.
+    // SAFETY: the report is live, and only the address of its field is taken.
     Incoming { status: unsafe { &raw mut (*report).status }, ..incoming }
 }
 
@@ -85,13 +85,13 @@ pub fn send(
     to: &Any,
     tag: &Any,
     synchronous: bool,
-    manner: Manner,
+    options: Options,
 ) -> PyResult<Py<PyAny>> {
     let buffer = Buffer::on_any_device("data", data, false)?;
     let kind = if synchronous { Transfer::SynchronousSend } else { Transfer::Send };
     let send = kind(outgoing(&buffer, to, tag)?);
-    // SAFETY: it only reads the loan's buffer.
-    unsafe { transfer(data.py(), team, (Loan::of(buffer), nothing), manner, |_| send) }
+    // SAFETY: it only reads the exported buffer.
+    unsafe { transfer(data.py(), team, (Exports::of(buffer), nothing), options, |_| send) }
 }
 
 /// Gives the status; or, without `out`, new memory that holds the message and the status.
@@ -102,13 +102,13 @@ pub fn recv(
     out: Option<&Any>,
     source: Option<&Any>,
     tag: Option<&Any>,
-    manner: Manner,
+    options: Options,
 ) -> PyResult<Py<PyAny>> {
     let wanted = wanted(source, tag)?;
     let Some(out) = out else {
         // SAFETY: it only writes to the report.
         return unsafe {
-            transfer(py, team, (Loan::default(), message_and_status), manner, |report| {
+            transfer(py, team, (Exports::default(), message_and_status), options, |report| {
                 let into = RecvBuffer::Growing(&raw mut (*report).message);
                 Transfer::Receive(reporting(Incoming { into, ..wanted }, report))
             })
@@ -116,9 +116,11 @@ pub fn recv(
     };
     let out = Buffer::on_any_device("out", out, true)?;
     let incoming = into_buffer(wanted, &out);
-    // SAFETY: it writes to the report, and to the loan's buffer, which is writable.
+    // SAFETY: it writes to the report, and to the exported buffer, which is writable.
     unsafe {
-        transfer(py, team, (Loan::of(out), status), manner, |it| Transfer::Receive(reporting(incoming, it)))
+        transfer(py, team, (Exports::of(out), status), options, |it| {
+            Transfer::Receive(reporting(incoming, it))
+        })
     }
 }
 
@@ -130,7 +132,7 @@ pub fn sendrecv(
     out: &Any,
     source: Option<&Any>,
     tag: &Any,
-    manner: Manner,
+    options: Options,
 ) -> PyResult<Py<PyAny>> {
     let (input, output) =
         (Buffer::on_any_device("data", data, false)?, Buffer::on_any_device("out", out, true)?);
@@ -138,10 +140,10 @@ pub fn sendrecv(
         return Err(invalid("`data` and `out` overlap; pass a copy"));
     }
     let (outgoing, incoming) = (outgoing(&input, to, tag)?, into_buffer(wanted(source, Some(tag))?, &output));
-    let loan = Loan { buffers: [Some(input), Some(output)], ..Loan::default() };
-    // SAFETY: it reads one of the loan's buffers, and writes to the other, which is writable, and to the report.
+    let exports = Exports { buffers: [Some(input), Some(output)], ..Exports::default() };
+    // SAFETY: it reads one of the exported buffers, and writes to the other, which is writable, and to the report.
     unsafe {
-        transfer(data.py(), team, (loan, status), manner, |it| {
+        transfer(data.py(), team, (exports, status), options, |it| {
             Transfer::SendReceive(outgoing, reporting(incoming, it))
         })
     }
@@ -153,12 +155,14 @@ pub fn probe(
     team: &Team,
     source: Option<&Any>,
     tag: Option<&Any>,
-    manner: Manner,
+    options: Options,
 ) -> PyResult<Py<PyAny>> {
     let wanted = wanted(source, tag)?;
     // SAFETY: it only writes to the report.
     unsafe {
-        transfer(py, team, (Loan::default(), status), manner, |it| Transfer::Receive(reporting(wanted, it)))
+        transfer(py, team, (Exports::default(), status), options, |it| {
+            Transfer::Receive(reporting(wanted, it))
+        })
     }
 }
 
@@ -180,14 +184,14 @@ pub fn send_active(
     payload: &Any,
     to: &Any,
     id: &Any,
-    manner: Manner,
+    options: Options,
 ) -> PyResult<Py<PyAny>> {
     let buffers = [Buffer::new("header", header, false)?, Buffer::on_any_device("payload", payload, false)?];
     let (to, id) = (natural("receiver", to)?, natural("id", id)?);
     let active = Transfer::Active { to, id, header: buffers[0].bytes(), payload: buffers[1].bytes() };
-    let loan = Loan { buffers: buffers.map(Some), ..Loan::default() };
-    // SAFETY: it only reads the loan's buffers.
-    unsafe { transfer(header.py(), team, (loan, nothing), manner, |_| active) }
+    let exports = Exports { buffers: buffers.map(Some), ..Exports::default() };
+    // SAFETY: it only reads the exported buffers.
+    unsafe { transfer(header.py(), team, (exports, nothing), options, |_| active) }
 }
 
 /// Keeps a function installed for a team's active messages with an id, or with `None` for departures.

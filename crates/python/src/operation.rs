@@ -18,24 +18,24 @@ const GRACE: Duration = Duration::from_millis(100);
 
 /// What an operation borrows from Python.
 ///
-/// A request holds it as a Python object. Whichever thread drops that, PyO3 puts off the release of the buffers until
+/// A request holds it as a Python object. Whichever thread drops that, PyO3 defers the release of the buffers until
 /// one is attached, so the engine's threads never wait for the interpreter.
 #[pyclass(frozen)]
 #[derive(Default)]
-pub struct Loan {
+pub struct Exports {
     pub buffers: [Option<Buffer>; 2],
     pub custom: Option<Box<Custom>>,
     /// The list that the output was packed from.
     pub fused: Option<Box<Fused>>,
 }
 
-// SAFETY: Python's buffers may be released by any thread that is attached. A loan is dropped either by the call
+// SAFETY: Python's buffers may be released by any thread that is attached. This is dropped either by the call
 // that made it, or as a Python object.
-unsafe impl Send for Loan {}
-// SAFETY: nothing is read through a shared loan.
-unsafe impl Sync for Loan {}
+unsafe impl Send for Exports {}
+// SAFETY: nothing is read through a shared reference.
+unsafe impl Sync for Exports {}
 
-impl Loan {
+impl Exports {
     pub fn of(buffer: Buffer) -> Self {
         Self { buffers: [Some(buffer), None], ..Self::default() }
     }
@@ -82,13 +82,13 @@ impl<T> SameThread<T> {
 
 /// Gives the operation's value if the caller will `wait`, and otherwise a [`Request`] for it.
 ///
-/// `start` runs detached, and must not use Python's objects. The loan and the report that it is given stay valid
-/// until the operation has ended.
+/// `start` runs detached, and must not use Python's objects. The exports, and the report that `start` is
+/// given, stay valid until the operation has ended.
 #[inline]
 pub fn run(
     py: Python<'_>,
     team: &Team,
-    (loan, finish): (Loan, Finish),
+    (exports, finish): (Exports, Finish),
     wait: bool,
     start: impl FnOnce(&core::Team, *mut Report) -> core::Result<core::Request>,
 ) -> PyResult<Py<PyAny>> {
@@ -96,14 +96,14 @@ pub fn run(
         let mut report = Report::default();
         let place = &raw mut report;
         block(py, team, |team| start(team, place))?;
-        drop(loan);
+        drop(exports);
         return finish(py, report);
     }
-    let (loan, mut report) = (Py::new(py, loan)?, Box::<Report>::default());
+    let (exports, mut report) = (Py::new(py, exports)?, Box::<Report>::default());
     let place = &raw mut *report;
     let start = SameThread(|team: &core::Team| start(team, place));
     let request = team.handle.with(py, |team| start.into_inner()(team))?;
-    Request::of_operation(request, loan, report, finish).into_py_any(py)
+    Request::of_operation(request, exports, report, finish).into_py_any(py)
 }
 
 /// Returns only when the operation has ended, also if a signal's handler raises an exception.

@@ -104,7 +104,7 @@ impl Combine for Custom {
 
     unsafe fn combine(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
         let call = |py: Python<'_>| {
-            // SAFETY: the caller makes the same promises.
+            // SAFETY: both operands and `into` hold `bytes` bytes, and `into` is written only after they are copied.
             let result = unsafe { self.call(py, into, [left, right], bytes) };
             result.map_err(|error| error.write_unraisable(py, Some(self.combine.bind(py)))).ok()
         };

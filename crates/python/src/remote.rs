@@ -4,18 +4,16 @@ use allhands_core::{self as core, Collective, Extents, Transfer, Update, UpdateK
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use crate::arguments::{extents, natural, wildcard};
+use crate::arguments::{Any, block_of, extents, natural, wildcard};
 use crate::buffer::Buffer;
 use crate::datatype;
 use crate::error::invalid;
 use crate::handle::Handle;
 use crate::memory::{Memory, keep_across_fork};
-use crate::messages::{Manner, transfer};
-use crate::operation::{Loan, Report, nothing};
+use crate::messages::{Options, transfer};
+use crate::operation::{Exports, Report, nothing};
 use crate::request::Request;
 use crate::team::Team;
-
-type Any<'py> = Bound<'py, PyAny>;
 
 /// Zeroed memory of this rank's that the ranks of a team can access.
 #[pyclass(frozen, module = "allhands._native")]
@@ -111,19 +109,19 @@ impl Remote {
         index: &Any,
         data: &Any,
         implicit: bool,
-        manner: Manner,
+        options: Options,
     ) -> PyResult<Py<PyAny>> {
         let (offset, buffer) = (self.offset(index)?, self.buffer("data", data, false)?);
         let put = Transfer::Put { remote: &self.remote, offset, data: buffer.bytes(), implicit };
-        // SAFETY: it only reads the loan's buffer.
-        unsafe { transfer(data.py(), team, (Loan::of(buffer), nothing), manner, |_| put) }
+        // SAFETY: it only reads the exported buffer.
+        unsafe { transfer(data.py(), team, (Exports::of(buffer), nothing), options, |_| put) }
     }
 
-    fn get(&self, team: &Team, index: &Any, out: &Any, manner: Manner) -> PyResult<Py<PyAny>> {
+    fn get(&self, team: &Team, index: &Any, out: &Any, options: Options) -> PyResult<Py<PyAny>> {
         let (offset, buffer) = (self.offset(index)?, self.buffer("out", out, true)?);
         let get = Transfer::Get { remote: &self.remote, offset, into: buffer.bytes() };
-        // SAFETY: it only writes to the loan's buffer, which is writable.
-        unsafe { transfer(out.py(), team, (Loan::of(buffer), nothing), manner, |_| get) }
+        // SAFETY: it only writes to the exported buffer, which is writable.
+        unsafe { transfer(out.py(), team, (Exports::of(buffer), nothing), options, |_| get) }
     }
 
     /// Gives the bits that the element had.
@@ -132,7 +130,7 @@ impl Remote {
         team: &Team,
         index: &Any,
         update: (&str, u64, u64),
-        manner: Manner,
+        options: Options,
     ) -> PyResult<Py<PyAny>> {
         let (name, operand, expected) = update;
         let kind = match name {
@@ -154,7 +152,7 @@ impl Remote {
         let previous = |py: Python<'_>, report: Report| report.previous.into_py_any(py);
         // SAFETY: it only writes to the report.
         unsafe {
-            transfer(index.py(), team, (Loan::default(), previous), manner, |report| Transfer::Atomic {
+            transfer(index.py(), team, (Exports::default(), previous), options, |report| Transfer::Atomic {
                 remote,
                 offset,
                 update,
@@ -165,10 +163,10 @@ impl Remote {
 }
 
 #[pyfunction]
-pub fn flush(py: Python<'_>, team: &Team, rank: Option<&Any>, manner: Manner) -> PyResult<Py<PyAny>> {
+pub fn flush(py: Python<'_>, team: &Team, rank: Option<&Any>, options: Options) -> PyResult<Py<PyAny>> {
     let flush = Transfer::Flush(wildcard("rank", rank)?);
     // SAFETY: it points to nothing.
-    unsafe { transfer(py, team, (Loan::default(), nothing), manner, |_| flush) }
+    unsafe { transfer(py, team, (Exports::default(), nothing), options, |_| flush) }
 }
 
 /// The one-sided alltoall into a window, or with `counts` the alltoallv.
@@ -178,7 +176,7 @@ pub fn exchange(
     window: Vec<PyRef<'_, Remote>>,
     data: &Any,
     counts: Option<(Any, Any)>,
-    manner: Manner,
+    options: Options,
 ) -> PyResult<Py<PyAny>> {
     let (py, size) = (data.py(), team.size);
     let collective = if counts.is_some() { Collective::Alltoallv } else { Collective::Alltoall };
@@ -188,8 +186,7 @@ pub fn exchange(
         let (sent, received) = match &counts {
             Some(counts) => counts.clone(),
             None => {
-                let equal =
-                    vec![crate::arguments::block_of(&input, size)? / item; size].into_bound_py_any(py)?;
+                let equal = vec![block_of(&input, size)? / item; size].into_bound_py_any(py)?;
                 (equal.clone(), equal)
             }
         };
@@ -202,6 +199,6 @@ pub fn exchange(
     let window: Vec<core::Remote> = window.iter().map(|it| it.remote.clone()).collect();
     let extents = Extents { input: &sent, output: &received };
     let exchange = Transfer::Exchange { collective, window: &window, input: input.start, extents };
-    // SAFETY: it only reads the loan's buffer, which holds all the extents.
-    unsafe { transfer(py, team, (Loan::of(input), nothing), manner, |_| exchange) }
+    // SAFETY: it only reads the exported buffer, which holds all the extents.
+    unsafe { transfer(py, team, (Exports::of(input), nothing), options, |_| exchange) }
 }

@@ -18,7 +18,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::arguments::duration;
 use crate::error::{Cancelled, Closed, invalid, raise};
 use crate::handle::drop_detached;
-use crate::operation::{Finish, Loan, Report};
+use crate::operation::{Exports, Finish, Report};
 
 /// How often a wait lets Python run its signal handlers.
 pub const SIGNALS_EVERY: Duration = Duration::from_millis(50);
@@ -26,14 +26,14 @@ pub const SIGNALS_EVERY: Duration = Duration::from_millis(50);
 /// A result that is still to be converted, by a thread that is attached.
 type Outcome = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 
-/// Something that runs. Any threads may wait for it or watch it, and one takes its result.
+/// A running operation or future. Any threads may wait for it or watch it, and one takes its result.
 #[pyclass(frozen, module = "allhands._native")]
 pub struct Request {
     /// It is locked only while detached.
     state: Mutex<State>,
     watchers: Arc<Watchers>,
     /// Whether a watcher has found the state locked.
-    kept_out: AtomicBool,
+    was_contended: AtomicBool,
     /// In a forked child, the lock may belong to a thread that does not exist.
     process: u32,
 }
@@ -47,12 +47,12 @@ enum State {
 struct Operation {
     request: core::Request,
     /// Until it has ended.
-    held: Option<(Py<Loan>, Box<Report>)>,
+    held: Option<(Py<Exports>, Box<Report>)>,
     /// `None` once it has been cancelled.
     finish: Option<Finish>,
 }
 
-/// Lets it run on with its buffers, except that a receive leaves its message to the next one.
+/// The operation runs on and keeps its buffers. Only a receive is withdrawn, and leaves its message to the next.
 impl Drop for Operation {
     fn drop(&mut self) {
         if let Some(held) = self.held.take() {
@@ -108,7 +108,7 @@ impl Request {
         Self {
             state: Mutex::new(state),
             watchers: Arc::default(),
-            kept_out: false.into(),
+            was_contended: false.into(),
             process: process::id(),
         }
     }
@@ -117,8 +117,17 @@ impl Request {
         self.process != process::id()
     }
 
-    pub fn of_operation(request: core::Request, loan: Py<Loan>, report: Box<Report>, finish: Finish) -> Self {
-        Self::new(State::Operation(Operation { request, held: Some((loan, report)), finish: Some(finish) }))
+    pub fn of_operation(
+        request: core::Request,
+        exports: Py<Exports>,
+        report: Box<Report>,
+        finish: Finish,
+    ) -> Self {
+        Self::new(State::Operation(Operation {
+            request,
+            held: Some((exports, report)),
+            finish: Some(finish),
+        }))
     }
 
     /// Polls a future once, so that it starts in the order of the calls. After that it advances whenever somebody
@@ -135,22 +144,22 @@ impl Request {
         request
     }
 
-    /// Looks for the end, unless another thread does. The watchers look again if that may have replaced their waker,
-    /// or has kept one of them out.
+    /// Looks for the end, unless another thread does. Afterwards it wakes the watchers if their waker may have been
+    /// replaced, or if one of them found the state locked.
     fn look(&self, look: Look<'_>) -> bool {
         let is_watching = matches!(look, Look::AndWake(_));
         let state = match look {
             Look::Once => self.state.try_lock(),
             Look::Until(deadline) => self.state.try_lock_until(deadline),
             Look::AndWake(_) => self.state.try_lock().or_else(|| {
-                self.kept_out.swap(true, AcqRel);
+                self.was_contended.swap(true, AcqRel);
                 self.state.try_lock()
             }),
         };
         let Some(mut state) = state else { return self.is_inherited() };
         let ended = state.has_ended(look);
         drop(state);
-        if self.kept_out.swap(false, AcqRel) || ended || !is_watching {
+        if self.was_contended.swap(false, AcqRel) || ended || !is_watching {
             self.watchers.wake_by_ref();
         }
         ended
@@ -225,7 +234,7 @@ impl Drop for Request {
     }
 }
 
-/// Those to tell, once, when a request may have ended.
+/// The notifiers, each with its token, that are signalled once when a request may have ended.
 #[derive(Default)]
 struct Watchers(Mutex<Vec<(Arc<Tokens>, u64)>>);
 

@@ -8,7 +8,7 @@ use pyo3::types::PyMapping;
 use crate::arguments::natural;
 use crate::buffer::Buffer;
 use crate::memory::Memory;
-use crate::operation::{Loan, Report, run};
+use crate::operation::{Exports, Report, run};
 use crate::team::Team;
 
 /// Sends each buffer of a mapping to its rank. Gives all that has come, and the rank, start and length of each block.
@@ -19,7 +19,7 @@ pub fn sparse_exchange(team: &Team, messages: &Bound<'_, PyAny>, wait: bool) -> 
         .map_err(|error| team.refuse(py, error, |team, cause| team.refuse_irregular(kind, cause, true)))?;
     let input = packed.bytes();
     // SAFETY: the blocks lie within the input, and `run` keeps that and the report until the end.
-    run(py, team, (Loan::of(packed), received), wait, |team, report| unsafe {
+    run(py, team, (Exports::of(packed), received), wait, |team, report| unsafe {
         let (output, received) = (&raw mut (*report).message, &raw mut (*report).blocks);
         team.start_vectors(
             &Vectors { kind, root: 0, element: 1, input, sent: &sent, output, received },

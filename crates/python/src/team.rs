@@ -117,11 +117,11 @@ impl Team {
 
     fn set_timeout(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let timeout = duration(timeout)?;
-        self.handle.tell(py, |team| team.set_timeout(timeout))
+        self.handle.with_infallible(py, |team| team.set_timeout(timeout))
     }
 
     fn revoke(&self, py: Python<'_>, reason: &str) -> PyResult<()> {
-        self.handle.tell(py, |team| team.revoke(reason))
+        self.handle.with_infallible(py, |team| team.revoke(reason))
     }
 
     fn check(&self, py: Python<'_>) -> PyResult<()> {

@@ -14,7 +14,7 @@ from ._wire import ACTIVE, FOLLOWS, MULTI, NEVER_SENT, OBJECT, PLAIN, Tag, tag_o
 T = TypeVar("T")
 
 # The errors after which a connection carries nothing more.
-_ENDINGS = (PeerFailed, Revoked, Closed)
+_FATAL_ERRORS = (PeerFailed, Revoked, Closed)
 # The event loop holds tasks only weakly.
 _tasks: set[asyncio.Task[None]] = set()
 
@@ -49,9 +49,9 @@ async def call_back(endpoint: "Endpoint", callback: Callable[..., object], *argu
 
 @dataclass
 class _Reader:
-    """The receiving of messages of several buffers with one tag. What a cancelled call leaves, the next one takes."""
+    """The state of receiving messages of several buffers with one tag. After a cancel, the next call resumes it."""
 
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     calls: int = 0
     head: memoryview | None = None
     buffers: list[Any] | None = None
@@ -116,7 +116,7 @@ class Endpoint:
         """As `probe`, but gives None at once if no such message has come."""
         try:
             status = self._team.try_probe(self._peer, tag_of(PLAIN, tag))
-        except _ENDINGS as error:
+        except _FATAL_ERRORS as error:
             raise self._closed_by(error) from None
         return None if status is None else status.bytes
 
@@ -225,21 +225,21 @@ class Endpoint:
     def _cannot_receive(self, tag: int | None) -> bool:
         try:
             self._team.try_probe(self._peer, tag)
-        except _ENDINGS:
+        except _FATAL_ERRORS:
             return True
         return False
 
     async def _wait(self, request: Request[T]) -> T:
         try:
             return await request._awaited(self.spin)
-        except (*_ENDINGS, Cancelled) as error:
+        except (*_FATAL_ERRORS, Cancelled) as error:
             raise self._closed_by(error) from None
 
     def _start_sends(self, messages: Iterable[tuple[Any, int]]) -> list[Request[None]]:
         try:
             requests = [self._team.send(buffer, self._peer, tag, wait=False) for buffer, tag in messages]
             requests = [request for request in requests if not request.test()]
-        except _ENDINGS as error:
+        except _FATAL_ERRORS as error:
             raise self._closed_by(error) from None
         self._sends.update(requests)
         return requests
@@ -265,7 +265,7 @@ class Endpoint:
     def _start_receive(self, start: Callable[..., Any], tag: int, *buffer: Any) -> Request[Any]:
         try:
             request: Request[Any] = start(*buffer, self._peer, tag, wait=False)
-        except _ENDINGS as error:
+        except _FATAL_ERRORS as error:
             raise self._closed_by(error) from None
         self._receives.add(request)
         return request
@@ -287,7 +287,7 @@ class Endpoint:
         reader = self._readers.get(tag) or self._readers.setdefault(tag, _Reader())
         reader.calls += 1
         try:
-            async with reader.turn:
+            async with reader.lock:
                 if reader.head is None:
                     reader.head, _ = await self._receive(self._team.recv_bytes, tag)
                 if reader.buffers is None:

@@ -1,4 +1,4 @@
-"""The short way for the commonest blocking calls, whose time is mostly that of the Python code on their way.
+"""The fast path for the commonest blocking calls, whose latency is mostly that of Python code.
 
 It needs PyTorch 2.14, which accepts None for a call that has ended, and resolves negated views before it calls us.
 """
@@ -19,7 +19,7 @@ _SUM = dist.ReduceOp.SUM
 
 
 class DirectOperations(Operations):
-    """Passes tensors to the library as they are. Whatever that declines takes the general way, with its copies."""
+    """Passes tensors to the library as they are. A call that it declines takes the general path, which copies."""
 
     def broadcast(self, tensors: Tensors, opts: Options = DEFAULTS) -> Work | None:
         if len(tensors) == 1 and self._runs(opts, "bcast", tensors[0], None, opts.rootRank, None):
