@@ -11,7 +11,7 @@ pub const CANONICAL_RADIX: u32 = 8;
 /// A communication pattern. [`Collective::algorithms`] says which collectives have it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
-    /// Everybody talks to everybody concerned, in one round.
+    /// Each rank sends directly to all that need its data, in one round.
     Flat,
     /// A flat reduce-scatter, then a flat allgather or gather.
     FlatSra,
@@ -49,7 +49,7 @@ pub enum Algorithm {
     Hier,
     /// Within hosts and between them, through several leaders on each.
     HierMulti,
-    /// An alltoall that puts its blocks into windows. It has no plan, so calls on other buffers pass it over.
+    /// An alltoall that puts its blocks into windows. It has no plan, so it is never selected for other buffers.
     Onesided,
     /// An allreduce that gets from windows and puts into them. It has no plan either.
     SlidingWindow,

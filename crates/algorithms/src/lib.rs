@@ -1,6 +1,6 @@
 //! Internal to allhands: plans, algorithms, selection, verifier and simulator.
 //!
-//! [`select`] chooses an algorithm for a call, and [`build`] writes one rank's [`Schedule`] for it.
+//! [`select()`] chooses an algorithm for a call, and [`build`] writes one rank's [`Schedule`] for it.
 //!
 //! The words used throughout: a **block** is one rank's share of a buffer; a **segment** is a slice of the
 //! vector, or the same slice of every block; a **round** is a set of concurrent steps. Costs are stated for

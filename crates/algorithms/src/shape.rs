@@ -2,81 +2,48 @@
 
 use crate::Rank;
 
-/// The collectives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[allow(missing_docs, reason = "the names are MPI's and UCC's")]
-pub enum Collective {
-    Allgather,
-    Allgatherv,
-    Allreduce,
-    Alltoall,
-    Alltoallv,
-    Barrier,
-    Bcast,
-    Fanin,
-    Fanout,
-    Gather,
-    Gatherv,
-    Reduce,
-    ReduceScatter,
-    ReduceScatterv,
-    Scatter,
-    Scatterv,
-    Scan,
-    Exscan,
+macro_rules! collectives {
+    ($($variant:ident = $name:literal,)*) => {
+        /// The collectives.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[allow(missing_docs, reason = "the names are MPI's and UCC's")]
+        pub enum Collective { $($variant,)* }
+
+        impl Collective {
+            /// Every collective, in the order of the discriminants.
+            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$variant),*];
+
+            /// The name in settings and messages.
+            pub const fn name(self) -> &'static str {
+                [$($name),*][self as usize]
+            }
+        }
+    };
+}
+
+collectives! {
+    Allgather = "allgather",
+    Allgatherv = "allgatherv",
+    Allreduce = "allreduce",
+    Alltoall = "alltoall",
+    Alltoallv = "alltoallv",
+    Barrier = "barrier",
+    Bcast = "bcast",
+    Fanin = "fanin",
+    Fanout = "fanout",
+    Gather = "gather",
+    Gatherv = "gatherv",
+    Reduce = "reduce",
+    ReduceScatter = "reduce_scatter",
+    ReduceScatterv = "reduce_scatterv",
+    Scatter = "scatter",
+    Scatterv = "scatterv",
+    Scan = "scan",
+    Exscan = "exscan",
 }
 
 impl Collective {
-    /// Every collective, in the order of the discriminants.
-    pub const ALL: [Self; 18] = {
-        use Collective::*;
-        [
-            Allgather,
-            Allgatherv,
-            Allreduce,
-            Alltoall,
-            Alltoallv,
-            Barrier,
-            Bcast,
-            Fanin,
-            Fanout,
-            Gather,
-            Gatherv,
-            Reduce,
-            ReduceScatter,
-            ReduceScatterv,
-            Scatter,
-            Scatterv,
-            Scan,
-            Exscan,
-        ]
-    };
-
-    /// The name in settings and messages.
-    pub const fn name(self) -> &'static str {
-        [
-            "allgather",
-            "allgatherv",
-            "allreduce",
-            "alltoall",
-            "alltoallv",
-            "barrier",
-            "bcast",
-            "fanin",
-            "fanout",
-            "gather",
-            "gatherv",
-            "reduce",
-            "reduce_scatter",
-            "reduce_scatterv",
-            "scatter",
-            "scatterv",
-            "scan",
-            "exscan",
-        ][self as usize]
-    }
-
-    /// Whether one rank has a special part.
+    /// Whether it has a root.
     pub const fn is_rooted(self) -> bool {
         use Collective::*;
         matches!(self, Bcast | Fanin | Fanout | Gather | Gatherv | Reduce | Scatter | Scatterv)

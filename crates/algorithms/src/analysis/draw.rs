@@ -5,7 +5,7 @@ use std::fmt::Write;
 use hashbrown::HashMap;
 
 use super::{TeamCall, human_bytes};
-use crate::{Choice, Link, Operand, Plan, Rank, Schedule, Step, Topology};
+use crate::{Choice, Link, Operand, Rank, Schedule, Step, Topology};
 
 /// More ranks than this make an unreadable picture.
 const RANK_LIMIT: u32 = 32;
@@ -57,22 +57,20 @@ pub fn draw(call: &TeamCall, choice: Choice) -> Result<String, DrawError> {
 fn arrows(schedules: &[Schedule]) -> Vec<Arrow> {
     let (mut arrows, mut receives) = (Vec::new(), HashMap::new());
     for (rank, schedule) in (0..).zip(schedules) {
-        for Plan { steps, rounds, links, operands, .. } in
-            schedule.stages.iter().filter(|stage| stage.first == 0).map(|stage| &stage.plan)
-        {
-            for (index, step) in (0..).zip(steps) {
-                let round = rounds.partition_point(|&end| end <= index);
+        for plan in schedule.stages.iter().filter(|stage| stage.first == 0).map(|stage| &stage.plan) {
+            for (index, step) in (0..).zip(&plan.steps) {
+                let round = plan.rounds.partition_point(|&end| end <= index);
                 let mut receive = |link: &Link, is_reduced| {
                     _ = receives.insert((link.rank, rank, link.ordinal), (round, is_reduced))
                 };
                 match step {
                     Step::Send { from, to } => {
-                        let links = &links[to.start as usize..to.end as usize];
+                        let links = plan.receivers(to);
                         arrows.extend(links.iter().map(|link| (rank, *link, from.len, round)));
                     }
                     Step::Recv { from, .. } => receive(from, false),
                     Step::Reduce { operands: range, .. } => {
-                        for operand in &operands[range.start as usize..range.end as usize] {
+                        for operand in plan.operands_of(range) {
                             if let Operand::Remote(link) = operand {
                                 receive(link, true);
                             }

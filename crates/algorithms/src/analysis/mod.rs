@@ -6,11 +6,27 @@ mod explain;
 mod simulate;
 mod verify;
 
+use std::ops::Range;
+
 pub use call::{RankCall, TeamCall};
 pub use draw::{DrawError, draw};
 pub use explain::{Candidate, Explanation, explain};
 pub use simulate::{Simulation, Traffic, simulate};
 pub use verify::{Fault, Violation, verify};
+
+use crate::{Link, Operand, Plan};
+
+impl Plan {
+    /// The receivers of a [`Step::Send`](crate::Step::Send).
+    fn receivers(&self, to: &Range<u32>) -> &[Link] {
+        &self.links[to.start as usize..to.end as usize]
+    }
+
+    /// The operands of a [`Step::Reduce`](crate::Step::Reduce).
+    fn operands_of(&self, operands: &Range<u32>) -> &[Operand] {
+        &self.operands[operands.start as usize..operands.end as usize]
+    }
+}
 
 /// A size for people to read, such as `1.5 MiB`.
 pub fn human_bytes(bytes: usize) -> String {

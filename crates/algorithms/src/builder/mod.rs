@@ -13,7 +13,7 @@ use crate::{Algorithm, Buffer, Choice, Collective, Extents, Rank, Schedule, Shap
 
 /// Overwrites `schedule` with what `rank` does for this call, reusing its memory.
 ///
-/// The arguments must be valid, and `choice` must come from [`select`](crate::select) or
+/// The arguments must be valid, and `choice` must come from [`select`](crate::select()) or
 /// [`candidates`](crate::candidates) for the same shape and topology.
 pub fn build(
     shape: &Shape,
@@ -70,8 +70,8 @@ impl Stages<'_> {
         }
     }
 
-    /// A new stage wherever a block runs out. Every block ends in a short segment, if need be an empty one,
-    /// so ranks that disagree about its length meet in a message of the wrong size.
+    /// Starts a new stage at each segment in which some block ends. Every block ends in a short segment, if need be an
+    /// empty one, so ranks that disagree about its length exchange a message of the wrong size, and fail.
     fn cut_uneven(&mut self, lens: impl Iterator<Item = usize> + Clone, width: usize) {
         let mut first = 0;
         while let Some(short) = lens.clone().map(|len| len / width).filter(|&short| short >= first).min() {
@@ -92,8 +92,7 @@ impl Stages<'_> {
     }
 
     /// In-place alltoallv: each pair whose length is `wanted` swaps its blocks through scratch, numbering its segments
-    /// from `base`.
-    /// Ranks `i` and `j` meet in turn `i + j`, so all go through their pairs in a compatible order.
+    /// from `base`. Ranks `i` and `j` swap in turn `i + j`, so all go through their pairs in a compatible order.
     fn swap_pairs(&mut self, width: usize, base: usize, wanted: impl Fn(usize) -> bool) {
         let Segment { extents, topology, rank, .. } = self.whole;
         let size = topology.size();

@@ -1,4 +1,4 @@
-//! The verbs that algorithms are written in.
+//! The operations that algorithms write their plans with.
 
 use hashbrown::HashMap;
 use smallvec::SmallVec;
@@ -6,7 +6,8 @@ use smallvec::SmallVec;
 use super::Blocks;
 use crate::{Buffer, Link, Operand, Order, Plan, Rank, Shape, Span, Step};
 
-/// The one empty span that plans name. It lies in scratch, which no segment shifts out of bounds.
+/// Stands for every empty span in a plan. It lies in scratch, whose offsets do not change from segment to segment, so
+/// it is never out of bounds.
 pub(crate) const NOTHING: Span = Span { buffer: Buffer::Scratch, offset: 0, len: 0 };
 
 /// Scratch is handed out at multiples of a cache line, which suits every element type.
@@ -48,12 +49,12 @@ pub(crate) struct PlanBuilder<'a> {
     order: Order,
     sent: Ordinals,
     received: Ordinals,
-    /// Scratch handed out so far. The plan is charged only for what its steps name.
+    /// Scratch reserved so far. [`Plan::scratch`] covers only the part that steps use.
     reserved: usize,
-    /// Scratch that the detours of successive rounds share.
+    /// Scratch for the results that cannot be written in place. Successive rounds share it.
     spare: Span,
-    /// Results of this round that wait in scratch, and where they belong.
-    detours: SmallVec<[(Span, Span); 2]>,
+    /// Results of this round that were written to scratch, each with the span that it is copied to after the round.
+    copy_backs: SmallVec<[(Span, Span); 2]>,
 }
 
 impl<'a> PlanBuilder<'a> {
@@ -71,7 +72,7 @@ impl<'a> PlanBuilder<'a> {
             received: Ordinals::default(),
             reserved: 0,
             spare: NOTHING,
-            detours: SmallVec::new(),
+            copy_backs: SmallVec::new(),
         }
     }
 
@@ -106,7 +107,7 @@ impl<'a> PlanBuilder<'a> {
     /// Starts a round. One that stays empty is dropped.
     pub fn round(&mut self) -> &mut Self {
         self.close_round();
-        while let Some((from, into)) = self.detours.pop() {
+        while let Some((from, into)) = self.copy_backs.pop() {
             self.copy(from, into);
         }
         self.close_round();
@@ -125,12 +126,12 @@ impl<'a> PlanBuilder<'a> {
         if to.is_empty() {
             return self;
         }
-        let from = self.name(from);
+        let from = self.register(from);
         self.push(Step::Send { from, to })
     }
 
     pub fn recv(&mut self, from: Rank, into: Span) -> &mut Self {
-        let step = Step::Recv { into: self.name(into), from: self.received.next(from) };
+        let step = Step::Recv { into: self.register(into), from: self.received.next(from) };
         self.push(step)
     }
 
@@ -145,7 +146,7 @@ impl<'a> PlanBuilder<'a> {
             let operand = match source {
                 Source::Own(span) => {
                     clobbers |= span.overlaps(into) && (index >= 2 || span != into);
-                    Operand::Local(self.name(span))
+                    Operand::Local(self.register(span))
                 }
                 Source::Rank(rank) => Operand::Remote(self.received.next(rank)),
             };
@@ -155,8 +156,8 @@ impl<'a> PlanBuilder<'a> {
         if only == Some(Operand::Local(into)) {
             return self;
         }
-        let into = if clobbers || self.is_being_sent(into) { self.detour(into) } else { into };
-        let into = self.name(into);
+        let into = if clobbers || self.is_being_sent(into) { self.via_scratch(into) } else { into };
+        let into = self.register(into);
         match only {
             Some(Operand::Local(from)) => self.copy(from, into),
             Some(Operand::Remote(from)) => self.push(Step::Recv { into, from }),
@@ -179,8 +180,8 @@ impl<'a> PlanBuilder<'a> {
         if repeat > 1 && from_stride == from.len && into_stride == from.len {
             return self.copy(from.part(0, repeat * from.len), into.part(0, repeat * from.len));
         }
-        self.name(from.part((repeat - 1) * from_stride, from.len));
-        self.name(into.part((repeat - 1) * into_stride, into.len));
+        self.register(from.part((repeat - 1) * from_stride, from.len));
+        self.register(into.part((repeat - 1) * into_stride, into.len));
         self.push(Step::Copy { from, into, repeat, from_stride, into_stride })
     }
 
@@ -216,19 +217,19 @@ impl<'a> PlanBuilder<'a> {
 
     /// Fills a span with zeroes and then a label that holds `length`.
     pub fn label(&mut self, into: Span, length: usize) -> &mut Self {
-        let into = self.name(into);
+        let into = self.register(into);
         self.push(Step::Label { into, length })
     }
 
     /// Fails the call unless the label, which rank `from` wrote, holds `length`.
     pub fn expect(&mut self, label: Span, from: Rank, length: usize) -> &mut Self {
-        let label = self.name(label);
+        let label = self.register(label);
         self.push(Step::Expect { label, from, length })
     }
 
     pub(super) fn widen(&mut self, from: Span, into: Span) {
         if from.len > 0 {
-            let into = self.name(into);
+            let into = self.register(into);
             self.push(Step::Widen { from, into });
         }
     }
@@ -250,8 +251,8 @@ impl<'a> PlanBuilder<'a> {
         self
     }
 
-    /// The span as a step names it.
-    fn name(&mut self, span: Span) -> Span {
+    /// The span to put in a step: [`NOTHING`] if it is empty. A span of scratch is counted in [`Plan::scratch`].
+    fn register(&mut self, span: Span) -> Span {
         if span.len == 0 {
             return NOTHING;
         }
@@ -275,12 +276,12 @@ impl<'a> PlanBuilder<'a> {
         self.open_steps().iter().any(|step| matches!(step, Step::Send { from, .. } if from.overlaps(span)))
     }
 
-    fn detour(&mut self, into: Span) -> Span {
-        if !self.detours.is_empty() || self.spare.len < into.len {
+    fn via_scratch(&mut self, into: Span) -> Span {
+        if !self.copy_backs.is_empty() || self.spare.len < into.len {
             self.spare = self.scratch(into.len);
         }
         let via = self.spare.part(0, into.len);
-        self.detours.push((via, into));
+        self.copy_backs.push((via, into));
         via
     }
 }

@@ -1,4 +1,4 @@
-//! The moves within a host that the hierarchical algorithms share.
+//! The steps within a host that the hierarchical algorithms share.
 
 use super::{bcast, reduce};
 use crate::builder::{Blocks, NOTHING, PlanBuilder, Segment};
@@ -12,7 +12,7 @@ pub fn of<'a>(segment: &Segment<'a>, bytes: usize) -> Hierarchy<'a> {
     Hierarchy::new(segment.topology, segment.rank, root, lanes)
 }
 
-/// Sums each lane over the host. Returns where this rank's sum of each lane is, which matters to its speaker.
+/// Sums each lane over the host. Returns where this rank's sum of each lane is, which only the lane's host leader uses.
 pub fn reduce_up(
     plan: &mut PlanBuilder,
     tiers: &Hierarchy,
@@ -32,13 +32,13 @@ pub fn reduce_up(
         }
     }
     for leader in tiers.led() {
-        let ((cells, speaker), partial) = (leader.cells(), &mut partials[leader.lane as usize]);
-        *partial = reduce::climb(plan, cells, CELL_RADIX, speaker, *partial, sums(leader.lane));
+        let ((cells, host_leader), partial) = (leader.cells(), &mut partials[leader.lane as usize]);
+        *partial = reduce::climb(plan, cells, CELL_RADIX, host_leader, *partial, sums(leader.lane));
     }
     partials
 }
 
-/// Takes each lane from the host's speaker to all its ranks, except one that `has_it` already.
+/// Takes each lane from its host leader to all ranks of the host, except one that `has_it` already.
 pub fn spread_down(
     plan: &mut PlanBuilder,
     tiers: &Hierarchy,
@@ -48,8 +48,8 @@ pub fn spread_down(
     let cell = tiers.cell();
     plan.round();
     for leader in tiers.led() {
-        let (cells, speaker) = leader.cells();
-        bcast::knomial(plan, cells, CELL_RADIX, speaker, data(leader.lane));
+        let (cells, host_leader) = leader.cells();
+        bcast::knomial(plan, cells, CELL_RADIX, host_leader, data(leader.lane));
     }
     // The bcast's last round stays open, so the other cells and this one are served together.
     for leader in tiers.led() {

@@ -1,10 +1,10 @@
 //! The rounds of each algorithm, as traffic. Each formula takes logarithmic time at most.
 
-use super::tally::{Crowd, Tally};
+use super::tally::{Members, Tally};
 use crate::Algorithm::*;
 use crate::Collective::*;
 use crate::collectives::hybrid;
-use crate::peers::{CELL_RADIX, Skips, core_size, lane_count, powers};
+use crate::peers::{CELL_RADIX, Skips, lane_count, powers, virtual_size};
 use crate::topology::CELL_LIMIT;
 use crate::{Choice, Collective, LABEL};
 
@@ -12,7 +12,7 @@ use crate::{Choice, Collective, LABEL};
 pub fn segment(tally: &mut Tally, collective: Collective, choice: Choice, width: usize) {
     let topology = tally.topology;
     let (n, per_host) = (topology.size(), topology.largest_host());
-    let team = Crowd { size: n, per_host, lanes: 1, is_consecutive: topology.is_consecutive() };
+    let team = Members { size: n, per_host, lanes: 1, is_consecutive: topology.is_consecutive() };
     let (k, peers, far) = (if choice.radix == 0 { n } else { choice.radix }, n - 1, team.far());
     // The vector or one block; one rank's share of the vector; all blocks.
     let (m, share, all) = (width as f64, width as f64 / f64::from(n), width as f64 * f64::from(n));
@@ -108,128 +108,133 @@ pub fn segment(tally: &mut Tally, collective: Collective, choice: Choice, width:
 }
 
 /// Each level of a tree or butterfly: how many meet, how far apart, and the share of them on other hosts.
-fn levels(crowd: Crowd, size: u32, radix: u32) -> impl Iterator<Item = (u32, u32, f64)> {
+fn levels(members: Members, size: u32, radix: u32) -> impl Iterator<Item = (u32, u32, f64)> {
     powers(radix, size).map(move |distance| {
         let count = radix.min(size.div_ceil(distance));
-        (count, distance, if count == crowd.size { crowd.far() } else { crowd.far_among(count, distance) })
+        (
+            count,
+            distance,
+            if count == members.size { members.far() } else { members.far_among(count, distance) },
+        )
     })
 }
 
 /// Each round at distances that grow by the radix: its peers, their share on other hosts, and the nearest.
-fn spreading(crowd: Crowd, radix: u32) -> impl Iterator<Item = (u32, f64, u32)> {
-    levels(crowd, crowd.size, radix).map(move |(count, distance, _)| {
-        let far = crowd.far_at(f64::from(distance) * f64::from(count) / 2.0);
-        (count - 1, if count == crowd.size { crowd.far() } else { far }, distance)
+fn spreading(members: Members, radix: u32) -> impl Iterator<Item = (u32, f64, u32)> {
+    levels(members, members.size, radix).map(move |(count, distance, _)| {
+        let far = members.far_at(f64::from(distance) * f64::from(count) / 2.0);
+        (count - 1, if count == members.size { members.far() } else { far }, distance)
     })
 }
 
-/// The round in which a butterfly's guests hand data in or out. Returns the levels of its seats.
-fn guests(
+/// Adds the round between a butterfly's extra ranks and their proxies, if it has any. Returns the butterfly's levels.
+fn extra_round(
     tally: &mut Tally,
-    crowd: Crowd,
+    members: Members,
     radix: u32,
     bytes: f64,
     reduces: bool,
 ) -> impl Iterator<Item = (u32, u32, f64)> + use<> {
-    let seats = core_size(crowd.size, radix);
-    if seats < crowd.size {
-        tally.add(crowd.fan_in(1, bytes, crowd.far_among(2, 1)).reducing(reduces));
+    let vsize = virtual_size(members.size, radix);
+    if vsize < members.size {
+        tally.add(members.fan_in(1, bytes, members.far_among(2, 1)).reducing(reduces));
     }
-    levels(crowd, seats, radix)
+    levels(members, vsize, radix)
 }
 
-fn butterfly(tally: &mut Tally, crowd: Crowd, radix: u32, bytes: f64) {
-    for (count, _, far) in guests(tally, crowd, radix, bytes, true) {
-        tally.add(crowd.exchange(count - 1, bytes, far).shared().reducing(true));
+fn butterfly(tally: &mut Tally, members: Members, radix: u32, bytes: f64) {
+    for (count, _, far) in extra_round(tally, members, radix, bytes, true) {
+        tally.add(members.exchange(count - 1, bytes, far).shared().reducing(true));
     }
-    _ = guests(tally, crowd, radix, bytes, false);
+    _ = extra_round(tally, members, radix, bytes, false);
 }
 
 /// The k-nomial reduce-scatter of a vector, or the allgather that undoes it.
-fn halving(tally: &mut Tally, crowd: Crowd, radix: u32, bytes: f64, reduces: bool) {
-    for (count, distance, far) in guests(tally, crowd, radix, bytes, reduces) {
-        let round = crowd.exchange(count - 1, bytes / f64::from(count * distance), far);
+fn halving(tally: &mut Tally, members: Members, radix: u32, bytes: f64, reduces: bool) {
+    for (count, distance, far) in extra_round(tally, members, radix, bytes, reduces) {
+        let round = members.exchange(count - 1, bytes / f64::from(count * distance), far);
         tally.add(if reduces { round.reducing(true) } else { round.shared() });
     }
 }
 
 /// The k-nomial allgather of blocks.
-fn doubling(tally: &mut Tally, crowd: Crowd, radix: u32, block: f64) {
-    let per_seat = block * f64::from(crowd.size) / f64::from(core_size(crowd.size, radix));
-    for (count, distance, far) in guests(tally, crowd, radix, block, false) {
-        tally.add(crowd.exchange(count - 1, per_seat * f64::from(distance), far).shared());
+fn doubling(tally: &mut Tally, members: Members, radix: u32, block: f64) {
+    let per_vrank = block * f64::from(members.size) / f64::from(virtual_size(members.size, radix));
+    for (count, distance, far) in extra_round(tally, members, radix, block, false) {
+        tally.add(members.exchange(count - 1, per_vrank * f64::from(distance), far).shared());
     }
-    _ = guests(tally, crowd, radix, block * f64::from(crowd.size), false);
+    _ = extra_round(tally, members, radix, block * f64::from(members.size), false);
 }
 
 /// A scatter and an allgather or, if it `reduces`, a reduce-scatter and a gather.
-fn scatter_allgather(tally: &mut Tally, crowd: Crowd, radix: u32, bytes: f64, reduces: bool) {
-    halving(tally, crowd, radix, bytes, reduces);
-    for (count, distance, far) in levels(crowd, core_size(crowd.size, radix), radix) {
-        // The root's seat is not alone: all seats within `distance` of it have a share to move.
-        let crowd = Crowd { lanes: crowd.lanes * distance.min(crowd.per_host), ..crowd };
-        let fan = if reduces { Crowd::fan_in } else { Crowd::fan_out };
-        tally.add(fan(crowd, count - 1, bytes / f64::from(count * distance), far));
+fn scatter_allgather(tally: &mut Tally, members: Members, radix: u32, bytes: f64, reduces: bool) {
+    halving(tally, members, radix, bytes, reduces);
+    for (count, distance, far) in levels(members, virtual_size(members.size, radix), radix) {
+        // Beside the root, all vranks within `distance` of it have a share to move.
+        let members = Members { lanes: members.lanes * distance.min(members.per_host), ..members };
+        let fan = if reduces { Members::fan_in } else { Members::fan_out };
+        tally.add(fan(members, count - 1, bytes / f64::from(count * distance), far));
     }
 }
 
-fn dissemination(tally: &mut Tally, crowd: Crowd, radix: u32) {
-    for (peers, far, _) in spreading(crowd, radix) {
-        tally.add(crowd.exchange(peers, 0.0, far).shared());
+fn dissemination(tally: &mut Tally, members: Members, radix: u32) {
+    for (peers, far, _) in spreading(members, radix) {
+        tally.add(members.exchange(peers, 0.0, far).shared());
     }
 }
 
-fn batches(tally: &mut Tally, crowd: Crowd, radix: u32, bytes: f64) {
-    let peers = crowd.size - 1;
+fn batches(tally: &mut Tally, members: Members, radix: u32, bytes: f64) {
+    let peers = members.size - 1;
     let batch = peers.min(radix - 1).max(1);
-    tally.repeat(f64::from(peers / batch), crowd.exchange(batch, bytes, crowd.far()));
-    tally.add(crowd.exchange(peers % batch, bytes, crowd.far()));
+    tally.repeat(f64::from(peers / batch), members.exchange(batch, bytes, members.far()));
+    tally.add(members.exchange(peers % batch, bytes, members.far()));
 }
 
 /// Bruck's alltoall of so many bytes in all.
-fn bruck(tally: &mut Tally, crowd: Crowd, radix: u32, all: f64) {
+fn bruck(tally: &mut Tally, members: Members, radix: u32, all: f64) {
     tally.copy(2.0 * all);
-    for (peers, far, _) in spreading(crowd, radix) {
+    for (peers, far, _) in spreading(members, radix) {
         tally.copy(2.0 * all * f64::from(peers) / f64::from(peers + 1));
-        tally.add(crowd.exchange(peers, all / f64::from(peers + 1), far));
+        tally.add(members.exchange(peers, all / f64::from(peers + 1), far));
     }
 }
 
-fn ring(tally: &mut Tally, crowd: Crowd, block: f64, reduces: bool) {
+fn ring(tally: &mut Tally, members: Members, block: f64, reduces: bool) {
     let (hops, hop) =
-        (f64::from(crowd.size - 1), crowd.exchange(1, block, crowd.far_at(1.0)).reducing(reduces));
+        (f64::from(members.size - 1), members.exchange(1, block, members.far_at(1.0)).reducing(reduces));
     tally.chain(hops, hop);
     tally.load(hops, hop);
 }
 
-fn circulant(tally: &mut Tally, crowd: Crowd, block: f64, reduces: bool) {
-    for (skip, count) in Skips::new(crowd.size).iter() {
+fn circulant(tally: &mut Tally, members: Members, block: f64, reduces: bool) {
+    for (skip, count) in Skips::new(members.size).iter() {
         tally.add(
-            crowd.exchange(1, block * f64::from(count), crowd.far_at(f64::from(skip))).reducing(reduces),
+            members.exchange(1, block * f64::from(count), members.far_at(f64::from(skip))).reducing(reduces),
         );
     }
 }
 
 /// The circulant bcast.
-fn pipeline(tally: &mut Tally, crowd: Crowd, bytes: f64, blocks: u32) {
-    let (skips, blocks) = (Skips::new(crowd.size), f64::from(blocks));
+fn pipeline(tally: &mut Tally, members: Members, bytes: f64, blocks: u32) {
+    let (skips, blocks) = (Skips::new(members.size), f64::from(blocks));
     for (skip, _) in skips.iter() {
-        let (block, far) = (bytes / blocks, crowd.far_at(f64::from(skip)));
+        let (block, far) = (bytes / blocks, members.far_at(f64::from(skip)));
         // The first block doubles its holders in each round, so ever more of them share a link.
-        let holders = (u64::from(crowd.per_host) * u64::from(skip)).div_ceil(u64::from(crowd.size)) as u32;
-        tally.add(Crowd { lanes: holders, ..crowd }.fan_out(1, block, far));
-        tally.repeat((blocks - 1.0) / skips.rounds() as f64, crowd.exchange(1, block, far));
+        let holders =
+            (u64::from(members.per_host) * u64::from(skip)).div_ceil(u64::from(members.size)) as u32;
+        tally.add(Members { lanes: holders, ..members }.fan_out(1, block, far));
+        tally.repeat((blocks - 1.0) / skips.rounds() as f64, members.exchange(1, block, far));
     }
 }
 
-fn double_tree(tally: &mut Tally, crowd: Crowd, bytes: f64, reduces: bool) {
-    let fan = if reduces { Crowd::fan_in } else { Crowd::fan_out };
-    for distance in powers(2, crowd.size) {
-        tally.delay(1.0, fan(crowd, 2, bytes / 2.0, crowd.far_at(f64::from(distance))).reducing(reduces));
+fn double_tree(tally: &mut Tally, members: Members, bytes: f64, reduces: bool) {
+    let fan = if reduces { Members::fan_in } else { Members::fan_out };
+    for distance in powers(2, members.size) {
+        tally.delay(1.0, fan(members, 2, bytes / 2.0, members.far_at(f64::from(distance))).reducing(reduces));
     }
     // Of each tree, about one edge at each height leaves a host.
-    let far = crowd.far_at(f64::from(2 + crowd.per_host.ilog2()) / 2.0);
-    tally.load(1.0, crowd.exchange(2, bytes / 2.0, far).reducing(reduces));
+    let far = members.far_at(f64::from(2 + members.per_host.ilog2()) / 2.0);
+    tally.load(1.0, members.exchange(2, bytes / 2.0, far).reducing(reduces));
 }
 
 #[derive(Clone, Copy)]
@@ -240,19 +245,19 @@ enum Flow {
     Scatter,
 }
 
-fn tree(tally: &mut Tally, crowd: Crowd, radix: u32, flow: Flow, bytes: f64) {
-    for (count, distance, far) in levels(crowd, crowd.size, radix) {
-        let blocks = f64::from((crowd.size - distance).min((count - 1) * distance)) / f64::from(count - 1);
+fn tree(tally: &mut Tally, members: Members, radix: u32, flow: Flow, bytes: f64) {
+    for (count, distance, far) in levels(members, members.size, radix) {
+        let blocks = f64::from((members.size - distance).min((count - 1) * distance)) / f64::from(count - 1);
         match flow {
             Flow::Bcast => {
-                tally.delay(1.0, crowd.fan_out(count - 1, bytes, far).shared());
-                tally.load(far, crowd.fan_out(count - 1, bytes, 1.0));
+                tally.delay(1.0, members.fan_out(count - 1, bytes, far).shared());
+                tally.load(far, members.fan_out(count - 1, bytes, 1.0));
                 // One staging serves the children of all levels.
-                tally.load(f64::from(distance == 1 && far < 1.0), crowd.fan_out(1, bytes, 0.0));
+                tally.load(f64::from(distance == 1 && far < 1.0), members.fan_out(1, bytes, 0.0));
             }
-            Flow::Reduce => tally.add(crowd.fan_in(count - 1, bytes, far).reducing(true)),
-            Flow::Gather => tally.add(crowd.fan_in(count - 1, bytes * blocks, far)),
-            Flow::Scatter => tally.add(crowd.fan_out(count - 1, bytes * blocks, far)),
+            Flow::Reduce => tally.add(members.fan_in(count - 1, bytes, far).reducing(true)),
+            Flow::Gather => tally.add(members.fan_in(count - 1, bytes * blocks, far)),
+            Flow::Scatter => tally.add(members.fan_out(count - 1, bytes * blocks, far)),
         }
     }
 }
@@ -260,12 +265,12 @@ fn tree(tally: &mut Tally, crowd: Crowd, radix: u32, flow: Flow, bytes: f64) {
 fn hierarchy(tally: &mut Tally, collective: Collective, choice: Choice, width: usize) {
     let topology = tally.topology;
     let (per_host, lanes) = (topology.largest_host(), lane_count(choice.algorithm, topology, width));
-    let cells = Crowd::local(per_host.div_ceil(CELL_LIMIT));
-    let cell = Crowd::local(per_host.div_ceil(cells.size));
+    let cells = Members::local(per_host.div_ceil(CELL_LIMIT));
+    let cell = Members::local(per_host.div_ceil(cells.size));
     // A host with fewer ranks than lanes takes them in turns, and all other hosts wait for it.
     let turns = lanes.div_ceil(topology.smallest_host());
     let hosts =
-        Crowd { size: topology.hosts(), per_host: 1, lanes: lanes.div_ceil(turns), is_consecutive: true };
+        Members { size: topology.hosts(), per_host: 1, lanes: lanes.div_ceil(turns), is_consecutive: true };
     let (k, is_multi) = (choice.radix, choice.algorithm == HierMulti);
     // One lane of the vector or of one block; of a host's blocks; of all blocks.
     let lane = width as f64 / f64::from(lanes);

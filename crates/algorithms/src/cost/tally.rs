@@ -3,9 +3,9 @@
 use super::Machine;
 use crate::Topology;
 
-/// A group of ranks, as far as its traffic is concerned.
+/// What the cost model knows of a group of ranks: how many they are, and how they lie on hosts.
 #[derive(Clone, Copy)]
-pub struct Crowd {
+pub struct Members {
     pub size: u32,
     /// How many of its members a host holds.
     pub per_host: u32,
@@ -15,7 +15,7 @@ pub struct Crowd {
     pub is_consecutive: bool,
 }
 
-impl Crowd {
+impl Members {
     /// A group that never leaves its host.
     pub fn local(size: u32) -> Self {
         Self { size, per_host: size, lanes: 1, is_consecutive: true }

@@ -14,47 +14,53 @@ pub(crate) struct Group<'a> {
     pub size: u32,
     /// This rank's index.
     pub me: u32,
-    /// Member `i` is number `first + i * step` of the roster.
-    roster: Roster<'a>,
+    /// Member `i` is number `first + i * step` of the numbering.
+    numbering: Numbering<'a>,
     first: u32,
     step: u32,
 }
 
-/// A numbering of ranks.
+/// Maps the numbers that a group is cut from to the ranks of the team.
 #[derive(Clone, Copy)]
-pub(super) enum Roster<'a> {
+pub(super) enum Numbering<'a> {
     Team,
     Positions(&'a Topology),
-    Seats(&'a Butterfly<'a>),
+    Vranks(&'a Butterfly<'a>),
     CellLeaders(&'a Leader<'a>),
     HostLeaders(&'a Leader<'a>),
 }
 
 impl<'a> Group<'a> {
     pub fn team(size: u32, me: Rank) -> Self {
-        Self::new(Roster::Team, 0..size, me)
+        Self::new(Numbering::Team, 0..size, me)
     }
 
-    /// The ranks with these numbers in a roster, where this one has the number `me`.
-    pub(super) fn new(roster: Roster<'a>, numbers: Range<u32>, me: u32) -> Self {
-        Self { size: numbers.len() as u32, me: me - numbers.start, roster, first: numbers.start, step: 1 }
+    /// The ranks with these numbers in a numbering, where this one has the number `me`.
+    pub(super) fn new(numbering: Numbering<'a>, numbers: Range<u32>, me: u32) -> Self {
+        Self { size: numbers.len() as u32, me: me - numbers.start, numbering, first: numbers.start, step: 1 }
     }
 
     /// `size` members, `step` apart from `first` on. This one must be among them.
     pub fn subgroup(self, first: u32, step: u32, size: u32) -> Self {
         let me = (self.me - first) / step;
-        Self { size, me, roster: self.roster, first: self.first + first * self.step, step: self.step * step }
+        Self {
+            size,
+            me,
+            numbering: self.numbering,
+            first: self.first + first * self.step,
+            step: self.step * step,
+        }
     }
 
     /// A member's rank in the team.
     pub fn rank(self, index: u32) -> Rank {
         let number = self.first + index * self.step;
-        match self.roster {
-            Roster::Team => number,
-            Roster::Positions(topology) => topology.rank_at(number),
-            Roster::Seats(butterfly) => butterfly.holder_rank(number),
-            Roster::CellLeaders(leader) => leader.cell_leader(number),
-            Roster::HostLeaders(leader) => leader.host_leader(number),
+        match self.numbering {
+            Numbering::Team => number,
+            Numbering::Positions(topology) => topology.rank_at(number),
+            Numbering::Vranks(butterfly) => butterfly.rank_of(number),
+            Numbering::CellLeaders(leader) => leader.cell_leader(number),
+            Numbering::HostLeaders(leader) => leader.host_leader(number),
         }
     }
 

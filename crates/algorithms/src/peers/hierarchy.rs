@@ -1,14 +1,14 @@
 //! The three tiers of a hierarchical algorithm: a cell, the cells of a host, and the hosts.
 //!
-//! The data is cut into **lanes**, and each lane has a **leader** of its own in every cell. In a cell with
-//! fewer ranks than lanes, a rank leads several, one after the other. One of a lane's leaders on each host is its
-//! **speaker**, which talks to the other hosts. The speakers are spread over the host's cells. The root leads lane 0,
-//! and speaks for every lane that it leads.
+//! The data is cut into **lanes**, and each lane has a **leader** of its own in every cell. In a cell with fewer ranks
+//! than lanes, a rank leads several, one after the other. One of a lane's leaders on each host is its **host leader**,
+//! which talks to the other hosts. The host leaders are spread over the host's cells. The root leads lane 0, and is the
+//! host leader of every lane that it leads.
 
 use std::ops::Range;
 
 use super::Group;
-use super::group::Roster;
+use super::group::Numbering;
 use crate::{Algorithm, Rank, Topology};
 
 /// The radix of the tree over a host's cells.
@@ -62,7 +62,7 @@ impl<'a> Hierarchy<'a> {
 
     /// The ranks of this cell.
     pub fn cell(&self) -> Group<'a> {
-        Group::new(Roster::Positions(self.topology), self.cell_positions(), self.me.position)
+        Group::new(Numbering::Positions(self.topology), self.cell_positions(), self.me.position)
     }
 
     pub fn cell_positions(&self) -> Range<u32> {
@@ -72,7 +72,7 @@ impl<'a> Hierarchy<'a> {
     /// The ranks of this host.
     pub fn host(&self) -> Group<'a> {
         let positions = run(self.topology.host_starts(), self.me.host);
-        Group::new(Roster::Positions(self.topology), positions, self.me.position)
+        Group::new(Numbering::Positions(self.topology), positions, self.me.position)
     }
 
     /// The positions in some of this host's cells.
@@ -92,14 +92,14 @@ impl<'a> Hierarchy<'a> {
         others.map(|lane| (lane, self.leader_in(self.me.cell, lane)))
     }
 
-    /// The lanes that pass between the root and a speaker of its host, if this rank is one of the two, each with the
-    /// other one.
+    /// The lanes that pass between the root and another rank of its host that is their host leader. On the root, each
+    /// comes with that leader; on such a leader, with the root.
     pub fn root_links(&self) -> impl Iterator<Item = (u32, Rank)> {
         let [me, root] = [self.me, self.root].map(|place| self.topology.rank_at(place.position));
-        (0..self.lanes).filter_map(move |lane| match self.speaker(self.root.host, lane) {
-            speaker if speaker == root => None,
-            speaker if me == root => Some((lane, speaker)),
-            speaker => (me == speaker).then_some((lane, root)),
+        (0..self.lanes).filter_map(move |lane| match self.host_leader(self.root.host, lane) {
+            host_leader if host_leader == root => None,
+            host_leader if me == root => Some((lane, host_leader)),
+            host_leader => (me == host_leader).then_some((lane, root)),
         })
     }
 
@@ -117,12 +117,13 @@ impl<'a> Hierarchy<'a> {
         positions.start + (first + lane) % positions.len() as u32
     }
 
-    fn speaker(&self, host: u32, lane: u32) -> Rank {
-        self.leader_in(self.speaking_cell(host, lane), lane)
+    fn host_leader(&self, host: u32, lane: u32) -> Rank {
+        self.leader_in(self.host_leader_cell(host, lane), lane)
     }
 
-    /// The lanes are spaced evenly over the cells. One that would meet a cell's second turn goes to the largest cell.
-    fn speaking_cell(&self, host: u32, lane: u32) -> u32 {
+    /// The cell of a lane's host leader. The lanes are spaced evenly over the host's cells. If a cell has too few ranks
+    /// to give the lane a leader of its own, the largest cell is taken instead.
+    fn host_leader_cell(&self, host: u32, lane: u32) -> u32 {
         if self.is_rooted && host == self.root.host && self.leads(self.root, lane) {
             return self.root.cell;
         }
@@ -136,19 +137,19 @@ impl<'a> Hierarchy<'a> {
 }
 
 impl Leader<'_> {
-    /// The lane's leaders in this host's cells, and the index of the speaker.
+    /// The lane's leaders in this host's cells, and the index of the host leader among them.
     pub fn cells(&self) -> (Group<'_>, u32) {
         let Hierarchy { topology, me, .. } = self.tiers;
         let cells = topology.cells_of_host(me.host);
-        let speaker = self.tiers.speaking_cell(me.host, self.lane) - cells.start;
-        (Group::new(Roster::CellLeaders(self), cells, me.cell), speaker)
+        let host_leader = self.tiers.host_leader_cell(me.host, self.lane) - cells.start;
+        (Group::new(Numbering::CellLeaders(self), cells, me.cell), host_leader)
     }
 
-    /// For a speaker, the lane's speakers on all hosts, and the index of the one on the root's.
+    /// If this rank is the lane's host leader: those of all hosts, and the index of the one on the root's host.
     pub fn hosts(&self) -> Option<(Group<'_>, u32)> {
         let Hierarchy { topology, me, root, .. } = self.tiers;
-        let hosts = Group::new(Roster::HostLeaders(self), 0..topology.hosts(), me.host);
-        (me.cell == self.tiers.speaking_cell(me.host, self.lane)).then_some((hosts, root.host))
+        let hosts = Group::new(Numbering::HostLeaders(self), 0..topology.hosts(), me.host);
+        (me.cell == self.tiers.host_leader_cell(me.host, self.lane)).then_some((hosts, root.host))
     }
 
     pub(super) fn cell_leader(&self, cell: u32) -> Rank {
@@ -156,7 +157,7 @@ impl Leader<'_> {
     }
 
     pub(super) fn host_leader(&self, host: u32) -> Rank {
-        self.tiers.speaker(host, self.lane)
+        self.tiers.host_leader(host, self.lane)
     }
 }
 

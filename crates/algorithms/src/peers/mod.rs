@@ -7,7 +7,7 @@ mod hierarchy;
 mod skips;
 mod tree;
 
-pub(crate) use butterfly::{Butterfly, Level, core_size};
+pub(crate) use butterfly::{Butterfly, Level, virtual_size};
 pub(crate) use double_tree::DoubleTree;
 pub(crate) use group::Group;
 pub(crate) use hierarchy::{CELL_RADIX, Hierarchy, LANE_LIMIT, lane_count};

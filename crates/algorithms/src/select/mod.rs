@@ -116,13 +116,6 @@ pub enum SelectError {
     },
 }
 
-impl SelectError {
-    /// Whether a rule disabled the call, so that another library may serve it.
-    pub fn is_disabled(&self) -> bool {
-        matches!(self, Self::Disabled { .. })
-    }
-}
-
 /// Chooses how to run a call. All ranks of a team get the same answer.
 ///
 /// A rule is passed over if the team is too large for its algorithm.
@@ -138,7 +131,7 @@ pub fn select(shape: &Shape, topology: &Topology, tuning: &Tuning) -> Result<Cho
         let radix = rule.radix.unwrap_or_else(|| usual_radix(algorithm, shape));
         match algorithm.keeps_order(shape, topology, radix) {
             true => Some(Ok((algorithm, radix))),
-            false => (!rule.yields).then(|| Err(order_error(rule.to_string(), shape, topology))),
+            false => (!rule.is_advisory).then(|| Err(order_error(rule.to_string(), shape, topology))),
         }
     });
     let (algorithm, radix) = forced.unwrap_or_else(|| Ok(default(shape, topology)))?;

@@ -49,8 +49,8 @@ pub(crate) struct Rule {
     pub radix: Option<u32>,
     pub segment: Option<usize>,
     pub depth: Option<u32>,
-    /// Whether it gives way where its algorithm cannot keep a reduction's order.
-    pub yields: bool,
+    /// Whether it is skipped, instead of being an error, where its algorithm cannot keep a reduction's order.
+    pub is_advisory: bool,
 }
 
 impl Tuning {
@@ -82,13 +82,13 @@ impl Tuning {
     /// Makes the rules advice: one whose algorithm cannot keep a call's order is passed over, not an error.
     #[must_use]
     pub fn advisory(mut self) -> Self {
-        self.rules.iter_mut().for_each(|rule| rule.yields = true);
+        self.rules.iter_mut().for_each(|rule| rule.is_advisory = true);
         self
     }
 
     /// Whether each rule is advice, which its text does not show.
     pub fn advisory_rules(&self) -> impl Iterator<Item = bool> {
-        self.rules.iter().map(|rule| rule.yields)
+        self.rules.iter().map(|rule| rule.is_advisory)
     }
 
     /// Whether there are no rules.

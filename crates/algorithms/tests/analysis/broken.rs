@@ -138,7 +138,7 @@ fn conversions_and_averages_happen_exactly_when_asked() {
 }
 
 #[test]
-fn half_a_barrier_is_none() {
+fn an_incomplete_barrier_is_rejected() {
     assert_eq!(fault_of_substitute(shape(Barrier, 0), shape(Fanin, 0), 4, ""), Unsynchronised);
     assert_eq!(fault_of_substitute(shape(Fanin, 0), shape(Fanout, 0), 4, ""), Unsynchronised);
     let one_round = |all: &mut [Schedule]| all.iter_mut().for_each(|one| plan(one).rounds = vec![4]);

@@ -57,7 +57,7 @@ fn slots_shrink_where_many_ranks_share_a_link() {
 }
 
 #[test]
-fn it_is_the_default_only_where_messages_are_dear() {
+fn it_is_the_default_only_where_messages_are_expensive() {
     let default = |topology| choose("", &shape(Alltoallv, 0), &topology).name();
     assert_eq!(default(Topology::uniform(16, 8).oversubscribed(true)), "hybrid");
     for topology in [on_ethernet(15, 1), on_ethernet(64, 64), Topology::uniform(64, 1)] {
@@ -81,7 +81,7 @@ fn any_mix_of_small_and_large_blocks_is_correct() {
 }
 
 #[test]
-fn ranks_that_disagree_about_a_block_meet_in_a_wrong_label() {
+fn ranks_that_disagree_about_a_block_fail_on_its_label() {
     let topology = Topology::uniform(5, 1);
     for (sent, expected) in [(8, 7), (8, 0), (SMALL + 1, SMALL)] {
         let call = shape(Alltoallv, sent);

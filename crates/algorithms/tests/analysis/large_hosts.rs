@@ -20,7 +20,7 @@ fn placed(hosts: &[&[usize]]) -> (Topology, Vec<u32>) {
 }
 
 /// The ranks of a host that exchange data with other hosts under `hier_multi`.
-fn speakers(call: Shape, topology: &Topology, host: u32) -> BTreeSet<Rank> {
+fn host_leaders(call: Shape, topology: &Topology, host: u32) -> BTreeSet<Rank> {
     let (_, schedules) = TeamCall::new(call, topology).build(choose("@hier_multi", &call, topology));
     let links = (0..).zip(&schedules).flat_map(|(rank, schedule)| {
         schedule.stages.iter().flat_map(|stage| &stage.plan.links).map(move |link| [rank, link.rank])
@@ -30,14 +30,14 @@ fn speakers(call: Shape, topology: &Topology, host: u32) -> BTreeSet<Rank> {
 }
 
 #[test]
-fn a_host_of_256_ranks_in_16_domains_has_each_speaker_in_another_domain() {
+fn a_host_of_256_ranks_in_16_domains_has_each_host_leader_in_another_domain() {
     let (topology, domains) = placed(&[&[16; 16], &[16; 16]]);
     for collective in WITH_LANES {
         let call = Shape { root: if collective.is_rooted() { 250 } else { 0 }, ..shape(collective, 4096) };
         for host in 0..2 {
-            let speakers = speakers(call, &topology, host);
-            let used: BTreeSet<_> = speakers.iter().map(|&rank| domains[rank as usize] / 2).collect();
-            assert_eq!((speakers.len(), used.len()), (8, 8), "{collective:?}: {speakers:?}");
+            let host_leaders = host_leaders(call, &topology, host);
+            let used: BTreeSet<_> = host_leaders.iter().map(|&rank| domains[rank as usize] / 2).collect();
+            assert_eq!((host_leaders.len(), used.len()), (8, 8), "{collective:?}: {host_leaders:?}");
         }
     }
 }
@@ -49,7 +49,7 @@ fn a_rank_that_is_alone_in_its_domain_or_on_its_host_leaves_the_others_all_lanes
     for (hosts, expected) in cases {
         for collective in [Allgather, Allreduce, ReduceScatter] {
             let (call, (topology, _)) = (shape(collective, 4096), placed(hosts));
-            let counts = [0, 1].map(|host| speakers(call, &topology, host).len());
+            let counts = [0, 1].map(|host| host_leaders(call, &topology, host).len());
             assert_eq!(counts, expected, "{collective:?} on {hosts:?}");
         }
     }

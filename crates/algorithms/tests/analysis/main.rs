@@ -1,4 +1,4 @@
-//! The algorithms, their selection and the tools that vouch for them.
+//! The algorithms, their selection and the tools that verify and time them.
 
 mod broken;
 mod hybrid;

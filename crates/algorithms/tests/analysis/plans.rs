@@ -110,7 +110,7 @@ fn rebuilding_keeps_the_memory_and_nothing_else() {
 
 /// Whole segments alone would agree, and leave one rank waiting for more.
 #[test]
-fn ranks_that_disagree_about_a_block_meet_in_a_wrong_length() {
+fn ranks_that_disagree_about_a_block_fail_on_a_length_mismatch() {
     let topology = Topology::uniform(2, 2);
     for (collective, bytes) in [(Alltoallv, [0, 0]), (Allgatherv, [32, 64])] {
         let arguments = [0, 1].map(|rank| RankCall {

@@ -8,9 +8,9 @@ use rayon::prelude::*;
 use crate::{choose, shape};
 
 /// A repeatable stream of choices.
-struct Dice(u64);
+struct Random(u64);
 
-impl Dice {
+impl Random {
     fn below(&mut self, limit: usize) -> usize {
         self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (self.0 >> 33) as usize % limit
@@ -64,18 +64,18 @@ fn orders(collective: Collective) -> &'static [Order] {
 
 /// Every candidate of every collective, under each order that it claims to keep.
 fn prove_all(size: u32, seed: u64) {
-    let mut dice = Dice(seed << 32 | u64::from(size));
+    let mut random = Random(seed << 32 | u64::from(size));
     for collective in Collective::ALL {
         for &order in orders(collective) {
-            let topology = dice.placement(size);
+            let topology = random.placement(size);
             let choices = candidates(&Shape { order, ..shape(collective, 8) }, &topology);
             assert!(!choices.is_empty(), "nothing runs {collective:?} in order {order:?}");
             for choice in choices {
-                let call = dice.call(collective, order, size);
+                let call = random.call(collective, order, size);
                 // Whole, in a few segments, or with a short last one; the circulant bcast in many blocks.
                 let most = if (collective, choice.algorithm) == (Bcast, Circulant) { 20 } else { 3 };
-                let segment = call.bytes.checked_div(dice.below(most + 1)).unwrap_or(0);
-                prove(call, &topology, Choice { segment, depth: 2, ..choice }, Some(dice.0));
+                let segment = call.bytes.checked_div(random.below(most + 1)).unwrap_or(0);
+                prove(call, &topology, Choice { segment, depth: 2, ..choice }, Some(random.0));
             }
         }
     }
@@ -93,11 +93,12 @@ fn small_teams_are_correct_for_many_calls_and_placements() {
 
 #[test]
 fn every_radix_is_correct() {
-    let mut dice = Dice(1);
+    let mut random = Random(1);
     for collective in Collective::ALL {
         for algorithm in collective.algorithms().iter().filter(|algorithm| algorithm.has_radix(collective)) {
             for (size, radix) in [(13, 5), (23, 7), (26, 5), (20, 6), (12, 11), (9, 1000)] {
-                let (call, topology) = (dice.call(collective, Order::Any, size), Topology::uniform(size, 1));
+                let (call, topology) =
+                    (random.call(collective, Order::Any, size), Topology::uniform(size, 1));
                 prove(
                     call,
                     &topology,
@@ -128,19 +129,19 @@ fn large_teams_are_correct() {
         .into_iter()
         .flat_map(|collective| collective.algorithms().iter().map(move |&algorithm| (collective, algorithm)));
     cases.enumerate().par_bridge().for_each(|(index, (collective, algorithm))| {
-        let mut dice = Dice(index as u64);
+        let mut random = Random(index as u64);
         // The work of a proof grows with the square of the team unless few messages carry few pieces.
         let is_light = !matches!(algorithm, Flat | FlatSra | Ring) && !has_blocks_everywhere(collective);
         for &size in if is_light { &[127, 300, 1025][..] } else { &[130, 257] } {
-            let topology = dice.placement(size);
-            let order = dice.pick(orders(collective));
-            let any = Shape { bytes: 0, ..dice.call(collective, Order::Any, size) };
+            let topology = random.placement(size);
+            let order = random.pick(orders(collective));
+            let any = Shape { bytes: 0, ..random.call(collective, Order::Any, size) };
             let call = Shape { bytes: shape(collective, 1032).bytes, ..any };
             let options = |call| candidates(&call, &topology).into_iter().map(move |choice| (call, choice));
             let mut options: Vec<_> = options(Shape { order, ..call }).chain(options(call)).collect();
             options.retain(|(_, choice)| choice.algorithm == algorithm);
-            let (call, choice) = dice.pick(&options);
-            prove(call, &topology, choice, Some(dice.0));
+            let (call, choice) = random.pick(&options);
+            prove(call, &topology, choice, Some(random.0));
         }
     });
 }
@@ -195,14 +196,14 @@ fn offsets_beyond_32_bits_are_correct() {
 
 #[test]
 fn scratch_and_plans_do_not_grow_with_the_vector() {
-    let mut dice = Dice(5);
+    let mut random = Random(5);
     for (size, collective) in
         [1, 2, 3, 7, 20].into_iter().flat_map(|size| Collective::ALL.map(|it| (size, it)))
     {
         for &order in orders(collective).iter().cycle().take(6) {
-            let topology = dice.placement(size);
+            let topology = random.placement(size);
             let call =
-                Shape { bytes: shape(collective, 24 << 36).bytes, ..dice.call(collective, order, size) };
+                Shape { bytes: shape(collective, 24 << 36).bytes, ..random.call(collective, order, size) };
             for default in candidates(&call, &topology) {
                 let greedy = format!("@{}:radix={}:segment=1g:depth=3", default.name(), default.radix.max(2));
                 for choice in [default, choose(&greedy, &call, &topology)] {

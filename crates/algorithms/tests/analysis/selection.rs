@@ -2,7 +2,9 @@
 
 use allhands_algorithms::Collective::{self, *};
 
-use allhands_algorithms::{Order, Shape, TeamCall, Topology, Tuning, candidates, select, simulate};
+use allhands_algorithms::{
+    Order, SelectError, Shape, TeamCall, Topology, Tuning, candidates, select, simulate,
+};
 
 use crate::{choose, shape};
 
@@ -50,7 +52,7 @@ fn a_score_of_zero_disables_unless_an_earlier_rule_enables() {
     let outcome = |tuning: &Tuning| select(&shape(Alltoall, 8), &topology, tuning);
     let off = Tuning::parse("alltoall:0").unwrap();
     let error = outcome(&off).unwrap_err();
-    assert!(error.is_disabled() && error.to_string().contains("`alltoall:0`"));
+    assert!(matches!(error, SelectError::Disabled { .. }) && error.to_string().contains("`alltoall:0`"));
     assert!(outcome(&Tuning::parse("alltoall:inf").unwrap().then(off.clone())).is_ok());
     assert!(outcome(&off.then(Tuning::parse("@bruck").unwrap())).is_err());
 }
@@ -68,7 +70,7 @@ fn a_forced_algorithm_must_keep_the_order() {
         (Order::Canonical, "@knomial:radix=2"),
     ] {
         let error = outcome(order, rules).unwrap_err();
-        assert!(!error.is_disabled());
+        assert!(matches!(error, SelectError::Order { .. }));
         assert!(error.to_string().contains(rules) && error.to_string().contains("@sra_knomial"), "{error}");
     }
     assert_eq!(outcome(Order::Canonical, "radix=2#@knomial").unwrap().to_string(), "knomial:radix=8");

@@ -99,9 +99,10 @@ pub fn simulate(call: &TeamCall, choice: Choice, machine: &Machine) -> Simulatio
 }
 
 /// A sender, a segment number and an ordinal.
-type Label = (Rank, usize, u16);
+type MessageId = (Rank, usize, u16);
 
-enum Mail {
+/// One end of a message: its arrival at this time, or the receive of this slot.
+enum End {
     Arrived(f64),
     AwaitedBy(u32),
 }
@@ -113,7 +114,8 @@ struct RankState {
     free_at: f64,
     /// The stage and the segment within it that start next.
     next: (usize, usize),
-    mail: HashMap<Label, Mail>,
+    /// The messages to it of which only one end is known so far.
+    unmatched: HashMap<MessageId, End>,
 }
 
 /// A segment in progress.
@@ -135,7 +137,7 @@ struct Slot {
 struct Packet {
     slot: u32,
     to: Rank,
-    label: Label,
+    id: MessageId,
     bytes: usize,
 }
 
@@ -154,7 +156,7 @@ struct Simulator<'a> {
     ranks: Vec<RankState>,
     slots: Vec<Slot>,
     packets: Vec<Packet>,
-    spent_packets: Vec<u32>,
+    free_packets: Vec<u32>,
     /// For each host, when its outgoing and its incoming link are free.
     links: Vec<[f64; 2]>,
     /// By the bits of their times, which sort as the times do.
@@ -173,7 +175,7 @@ impl<'a> Simulator<'a> {
             ranks: (0..topology.size()).map(state).collect(),
             slots: (0..).zip(programs).flat_map(slots).collect(),
             packets: Vec::new(),
-            spent_packets: Vec::new(),
+            free_packets: Vec::new(),
             links: vec![[0.0; 2]; topology.hosts() as usize],
             events: BinaryHeap::new(),
             network_bytes: 0,
@@ -209,7 +211,7 @@ impl<'a> Simulator<'a> {
         let slot = &mut self.slots[index as usize];
         let Slot { rank, number, round, .. } = *slot;
         let stage = &self.programs[rank as usize].stages[slot.stage];
-        // The round holds itself open until all its steps have begun.
+        // `pending` starts at one, so that the round cannot end before all its steps have begun.
         (slot.pending, slot.first_arrival, slot.last_arrival) = (1, f64::INFINITY, 0.0);
         let mut now = self.ranks[rank as usize].free_at;
         for &Transfer { bytes, peer, ordinal, kind } in stage.transfers(round) {
@@ -220,20 +222,20 @@ impl<'a> Simulator<'a> {
                     } else {
                         0.0
                     };
-                    self.post(
+                    self.match_end(
                         peer,
                         (rank, number, ordinal),
-                        Mail::Arrived(now + self.machine.within.latency),
+                        End::Arrived(now + self.machine.within.latency),
                     );
                 }
                 Kind::Inject => {
                     now += self.machine.between.overhead;
                     self.slots[index as usize].pending += 1;
-                    self.inject(Packet { slot: index, to: peer, label: (rank, number, ordinal), bytes }, now);
+                    self.inject(Packet { slot: index, to: peer, id: (rank, number, ordinal), bytes }, now);
                 }
                 Kind::Receive => {
                     self.slots[index as usize].pending += 1;
-                    self.post(rank, (peer, number, ordinal), Mail::AwaitedBy(index));
+                    self.match_end(rank, (peer, number, ordinal), End::AwaitedBy(index));
                 }
             }
         }
@@ -246,39 +248,39 @@ impl<'a> Simulator<'a> {
         let slot = &mut self.slots[index as usize];
         let rounds = &self.programs[slot.rank as usize].stages[slot.stage].rounds;
         let (round, free_at) = (rounds[slot.round], &mut self.ranks[slot.rank as usize].free_at);
-        // Taking in starts with the first arrival, and cannot end before the last has been taken.
-        let backlog = free_at.max(slot.first_arrival.min(slot.last_arrival)) + f64::from(round.intake);
-        *free_at = backlog.max(slot.last_arrival + f64::from(round.last_intake)).max(slot.sent_at);
+        // Receiving starts with the first arrival, and cannot end before the last message has been processed.
+        let backlog = free_at.max(slot.first_arrival.min(slot.last_arrival)) + f64::from(round.receive_work);
+        *free_at = backlog.max(slot.last_arrival + f64::from(round.last_receive_work)).max(slot.sent_at);
         slot.round += 1;
         if slot.round < rounds.len() { self.start_round(index) } else { self.start_segment(index) }
     }
 
-    /// Leaves one end of a message at its receiver, or meets the other end there.
-    fn post(&mut self, rank: Rank, label: Label, mail: Mail) {
-        let other = match self.ranks[rank as usize].mail.entry(label) {
+    /// Records one end of a message at its receiver. If the other end is known already, the receive completes.
+    fn match_end(&mut self, rank: Rank, id: MessageId, end: End) {
+        let other = match self.ranks[rank as usize].unmatched.entry(id) {
             Entry::Vacant(entry) => {
-                entry.insert(mail);
+                entry.insert(end);
                 return;
             }
             Entry::Occupied(entry) => entry.remove(),
         };
-        let ((Mail::Arrived(time), Mail::AwaitedBy(index)) | (Mail::AwaitedBy(index), Mail::Arrived(time))) =
-            (mail, other)
+        let ((End::Arrived(time), End::AwaitedBy(index)) | (End::AwaitedBy(index), End::Arrived(time))) =
+            (end, other)
         else {
-            unreachable!("two messages have the same label")
+            unreachable!("two messages have the same id")
         };
         let slot = &mut self.slots[index as usize];
         (slot.first_arrival, slot.last_arrival) = (slot.first_arrival.min(time), slot.last_arrival.max(time));
-        self.settle(index);
+        self.count_down(index);
     }
 
     fn sent(&mut self, index: u32, time: f64) {
         let slot = &mut self.slots[index as usize];
         slot.sent_at = slot.sent_at.max(time);
-        self.settle(index);
+        self.count_down(index);
     }
 
-    fn settle(&mut self, index: u32) {
+    fn count_down(&mut self, index: u32) {
         let slot = &mut self.slots[index as usize];
         slot.pending -= 1;
         if slot.pending == 0 {
@@ -288,7 +290,7 @@ impl<'a> Simulator<'a> {
     }
 
     fn inject(&mut self, packet: Packet, time: f64) {
-        let index = self.spent_packets.pop().unwrap_or_else(|| {
+        let index = self.free_packets.pop().unwrap_or_else(|| {
             self.packets.push(packet);
             self.packets.len() as u32 - 1
         });
@@ -306,16 +308,16 @@ impl<'a> Simulator<'a> {
     }
 
     fn depart(&mut self, index: u32, time: f64) {
-        let Packet { slot, label: (from, ..), bytes, .. } = self.packets[index as usize];
+        let Packet { slot, id: (from, ..), bytes, .. } = self.packets[index as usize];
         let (start, end) = self.occupy(from, 0, bytes, time);
         self.at(start + self.machine.between.latency, Event::Arrive(index));
         self.sent(slot, end);
     }
 
     fn arrive(&mut self, index: u32, time: f64) {
-        let Packet { to, label, bytes, .. } = self.packets[index as usize];
-        self.spent_packets.push(index);
+        let Packet { to, id, bytes, .. } = self.packets[index as usize];
+        self.free_packets.push(index);
         let (_, end) = self.occupy(to, 1, bytes, time);
-        self.post(to, label, Mail::Arrived(end));
+        self.match_end(to, id, End::Arrived(end));
     }
 }

@@ -1,4 +1,4 @@
-//! A rank's schedule, boiled down to what takes time. A large team's must all fit in memory at once.
+//! A rank's schedule, reduced to what takes time. A large team's must all fit in memory at once.
 
 use crate::{Link, Machine, Operand, Plan, Rank, Schedule, Step, Topology};
 
@@ -29,9 +29,9 @@ pub struct Round {
     pub end: u32,
     /// Work that needs no message.
     pub own_work: f32,
-    /// The work of taking in all its messages, and the last alone.
-    pub intake: f32,
-    pub last_intake: f32,
+    /// The work of receiving all its messages, and that of the last one alone.
+    pub receive_work: f32,
+    pub last_receive_work: f32,
 }
 
 pub struct Stage {
@@ -50,7 +50,7 @@ impl Program {
     pub fn new(schedule: &Schedule, rank: Rank, topology: &Topology, machine: &Machine) -> Self {
         let host = topology.host_of(rank);
         let stages = schedule.stages.iter().map(|stage| {
-            let (rounds, transfers) = boil_down(&stage.plan, machine, |peer| topology.host_of(peer) == host);
+            let (rounds, transfers) = summarize(&stage.plan, machine, |peer| topology.host_of(peer) == host);
             Stage {
                 first: stage.first,
                 segments: stage.segments,
@@ -69,7 +69,7 @@ impl Stage {
     }
 }
 
-fn boil_down(plan: &Plan, machine: &Machine, is_local: impl Fn(Rank) -> bool) -> (Vec<Round>, Vec<Transfer>) {
+fn summarize(plan: &Plan, machine: &Machine, is_local: impl Fn(Rank) -> bool) -> (Vec<Round>, Vec<Transfer>) {
     let (mut rounds, mut transfers, mut start) = (Vec::new(), Vec::new(), 0);
     let transfer =
         |link: &Link, bytes, kind| Transfer { bytes, peer: link.rank, ordinal: link.ordinal, kind };
@@ -82,14 +82,14 @@ fn boil_down(plan: &Plan, machine: &Machine, is_local: impl Fn(Rank) -> bool) ->
                 } else {
                     machine.between.overhead
                 };
-                round.last_intake = (taking + adding) as f32;
-                round.intake += round.last_intake;
+                round.last_receive_work = (taking + adding) as f32;
+                round.receive_work += round.last_receive_work;
                 transfers.push(transfer(link, bytes, Kind::Receive));
             };
             let copied = match step {
                 Step::Send { from, to } => {
                     let mut local = Kind::Stage;
-                    for link in &plan.links[to.start as usize..to.end as usize] {
+                    for link in plan.receivers(to) {
                         let kind = if is_local(link.rank) {
                             std::mem::replace(&mut local, Kind::Share)
                         } else {
@@ -106,7 +106,7 @@ fn boil_down(plan: &Plan, machine: &Machine, is_local: impl Fn(Rank) -> bool) ->
                 Step::Reduce { into, operands } => {
                     let (adding, mut additions) =
                         (into.len as f64 * machine.reduce, operands.len() as f64 - 1.0);
-                    for operand in &plan.operands[operands.start as usize..operands.end as usize] {
+                    for operand in plan.operands_of(operands) {
                         if let Operand::Remote(link) = operand {
                             receive(link, into.len, adding * additions.min(1.0));
                             additions = (additions - 1.0).max(0.0);

@@ -1,4 +1,4 @@
-//! What each collective promises, stated with no reference to any algorithm.
+//! What each collective must compute, stated with no reference to any algorithm.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ use crate::analysis::RankCall;
 use crate::{Buffer, CANONICAL_RADIX, Extent, Order, Rank, Shape, Span};
 
 /// A span of the output, which must hold the inputs of these ranks from byte `origin` on, combined.
-struct Promise {
+struct Expected {
     span: Span,
     ranks: Range<Rank>,
     origin: usize,
@@ -61,7 +61,7 @@ impl<'a> Contract<'a> {
         let mut spans: Vec<Span> = match self.shape.collective {
             ReduceScatter | ReduceScatterv if in_place => self.input_blocks(rank),
             Bcast | Scatter | Scatterv if in_place && rank == self.shape.root => Vec::new(),
-            _ => self.promises(rank).into_iter().map(|promise| promise.span).collect(),
+            _ => self.expected_outputs(rank).into_iter().map(|expected| expected.span).collect(),
         };
         spans.retain(|span| span.len > 0);
         spans.sort_unstable_by_key(|span| span.offset);
@@ -75,10 +75,10 @@ impl<'a> Contract<'a> {
         let mut proved = HashSet::new();
         for (rank, outcome) in (0..).zip(outcomes) {
             self.check_signals(rank, &outcome.heard).map_err(at(rank))?;
-            for promise in self.promises(rank) {
-                self.check_promise(&promise, &outcome.memory, values, &mut proved).map_err(at(rank))?;
+            for expected in self.expected_outputs(rank) {
+                self.check_span(&expected, &outcome.memory, values, &mut proved).map_err(at(rank))?;
                 if self.shape.collective == Allreduce {
-                    same_trees(promise.span, &outcomes[0].memory, &outcome.memory).map_err(at(rank))?;
+                    same_trees(expected.span, &outcomes[0].memory, &outcome.memory).map_err(at(rank))?;
                 }
             }
         }
@@ -110,26 +110,26 @@ impl<'a> Contract<'a> {
         }
     }
 
-    fn promises(&self, rank: Rank) -> Vec<Promise> {
+    fn expected_outputs(&self, rank: Rank) -> Vec<Expected> {
         let RankCall { shape, output, .. } = &self.calls[rank as usize];
         let (all, root) = (0..self.size, shape.root);
         let single = Span { buffer: Buffer::Output, offset: 0, len: shape.bytes };
-        let vector = |ranks| vec![Promise { span: single, ranks, origin: 0 }];
+        let vector = |ranks| vec![Expected { span: single, ranks, origin: 0 }];
         let own_block = |ranks: Range<Rank>, holder: Rank| {
             let (block, origin) = self.inputs[holder as usize][rank as usize];
-            vec![Promise {
+            vec![Expected {
                 span: if shape.in_place && holder == rank { block } else { single },
                 ranks,
                 origin,
             }]
         };
         let from_each = |block: Rank| {
-            let promise = |(from, span): (Rank, Span)| Promise {
+            let expected = |(from, span): (Rank, Span)| Expected {
                 span,
                 ranks: from..from + 1,
                 origin: self.inputs[from as usize][block as usize].1,
             };
-            (0..).zip(self.row(rank, Buffer::Output, output)).map(promise).collect()
+            (0..).zip(self.row(rank, Buffer::Output, output)).map(expected).collect()
         };
         match shape.collective {
             Barrier | Fanin | Fanout => Vec::new(),
@@ -159,14 +159,14 @@ impl<'a> Contract<'a> {
         }
     }
 
-    fn check_promise(
+    fn check_span(
         &self,
-        promise: &Promise,
+        expected: &Expected,
         memory: &Memory,
         values: &mut Values,
         proved: &mut HashSet<(Id, Range<Rank>)>,
     ) -> Result<(), Finding> {
-        let Promise { span, ranks, mut origin } = Promise { ranks: promise.ranks.clone(), ..*promise };
+        let Expected { span, ranks, mut origin } = Expected { ranks: expected.ranks.clone(), ..*expected };
         for piece in memory.read(span).map_err(|(_, detail)| (WrongResult, detail))? {
             let detail = || format!("{span:?} holds input byte {} in place of {origin}", piece.origin);
             ensure(piece.origin == origin, WrongResult, detail)?;

@@ -34,8 +34,9 @@ struct Process {
     /// For each of them: the receivers that a send still lacks, or a reduction's next operand and its sum.
     progress: Vec<(usize, Data)>,
     heard: Vec<u64>,
-    /// What it had heard when the round began, which is all that its sends can vouch for.
-    vouches: Vec<u64>,
+    /// `heard` as it was when the round began. The round's sends pass on only that, since they need not wait for its
+    /// receives.
+    heard_before: Vec<u64>,
 }
 
 struct Run<'a> {
@@ -132,7 +133,7 @@ impl<'a> Run<'a> {
         process.open = process.steps.len();
         process.progress.clear();
         process.progress.resize(process.open, Default::default());
-        process.vouches.clone_from(&process.heard);
+        process.heard_before.clone_from(&process.heard);
         process.steps.clone().try_for_each(|step| self.start_step(rank, step))
     }
 
@@ -153,11 +154,11 @@ impl<'a> Run<'a> {
             Step::Recv { from, .. } => self.await_message(rank, step, from),
             Step::Send { ref to, .. } => {
                 self.progress(rank, step).0 = to.len();
-                for link in &plan.links[to.start as usize..to.end as usize] {
+                for link in plan.receivers(to) {
                     let message = (rank, link.rank, self.segment_number(rank), link.ordinal);
                     self.sends.insert(message, step);
                     if self.receives.contains_key(&message) {
-                        self.meet(rank, step);
+                        self.add_receiver(rank, step);
                     }
                 }
             }
@@ -192,12 +193,12 @@ impl<'a> Run<'a> {
         let message = (from.rank, rank, self.segment_number(rank), from.ordinal);
         self.receives.insert(message, step);
         if let Some(&send) = self.sends.get(&message) {
-            self.meet(from.rank, send);
+            self.add_receiver(from.rank, send);
         }
     }
 
-    /// One more receiver waits for this send.
-    fn meet(&mut self, sender: Rank, step: usize) {
+    /// Notes that one more receiver waits for this send.
+    fn add_receiver(&mut self, sender: Rank, step: usize) {
         let lacking = &mut self.progress(sender, step).0;
         *lacking -= 1;
         if *lacking == 0 {
@@ -209,15 +210,15 @@ impl<'a> Run<'a> {
         let plan = &self.stage(sender).plan;
         let Step::Send { from, ref to } = plan.steps[step] else { unreachable!("only sends become ready") };
         let data = self.read(sender, from).map_err(at(sender))?;
-        let vouches = self.processes[sender as usize].vouches.clone();
-        for &Link { rank, ordinal } in &plan.links[to.start as usize..to.end as usize] {
+        let heard_before = self.processes[sender as usize].heard_before.clone();
+        for &Link { rank, ordinal } in plan.receivers(to) {
             let message = (sender, rank, self.segment_number(sender), ordinal);
             self.sends.remove(&message);
             let step = self.receives.remove(&message).expect("every receiver of a ready send waits");
             self.processes[rank as usize]
                 .heard
                 .iter_mut()
-                .zip(&vouches)
+                .zip(&heard_before)
                 .for_each(|(heard, new)| *heard |= new);
             self.receive(rank, step, from.len, data.clone()).map_err(at(rank))?;
         }

@@ -131,9 +131,7 @@ fn for_each_access(plan: &Plan, step: &Step, mut visit: impl FnMut(Span, bool)) 
         }
         Step::Reduce { into, ref operands } => {
             visit(into, true);
-            for (index, operand) in
-                plan.operands[operands.start as usize..operands.end as usize].iter().enumerate()
-            {
+            for (index, operand) in plan.operands_of(operands).iter().enumerate() {
                 match *operand {
                     Operand::Local(span) if span != into || index >= 2 => {
                         fits &= span.len == into.len;

@@ -24,8 +24,8 @@ pub fn hier(plan: &mut PlanBuilder, segment: &Segment, own: Span, all: Blocks) {
         }
     }
     for leader in tiers.led() {
-        let (cells, speaker) = leader.cells();
-        gather::climb(plan, &Tree::new(cells, CELL_RADIX, speaker), |cells| {
+        let (cells, host_leader) = leader.cells();
+        gather::climb(plan, &Tree::new(cells, CELL_RADIX, host_leader), |cells| {
             lanes.of(leader.lane).range(tiers.positions(cells))
         });
     }

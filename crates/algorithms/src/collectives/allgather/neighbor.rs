@@ -2,7 +2,7 @@ use crate::builder::{Blocks, PlanBuilder};
 use crate::peers::Group;
 
 /// Neighbour-exchange allgather, in place on packed blocks: `n / 2` rounds and `(n - 1) b` bytes.
-/// In a team of odd size the last rank is a guest of the one before it, at the cost of two more rounds.
+/// In a team of odd size the rank before the last acts as the last one's proxy, at the cost of two more rounds.
 pub fn neighbor(plan: &mut PlanBuilder, group: Group, all: Blocks) {
     let (n, me, pairs) = (group.size, group.me, group.size / 2);
     let last = 2 * pairs - 1;
@@ -10,9 +10,9 @@ pub fn neighbor(plan: &mut PlanBuilder, group: Group, all: Blocks) {
         plan.round().send(group.rank(last), all.of(me)).round().recv(group.rank(last), all.whole());
         return;
     }
-    let guest = (me == last && n > 2 * pairs).then(|| group.rank(n - 1));
-    if let Some(guest) = guest {
-        plan.round().recv(guest, all.of(n - 1));
+    let extra = (me == last && n > 2 * pairs).then(|| group.rank(n - 1));
+    if let Some(extra) = extra {
+        plan.round().recv(extra, all.of(n - 1));
     }
 
     let ring = group.subgroup(0, 1, 2 * pairs);
@@ -29,5 +29,5 @@ pub fn neighbor(plan: &mut PlanBuilder, group: Group, all: Blocks) {
         newest = arriving;
     }
 
-    plan.round().send_all(guest, all.whole());
+    plan.round().send_all(extra, all.whole());
 }

@@ -4,12 +4,12 @@ use crate::builder::PlanBuilder;
 use crate::peers::{Butterfly, Group};
 
 /// K-nomial allreduce: `⌈log_k n⌉` rounds, each a flat allreduce among `k` ranks, of `(k - 1) m` bytes.
-/// Guests cost two more rounds.
+/// Extra ranks cost two more rounds.
 pub fn knomial(plan: &mut PlanBuilder, group: Group, radix: u32, input: Span, output: Span) {
     let butterfly = Butterfly::new(group, radix, 0);
     let place = plan.alternating(output);
     let mut to_come = butterfly.levels().count();
-    if let Some(mut partial) = butterfly.take_in(plan, input, place(to_come)) {
+    if let Some(mut partial) = butterfly.reduce_into_proxy(plan, input, place(to_come)) {
         for level in butterfly.levels() {
             to_come -= 1;
             flat(plan, level.group, partial, place(to_come));
@@ -17,5 +17,5 @@ pub fn knomial(plan: &mut PlanBuilder, group: Group, radix: u32, input: Span, ou
         }
         plan.round().copy(partial, output);
     }
-    butterfly.hand_out(plan, output);
+    butterfly.send_to_extra(plan, output);
 }

@@ -12,7 +12,7 @@ pub fn hier(plan: &mut PlanBuilder, segment: &Segment, input: Blocks, output: Bl
     let (host, size) = (tiers.host(), segment.topology.size());
     let row = size as usize * block;
     let (sent, received) = (Lanes::over(plan, &tiers, input), Lanes::over(plan, &tiers, output));
-    // A leader's two matrices. Those of other ranks are never named, so they take no memory.
+    // A leader's two matrices. No step of another rank uses them, so they take no memory there.
     let [front, back] =
         [(); 2].map(|()| Blocks::even(plan.scratch(host.size as usize * row), host.size, row));
 

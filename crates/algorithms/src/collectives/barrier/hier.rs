@@ -10,8 +10,8 @@ pub fn hier(plan: &mut PlanBuilder, segment: &Segment) {
     let cell = tiers.cell();
     gather::linear(plan, cell, ALL_AT_ONCE, 0, NOTHING, Blocks::even(NOTHING, cell.size, 0));
     for leader in tiers.led() {
-        let (cells, speaker) = leader.cells();
-        gather::climb(plan, &Tree::new(cells, CELL_RADIX, speaker), |_| NOTHING);
+        let (cells, host_leader) = leader.cells();
+        gather::climb(plan, &Tree::new(cells, CELL_RADIX, host_leader), |_| NOTHING);
         if let Some((hosts, _)) = leader.hosts() {
             dissemination(plan, hosts, segment.choice.radix);
         }

@@ -4,7 +4,7 @@ use crate::builder::{PlanBuilder, Segment};
 use crate::collectives::tiers;
 use crate::{Algorithm, Span};
 
-/// Hierarchical bcast: the root deals the lanes to its host's speakers, which broadcast them between the `h`
+/// Hierarchical bcast: the root sends the lanes to their leaders on its host, which broadcast them between the `h`
 /// hosts, and then each host spreads them. One leader takes `⌈log_k h⌉` k-nomial hops between hosts; several
 /// scatter and allgather in twice as many rounds, in which a host sends about `2 m` bytes at most.
 pub fn hier(plan: &mut PlanBuilder, segment: &Segment, data: Span) {

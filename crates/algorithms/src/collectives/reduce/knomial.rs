@@ -5,10 +5,10 @@ use crate::{Order, Span};
 /// K-nomial reduce: `⌈log_k n⌉` rounds, in which a rank adds up to `k - 1` vectors. Each sends `m` bytes once.
 pub fn knomial(plan: &mut PlanBuilder, group: Group, radix: u32, root: u32, input: Span, output: Span) {
     let sum = if plan.order() == Order::Canonical {
-        // The canonical tree is the butterfly's, which starts with its guests.
+        // The canonical tree is the butterfly's, in which the proxies first add their extra ranks' inputs.
         let butterfly = Butterfly::new(group, radix, root);
-        let Some(partial) = butterfly.take_in(plan, input, output) else { return };
-        climb(plan, butterfly.core(), radix, butterfly.seat_of(root), partial, output)
+        let Some(partial) = butterfly.reduce_into_proxy(plan, input, output) else { return };
+        climb(plan, butterfly.participants(), radix, butterfly.vrank_of(root), partial, output)
     } else {
         climb(plan, group, radix, root, input, output)
     };

@@ -19,8 +19,8 @@ pub fn hier(plan: &mut PlanBuilder, segment: &Segment, input: Blocks, output: Sp
         circulant_through(plan, hosts, by_host, by_host, by_host.of(hosts.me));
     }
     for leader in tiers.led() {
-        let (cells, speaker) = leader.cells();
-        scatter::descend(plan, &Tree::new(cells, CELL_RADIX, speaker), |cells| {
+        let (cells, host_leader) = leader.cells();
+        scatter::descend(plan, &Tree::new(cells, CELL_RADIX, host_leader), |cells| {
             lanes.of(leader.lane).range(tiers.positions(cells))
         });
     }

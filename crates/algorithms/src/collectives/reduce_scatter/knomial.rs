@@ -3,16 +3,16 @@ use crate::Span;
 use crate::builder::{Blocks, PlanBuilder};
 use crate::peers::{Butterfly, Group, Level};
 
-/// K-nomial reduce-scatter: `⌈log_k n⌉ + 1` rounds and about `n b` bytes. Guests cost one more round of `n b`.
+/// K-nomial reduce-scatter: `⌈log_k n⌉ + 1` rounds and about `n b` bytes. Extra ranks cost one more round of `n b`.
 ///
-/// Near ranks meet first, which keeps the order of the ranks but leaves each block with the seat whose digits
-/// are its owner's in reverse. The last round takes it home.
+/// Near ranks exchange first, which keeps the order of the ranks but leaves each block at the vrank whose digits are
+/// its owner's in reverse. The last round sends it to its owner.
 pub fn knomial(plan: &mut PlanBuilder, group: Group, radix: u32, input: Blocks, output: Span) {
     let butterfly = Butterfly::new(group, radix, 0);
     let input = plan.pack(input);
     let sums = plan.writable(input);
-    if let Some(sum) = butterfly.take_in(plan, input.whole(), sums.whole()) {
-        let (mut partial, mut first, mut count) = (input.packed_in(sum), 0, butterfly.seats);
+    if let Some(sum) = butterfly.reduce_into_proxy(plan, input.whole(), sums.whole()) {
+        let (mut partial, mut first, mut count) = (input.packed_in(sum), 0, butterfly.vsize);
         for level in butterfly.levels() {
             count /= level.group.size;
             let share = |peer: u32| butterfly.members(first + peer * count..first + (peer + 1) * count);
@@ -24,19 +24,19 @@ pub fn knomial(plan: &mut PlanBuilder, group: Group, radix: u32, input: Blocks, 
             plan.send(group.rank(owner), sums.of(owner));
         }
     }
-    let (mut keeper, mut count) = (0, butterfly.seats);
+    let (mut keeper, mut count) = (0, butterfly.vsize);
     for level in butterfly.levels() {
         count /= level.group.size;
-        keeper += butterfly.seat() / count % level.group.size * level.distance;
+        keeper += butterfly.vrank() / count % level.group.size * level.distance;
     }
-    match butterfly.holder_rank(keeper) {
+    match butterfly.rank_of(keeper) {
         keeper if keeper == group.rank(group.me) => plan.copy(sums.of(group.me), output),
-        keeper if butterfly.is_guest() => plan.round().recv(keeper, output),
+        keeper if butterfly.is_extra() => plan.round().recv(keeper, output),
         keeper => plan.recv(keeper, output),
     };
 }
 
-/// Reduce-scatters a vector level by level, until this seat has the sum of its last share.
+/// Reduce-scatters a vector level by level, until this vrank has the sum of its last share.
 pub fn narrow_down(plan: &mut PlanBuilder, mut partial: Span, shares: &[(Level, Blocks)]) {
     for (level, shares) in shares {
         let (parts, own) = (shares.packed_in(partial), shares.of(level.group.me));
