@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::devices::{Interface, Listener, MAX_ADDRESSES};
 use crate::handshake::Secret;
-use crate::interfaces::{Interface, Listener, MAX_ADDRESSES};
 
 const MAGIC: [u8; 8] = *b"ah-tcp\x00\x01";
 

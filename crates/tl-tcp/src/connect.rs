@@ -3,24 +3,23 @@
 use std::io::{self, Read};
 use std::time::Duration;
 
-use allhands_transport::{Link, PeerState};
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::Tcp;
+use crate::devices::MAX_ADDRESSES;
 use crate::dial::{Dial, Outcome};
 use crate::handshake::{Handshake, RECORD, Refusal, Secret, Step};
-use crate::interfaces::MAX_ADDRESSES;
-use crate::liveness::{Failure, keep_alive};
+use crate::liveness::{LivenessProbe, keep_alive};
 use crate::peer::{Connection, Token};
 use crate::reader::{Reader, available};
 use crate::socket::{Socket, explain};
 
-/// The most accepted connections that have yet to say Hello. The oldest makes room; if it was a rank's, that rank
-/// dials again.
-const MAX_STRANGERS: usize = 32;
+/// The most accepted connections that have yet to say Hello. Beyond it the oldest is dropped; if that was a rank's, the
+/// rank dials again.
+const MAX_UNAUTHENTICATED: usize = 32;
 /// How long they get to say it.
 const HELLO_WITHIN: Duration = Duration::from_secs(5);
 /// The most connections that one poll accepts from a listener.
@@ -87,18 +86,6 @@ impl Tcp {
         }
     }
 
-    /// Withdraws a failure that [`Sink::failed`](allhands_transport::Sink::failed) has reported, and connects again.
-    /// That is done only if the peer has closed or reset the connection, and the result says whether it was.
-    pub fn redial(&mut self, Link(index): Link) -> bool {
-        let peer = &mut self.peers[index as usize];
-        let has_hung_up = std::mem::take(&mut peer.has_hung_up);
-        if has_hung_up {
-            peer.failure = None;
-            self.dial(index as usize);
-        }
-        has_hung_up
-    }
-
     /// Gives up on a peer or tries its next address, after `elapsed` more time has passed.
     pub(crate) fn advance_dial(&mut self, index: usize, elapsed: Duration) {
         let peer = &mut self.peers[index];
@@ -106,7 +93,7 @@ impl Tcp {
         if !peer.candidates.iter().any(|&key| self.candidates[key].is_connected) {
             dial.wait(elapsed);
             if let Some((state, cause)) = dial.verdict(&target.addresses, self.timeout) {
-                return self.fail(index, Failure::Settled(state), cause);
+                return self.fail(index, LivenessProbe::done(state), cause);
             }
         }
         let Some(choice) = dial.next(self.clock) else { return };
@@ -137,7 +124,8 @@ impl Tcp {
         let handshake = Handshake::new(self.identity.id, id, secret, random()?, seconds);
         sockopt::set_tcp_nodelay(&socket, true)?;
         keep_alive(&socket, seconds, seconds)?;
-        // Records never fill the window, so this cannot strike a peer that is merely stopped.
+        // This would also end the connection of a stopped peer whose window is full, but handshake records never fill
+        // it.
         sockopt::set_tcp_user_timeout(&socket, seconds * 1000)?;
         let (key, is_connected) = (self.candidates.vacant_key(), peer.is_none());
         let events = if is_connected { EventFlags::IN } else { EventFlags::OUT };
@@ -146,7 +134,7 @@ impl Tcp {
         self.candidates.insert(Candidate { socket, handshake, peer, dialled, is_connected, record });
         match peer {
             Some(index) => self.peers[index].candidates.push(key),
-            None => self.strangers.push_back((key, self.clock)),
+            None => self.unauthenticated.push_back((key, self.clock)),
         }
         Ok(key)
     }
@@ -156,7 +144,7 @@ impl Tcp {
         match candidate.peer {
             Some(index) => self.peers[index].candidates.retain(|&other| other != key),
             None => {
-                self.strangers.retain(|&(other, _)| other != key);
+                self.unauthenticated.retain(|&(other, _)| other != key);
                 self.stats.strangers += 1;
             }
         }
@@ -177,9 +165,9 @@ impl Tcp {
         }
     }
 
-    /// Drops the strangers that have had their time, or all of them.
-    pub(crate) fn drop_strangers(&mut self, all: bool) {
-        while let Some(&(key, since)) = self.strangers.front()
+    /// Drops the accepted connections that have not said Hello in time, or `all` that have not said it.
+    pub(crate) fn drop_unauthenticated(&mut self, all: bool) {
+        while let Some(&(key, since)) = self.unauthenticated.front()
             && (all || self.clock - since > HELLO_WITHIN)
         {
             self.drop_candidate(key);
@@ -194,16 +182,17 @@ impl Tcp {
                     if let Ok(key) = self.add_candidate(socket, self.identity.secret, None) {
                         self.advance_candidate(key);
                     }
-                    if self.strangers.len() > MAX_STRANGERS {
-                        self.drop_candidate(self.strangers[0].0);
+                    if self.unauthenticated.len() > MAX_UNAUTHENTICATED {
+                        self.drop_candidate(self.unauthenticated[0].0);
                     }
                 }
                 // A lack of descriptors is reported even if nobody is waiting.
                 Err(_) if round > 0 => return,
-                Err(Errno::MFILE | Errno::NFILE) if !self.strangers.is_empty() => {
-                    return self.drop_strangers(true);
+                Err(Errno::MFILE | Errno::NFILE) if !self.unauthenticated.is_empty() => {
+                    return self.drop_unauthenticated(true);
                 }
-                // Left in the backlog, the dialler would wait for ever.
+                // The dialler would wait for ever in the backlog, so the reserve descriptor is used to tell it why it
+                // cannot connect.
                 Err(Errno::MFILE | Errno::NFILE) => {
                     self.reserve = None;
                     let _ = listener.socket.accept().and_then(|it| it.send(&Refusal::NoDescriptors.record()));
@@ -264,9 +253,9 @@ impl Tcp {
     }
 
     fn welcome(&mut self, key: usize) -> std::result::Result<(), Outcome> {
-        let index = self.enter(self.candidates[key].handshake.peer);
+        let index = self.find_or_insert(self.candidates[key].handshake.peer);
         let (peer, candidate) = (&mut self.peers[index], &mut self.candidates[key]);
-        self.strangers.retain(|&(other, _)| other != key);
+        self.unauthenticated.retain(|&(other, _)| other != key);
         candidate.peer = Some(index);
         peer.candidates.push(key);
         if peer.connection.is_some() || peer.candidates.len() > 2 * MAX_ADDRESSES {
@@ -298,7 +287,7 @@ impl Tcp {
             reader: Reader::new(peer.id),
             local,
             remote,
-            // Nothing can come between two ends on one network stack.
+            // No partition can separate two ends on one network stack.
             needs_watch: remote != Some(local),
             silence: Default::default(),
             awaits_room: false,
@@ -308,24 +297,5 @@ impl Tcp {
         self.stats.connections += 1;
         self.flush(index);
         Ok(())
-    }
-
-    /// Ends a connection, and starts to find out what has become of the peer.
-    pub(crate) fn lose(&mut self, index: usize, cause: &io::Error) {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        let peer = &mut self.peers[index];
-        peer.has_hung_up = matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe);
-        let remote = peer.connection.as_ref().and_then(|it| it.remote);
-        let addresses = peer.added.as_mut().map_or(&mut [][..], |(_, target)| &mut target.addresses);
-        // The address that has worked becomes the best one.
-        addresses.sort_by_key(|it| Some(it.ip()) != remote);
-        let failure =
-            addresses.first().map_or(Failure::Settled(PeerState::Unreachable), |&it| Failure::probe(it));
-        let cause = match cause.kind() {
-            io::ErrorKind::TimedOut => format!("its host has not answered for {} s", self.timeout.as_secs()),
-            _ => cause.to_string(),
-        };
-        let device = self.device(Link(index as u32)).unwrap_or_default();
-        self.fail(index, failure, format!("tcp/{device}: {cause}"));
     }
 }

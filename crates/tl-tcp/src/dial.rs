@@ -1,7 +1,7 @@
 //! When to try which of a peer's addresses, and when to give up. This module does no I/O.
 //!
-//! Addresses are tried in order, a tick apart, and attempts run side by side. So the best one wins if it works, and
-//! one that leads nowhere costs a tick.
+//! Addresses are tried in order, one more at each tick, and earlier attempts go on meanwhile. So the best address is
+//! used if it works, and an unroutable one costs a tick.
 
 use std::net::SocketAddr;
 use std::time::Duration;

@@ -18,7 +18,7 @@ pub(crate) type Nonce = [u8; 16];
 
 const MAGIC: [u8; 8] = *b"ah-tcp\x01\x01";
 
-/// The length of every record. No more than this is read from a stranger.
+/// The length of every record. No more than this is read from an unauthenticated connection.
 pub(crate) const RECORD: usize = size_of::<Record>();
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -6,22 +6,28 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `interfaces`, `address` | Where a context listens, and in which order a peer tries that. |
+//! | `transport`, `interface` | The state, and the methods that the engine calls. |
+//! | `devices`, `address` | Where a context listens, and in which order a peer tries those addresses. |
 //! | `handshake`, `dial`, `connect` | Making a connection, and proving the secret. |
 //! | `reader`, `writer` | Frames on an established connection. |
-//! | `liveness` | Telling a slow peer from a lost host, and that from a dead process. |
+//! | `send`, `poll` | When sockets are written and read, and when epoll is asked. |
+//! | `liveness`, `failure` | Telling a slow peer from a lost host and from a dead process, and reporting it. |
 //! | `socket` | System calls, and keeping sockets out of child processes. |
 
 mod address;
 mod connect;
+mod devices;
 mod dial;
+mod failure;
 #[doc(hidden)]
 pub mod fuzz;
 mod handshake;
-mod interfaces;
+mod interface;
 mod liveness;
 mod peer;
+mod poll;
 mod reader;
+mod send;
 mod socket;
 mod transport;
 mod writer;
@@ -29,7 +35,8 @@ mod writer;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-pub use interfaces::{Interface, link_speed};
+pub use devices::{Interface, link_speed};
+pub use liveness::LivenessProbe;
 pub use transport::Tcp;
 
 /// How to set up a [`Tcp`].

@@ -33,12 +33,12 @@ pub(crate) fn keep_alive(socket: &Socket, own: u32, shortest: u32) -> Result<()>
 /// Watches a connection that has unacknowledged data.
 #[derive(Default)]
 pub(crate) struct Silence {
-    /// The count of segments at the last look, and since when it has stood.
+    /// The count of segments at the last check, and since when it has not changed.
     last: Option<(u32, Duration)>,
 }
 
 pub(crate) enum Verdict {
-    /// The keepalive has taken over.
+    /// All data is acknowledged, so the kernel's keepalive watches the connection again.
     Acknowledged,
     Waiting,
     Lost,
@@ -46,13 +46,14 @@ pub(crate) enum Verdict {
 
 impl Silence {
     /// `now` is the time for which this process has run, plus at least `timeout`.
-    pub fn look(&mut self, socket: &Socket, now: Duration, timeout: Duration) -> Verdict {
+    pub fn check(&mut self, socket: &Socket, now: Duration, timeout: Duration) -> Verdict {
         let info = socket.info();
         if !info.has_unacknowledged {
             return Verdict::Acknowledged;
         }
         let since = match self.last {
-            // The keepalive may have gone unanswered already. What was just sent still gets a second.
+            // Keepalive probes may have gone unanswered already, so the silence counts from the last segment. But what
+            // was just sent gets at least a second.
             None => now - Duration::from_millis(info.quiet.into()).min(timeout - Duration::from_secs(1)),
             Some((segments, since)) if segments == info.segments && segments != 0 => since,
             Some(_) => now,
@@ -62,27 +63,35 @@ impl Silence {
     }
 }
 
-/// What is known of a peer that has failed.
+/// Finds out whether a peer that has failed is dead or only unreachable, by connecting to a port on which it listened.
 ///
-/// How its connection ended does not tell: a living peer that gave up on us during a partition resets it too. But
-/// its host refuses connections to its port only once its transport is gone.
-pub(crate) enum Failure {
-    Probing { address: SocketAddr, socket: Option<Socket>, since: Option<Instant> },
-    Settled(PeerState),
+/// How its connection ended does not tell: a killed peer may show as a time-out, and a living one that gave up on us
+/// during a partition as a reset. But its host refuses connections to that port only once its transport is gone.
+pub struct LivenessProbe(Probe);
+
+enum Probe {
+    Running { address: SocketAddr, socket: Option<Socket>, since: Option<Instant> },
+    Done(PeerState),
 }
 
-impl Failure {
-    pub fn probe(address: SocketAddr) -> Self {
-        Self::Probing { address, socket: None, since: None }
+impl LivenessProbe {
+    /// A probe of this listen address. It connects at the first [`advance`](Self::advance).
+    pub fn start(address: SocketAddr) -> Self {
+        Self(Probe::Running { address, socket: None, since: None })
     }
 
-    /// [`PeerState::Up`] until the probe has ended.
-    pub fn state(&mut self) -> PeerState {
-        let (address, socket, since) = match self {
-            Self::Probing { address, socket, since } => {
+    /// A probe whose result is known already.
+    pub fn done(state: PeerState) -> Self {
+        Self(Probe::Done(state))
+    }
+
+    /// [`PeerState::Up`] until there is a result, which takes less than a second and then never changes.
+    pub fn advance(&mut self) -> PeerState {
+        let (address, socket, since) = match &mut self.0 {
+            Probe::Running { address, socket, since } => {
                 (*address, socket, since.get_or_insert_with(Instant::now))
             }
-            Self::Settled(state) => return *state,
+            Probe::Done(state) => return *state,
         };
         let attempt = socket.take().map_or_else(|| Socket::dial(address), Ok);
         let state = match attempt.and_then(|attempt| socket.insert(attempt).send(&[])) {
@@ -93,7 +102,7 @@ impl Failure {
                 return PeerState::Up;
             }
         };
-        *self = Self::Settled(state);
+        *self = Self::done(state);
         state
     }
 }

@@ -8,7 +8,7 @@ use rustix::io::Result;
 
 use crate::address::Target;
 use crate::dial::Dial;
-use crate::liveness::{Failure, Silence};
+use crate::liveness::{LivenessProbe, Silence};
 use crate::reader::Reader;
 use crate::socket::Socket;
 use crate::writer::Writer;
@@ -24,8 +24,9 @@ pub(crate) struct Peer {
     pub connection: Option<Connection>,
     pub writer: Writer,
     /// Counts the payloads that `writer` has borrowed.
-    pub borrowings: u32,
-    pub failure: Option<Failure>,
+    pub borrow_count: u32,
+    /// Set once it has failed.
+    pub failure: Option<LivenessProbe>,
     /// Whether that failure is a connection that the other end has closed or reset.
     pub has_hung_up: bool,
     /// The cause of the failure, until the sink has had it.
@@ -53,7 +54,7 @@ impl Connection {
     }
 }
 
-/// Whose socket an event is for. It may be stale, so an event is only ever a reason to try.
+/// Which socket an epoll event is for. The index may have been reused since, so handlers tolerate spurious events.
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
     Listener(usize),

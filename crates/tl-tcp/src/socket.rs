@@ -194,7 +194,7 @@ impl Drop for Socket {
     }
 }
 
-/// Words a failed system call, with the remedy if there is one.
+/// Describes a failed system call, with the remedy if there is one.
 pub(crate) fn explain(cause: impl Into<io::Error>) -> String {
     let cause = cause.into();
     match Errno::from_io_error(&cause) {

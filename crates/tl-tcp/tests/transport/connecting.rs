@@ -60,7 +60,7 @@ fn a_removed_peer_can_be_added_again_and_leaves_nothing_behind() {
 }
 
 #[test]
-fn strangers_get_nothing_and_hold_little() {
+fn unauthenticated_connections_get_nothing_and_hold_little() {
     alone(&[], || {
         let (mut ranks, before) = (Rank::pair(), open_descriptors());
         let place = ranks[1].listens_at();
