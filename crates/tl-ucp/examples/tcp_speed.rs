@@ -43,19 +43,19 @@ impl Swap for TcpStream {
 struct Ucp {
     transport: Transport,
     /// What a peer that is one step ahead has already sent.
-    early: Vec<u8>,
+    unexpected: Vec<u8>,
 }
 
 struct RecvBuffer<'a> {
     rest: &'a mut [u8],
-    early: &'a mut Vec<u8>,
+    unexpected: &'a mut Vec<u8>,
 }
 
 impl Sink for RecvBuffer<'_> {
     fn message(&mut self, _: u64, _: &Header, payload: &[u8]) {
         match self.rest.split_off_mut(..payload.len()) {
             Some(place) => place.copy_from_slice(payload),
-            None => self.early.extend(payload),
+            None => self.unexpected.extend(payload),
         }
     }
 
@@ -68,12 +68,12 @@ impl Sink for RecvBuffer<'_> {
 
 impl Swap for Ucp {
     fn swap(&mut self, outgoing: &[u8], incoming: &mut [u8]) {
-        let (arrived, rest) = incoming.split_at_mut(self.early.len().min(incoming.len()));
-        arrived.copy_from_slice(&self.early[..arrived.len()]);
-        self.early.drain(..arrived.len());
-        let mut landing = RecvBuffer { rest, early: &mut self.early };
+        let (arrived, rest) = incoming.split_at_mut(self.unexpected.len().min(incoming.len()));
+        arrived.copy_from_slice(&self.unexpected[..arrived.len()]);
+        self.unexpected.drain(..arrived.len());
+        let mut buffer = RecvBuffer { rest, unexpected: &mut self.unexpected };
         let mut pieces = outgoing.chunks(self.transport.max_payload()).peekable();
-        while pieces.peek().is_some() || !landing.rest.is_empty() {
+        while pieces.peek().is_some() || !buffer.rest.is_empty() {
             if let Some(piece) = pieces.peek() {
                 match self.transport.try_send(Link(0), Lane::Data, &[0; HEADER], piece) {
                     Sent::Done => _ = pieces.next(),
@@ -81,7 +81,7 @@ impl Swap for Ucp {
                     Sent::Failed => panic!("the other process is gone"),
                 }
             }
-            self.transport.poll(&mut landing);
+            self.transport.poll(&mut buffer);
         }
     }
 }
@@ -123,7 +123,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut address = transport.address().to_vec();
     socket.swap(transport.address(), &mut address);
     transport.add_peer(0, &address)?;
-    let mut ucp = Ucp { transport, early: Vec::new() };
+    let mut ucp = Ucp { transport, unexpected: Vec::new() };
 
     let report = |line: String| first.then(|| println!("{line}"));
     report(format!("{:>9} {:>20} {:>20}", "bytes", "ping-pong ucp/socket", "exchange ucp/socket"));

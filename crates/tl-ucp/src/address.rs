@@ -2,6 +2,8 @@
 //!
 //! UCX does not validate a worker address, so ours has a checksum that catches truncation and corruption first.
 
+use allhands_tl_tcp::LivenessProbe;
+use allhands_transport::PeerState;
 use siphasher::sip::SipHasher13;
 
 use crate::Error;
@@ -115,6 +117,18 @@ impl Address {
         peer.listen_addresses
             .iter()
             .filter(move |listener| self.shares_stack_with(peer) || !is_ours(listener))
+    }
+
+    /// Starts to find out whether a failed peer has exited. It probes the listen address that shares the longest prefix
+    /// with one of ours, as the likeliest to be routed.
+    pub(crate) fn probe(&self, peer: &Self) -> LivenessProbe {
+        let common_prefix = |listener: &&ListenAddress| {
+            self.listen_addresses.iter().map(|own| (ip(own) ^ ip(listener)).leading_zeros()).max()
+        };
+        match self.listen_addresses_of(peer).max_by_key(common_prefix) {
+            Some(listener) => LivenessProbe::start(socket_address(listener)),
+            None => LivenessProbe::done(PeerState::Unreachable),
+        }
     }
 
     /// Whether both are in one network namespace of one host, so that no partition can separate them.

@@ -9,7 +9,7 @@ use allhands_ucx_sys::*;
 
 use crate::log;
 use crate::send_queue::SendQueue;
-use crate::worker::{Request, Worker, is_rdma, printed, status_text};
+use crate::worker::{Request, Worker, is_rdma, printed, to_result};
 
 /// A UCP endpoint. It dereferences to its send queue. Dropping it force-closes it.
 pub(crate) struct Endpoint {
@@ -46,10 +46,7 @@ impl Endpoint {
         log::take();
         // SAFETY: the address passed its checksum, so a worker made it. UCX calls the handler only until the
         // endpoint is closed, and `send_queue` lives longer.
-        let status = unsafe { ucx.ucp_ep_create(worker.raw, &params, &mut raw) };
-        if status != UCS_OK {
-            return Err(log::explain(&status_text(ucx, status)));
-        }
+        to_result(ucx, unsafe { ucx.ucp_ep_create(worker.raw, &params, &mut raw) })?;
         worker.shared.connections.note_outgoing();
         // SAFETY: the endpoint and the stream are open.
         let info = printed(|stream| unsafe { ucx.ucp_ep_print_info(raw, stream) });

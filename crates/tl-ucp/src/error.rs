@@ -1,3 +1,5 @@
+//! The errors of setting up a transport and adding peers.
+
 use allhands_ucx_sys::LoadError;
 
 /// Why a transport could not be made, or a peer could not be added.

@@ -20,7 +20,6 @@ mod endpoint;
 mod error;
 mod generic;
 mod keepalive;
-mod liveness;
 mod log;
 mod peers;
 mod rdma;

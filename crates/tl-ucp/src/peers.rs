@@ -1,12 +1,12 @@
 //! The peers of a transport and their endpoints.
 
+use allhands_tl_tcp::LivenessProbe;
 use allhands_transport::Lane;
 use hashbrown::HashMap;
 
 use crate::Error;
 use crate::address::Address;
 use crate::endpoint::Endpoint;
-use crate::liveness::LivenessProbe;
 use crate::sockets::Registration;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +27,7 @@ pub(crate) struct Peer {
     pub(crate) liveness_probe: Option<LivenessProbe>,
     /// Carries a rejection to a peer that we have declared failed, but that still sends.
     pub(crate) rejection: Option<Endpoint>,
-    /// Has forked children close our sockets to it, for as long as it has an endpoint.
+    /// While this exists, a forked child closes our sockets to the peer. It is set for as long as there is an endpoint.
     pub(crate) registration: Option<Registration>,
 }
 
@@ -37,7 +37,8 @@ impl Peer {
         self.endpoints[lane as usize].as_ref()
     }
 
-    /// Comes with each new endpoint. `ours` is the address of this transport.
+    /// Registers its listen addresses, unless that is done. Call it with each new endpoint. `ours` is the address of
+    /// this transport.
     pub(crate) fn register(&mut self, ours: &Address) {
         self.registration.get_or_insert_with(|| Registration::new(ours.listen_addresses_of(&self.address)));
     }

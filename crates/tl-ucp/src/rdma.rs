@@ -79,7 +79,7 @@ pub(crate) fn zero_copy_obstacle() -> Option<String> {
 }
 
 /// Adds the limit on locked memory, if there is one, to the cause of a failure that it may explain.
-pub(crate) fn blame_locked_memory(cause: String) -> String {
+pub(crate) fn with_locked_memory_limit(cause: String) -> String {
     match locked_memory_limit() {
         Some(limit) => format!("{cause}; {}", describe_limit(limit)),
         None => cause,

@@ -104,8 +104,9 @@ pub(crate) struct SendQueue {
     reached: Cell<bool>,
     /// The packets that wait here, behind any in UCX's queue.
     held: RefCell<VecDeque<Box<Packet>>>,
-    /// The number of packets here and in UCX's queue, and below it their bytes.
+    /// The number of packets here and in UCX's queue.
     packets: Cell<usize>,
+    /// The bytes of payload in them.
     bytes: Cell<usize>,
 }
 
@@ -130,7 +131,7 @@ impl SendQueue {
         })
     }
 
-    /// Comes before any send or flush.
+    /// Starts to use the endpoint. Call it before any send or flush.
     ///
     /// # Safety
     ///
@@ -332,7 +333,7 @@ impl SendQueue {
         true
     }
 
-    /// Puts a packet in UCX's queue. The queue is open and has not been closed.
+    /// Puts a packet in UCX's pending queue. This send queue must be open, and not closed.
     fn enqueue(self: &Rc<Self>, packet: Box<Packet>) {
         let payload = ptr::from_ref(packet.payload.as_slice());
         // SAFETY: the payload is the packet's own.

@@ -1,6 +1,6 @@
 //! Watches peers on RDMA lanes over a TCP connection that carries no data.
 //!
-//! RDMA cannot tell why a peer is silent. The queue pairs of a killed process vanish without a word, and UD, on
+//! RDMA cannot tell why a peer is silent. The queue pairs of a killed process vanish with no notice, and UD, on
 //! which UCX connects and sends its keepalives, is acknowledged by the process, so a stopped one looks dead. The
 //! kernel's TCP does tell, and so UCX's own time-outs are set not to run out first.
 //!
@@ -24,10 +24,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::Config;
 use crate::worker::Request;
 
+/// How many peers are watched for good, from first contact.
 const KEPT: usize = 64;
-/// Pings, flushes and leases are looked at once in this time.
+/// The length of a round. Pings, flushes and leases are checked at the end of each.
 const ROUND: Duration = Duration::from_secs(1);
-/// For how many rounds a stall has its peer watched. The engine probes at least every five seconds.
+/// For how many rounds a peer is watched after a stall was last reported. The engine repeats that report at least every
+/// five seconds.
 const LEASE: u64 = 12;
 const POLLS_PER_TICK: usize = 64;
 /// The descriptors that are left for everything else when all ranks watch this one.
@@ -38,9 +40,9 @@ const PING: u8 = 0;
 const ANSWER: u8 = 1;
 
 struct Watched {
-    /// Or why TCP does not reach it.
+    /// Its link in the TCP transport, or why TCP does not reach it.
     link: Result<Link, String>,
-    /// The rounds for which it is still watched, unless it is kept.
+    /// For how many more rounds it is watched. `None` if there is no limit.
     lease: Option<u64>,
     flushes: Vec<Request>,
     /// The rounds that those flushes have lasted, and those of them in which the peer answered a ping.
@@ -61,7 +63,7 @@ pub(crate) struct Watch {
     peers: HashMap<u32, Watched>,
     /// It is dropped last, since a refusal at its port says that the workers are gone.
     tcp: Result<Tcp, String>,
-    /// In seconds, and so in rounds.
+    /// The peer timeout in seconds, which is also a number of rounds.
     timeout: u64,
     last_round: Instant,
     /// Why some peer that RDMA reaches cannot be watched.
@@ -130,14 +132,15 @@ impl Watch {
         })
     }
 
-    /// Comes with a peer's first endpoint.
+    /// Starts to watch a peer that has got its first endpoint, unless [`KEPT`] are watched already.
     pub(crate) fn note_contact(&mut self, key: u32, address: &[u8]) {
         if self.peers.len() < KEPT {
             self.entry(key, address);
         }
     }
 
-    /// Comes while an operation is stalled on a peer. `flush` starts a flush of each endpoint to it.
+    /// Watches a peer on which an operation is stalled, and renews its lease. `flush` starts a flush of each endpoint
+    /// to it.
     pub(crate) fn note_stall(&mut self, key: u32, address: &[u8], flush: impl FnOnce() -> Vec<Request>) {
         let peer = self.entry(key, address);
         peer.lease = peer.lease.map(|_| LEASE);

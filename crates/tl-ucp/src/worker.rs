@@ -20,11 +20,16 @@ pub(crate) fn status_text(ucx: &Ucx, status: ucs_status_t) -> String {
     unsafe { CStr::from_ptr(ucx.ucs_status_string(status)) }.to_string_lossy().into()
 }
 
-pub(crate) fn check(ucx: &Ucx, action: &'static str, status: ucs_status_t) -> Result<(), Error> {
+/// Turns a failed status into its text, followed by what UCX has logged about it.
+pub(crate) fn to_result(ucx: &Ucx, status: ucs_status_t) -> Result<(), String> {
     match status {
         UCS_OK => Ok(()),
-        _ => Err(Error::Ucx { action, cause: log::explain(&status_text(ucx, status)) }),
+        _ => Err(log::explain(&status_text(ucx, status))),
     }
+}
+
+pub(crate) fn check(ucx: &Ucx, action: &'static str, status: ucs_status_t) -> Result<(), Error> {
+    to_result(ucx, status).map_err(|cause| Error::Ucx { action, cause })
 }
 
 /// UCX aborts the process if descriptors run out while it starts its own thread.

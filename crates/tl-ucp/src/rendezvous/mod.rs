@@ -100,14 +100,14 @@ impl Rendezvous {
         Transfer(self.last_transfer)
     }
 
-    /// A transfer that fails at once.
+    /// Returns a transfer that has failed already, for this cause.
     pub(crate) fn refuse(&mut self, cause: String) -> Transfer {
         self.track(State::Ended(Err(cause)))
     }
 
     fn make_sender(&self) -> Result<Rc<Worker>, Error> {
         let sender = Worker::new(self.receiver.context.clone(), self.receiver.shared.clone())?;
-        // It ignores a message without a header.
+        // `on_message` ignores these messages, since they have no header.
         sender.set_handler(EMPTY, on_message::<0>)?;
         Ok(sender)
     }

@@ -80,7 +80,8 @@ pub(super) struct Receive {
     pub(super) source: u64,
     pub(super) generic: Option<Rc<GenericBuffer>>,
     endpoint: ucp_ep_h,
-    /// Pending while the endpoint is open. A generic buffer has no key, so its own request ends in time.
+    /// A request that is pending while the endpoint is open. A receive into a generic buffer needs none: it gives out
+    /// no key, so its own request ends before the endpoint is freed.
     while_open: Option<Rc<Request>>,
 }
 

@@ -1,9 +1,10 @@
 //! Tells whether a reply endpoint is still open. UCX makes one for each sender's endpoint, and frees it without a
 //! callback when it fails.
 //!
-//! A pending rendezvous receive is no proof. If it has given the sender a key to its buffer, UCX ends it only once that
-//! key is invalidated, which is at least one progress after the endpoint has been freed. A stream receive, however,
-//! ends within the call that fails or closes its endpoint. Nobody sends on a stream, so nothing else ends it.
+//! That a rendezvous receive is pending does not show it. If the receive has given the sender a key to its buffer, UCX
+//! ends it only once that key is invalidated, which is at least one progress after the endpoint has been freed. A
+//! stream receive, however, ends within the call that fails or closes its endpoint. Nobody sends on a stream, so
+//! nothing else ends it.
 
 use std::rc::Rc;
 use std::sync::atomic::AtomicU8;
@@ -36,8 +37,8 @@ impl ReplyEndpoints {
             self.0.retain(|_, request| request.outcome().is_none());
         }
         let (buffer, param) = (UNUSED.as_ptr().cast(), parameters(None));
-        // SAFETY: the caller vouches for the endpoint, the buffer is a writable static, and the length is written only
-        // during the call.
+        // SAFETY: the endpoint is open and belongs to `worker`, the buffer is a writable static, and the length is
+        // written only during the call.
         let request = Rc::new(unsafe {
             Request::new(worker, worker.ucx.ucp_stream_recv_nbx(endpoint, buffer, 1, &mut 0, &param))
         });

@@ -39,13 +39,21 @@ const OVERRIDES: [(&str, &str); 3] = [
 pub struct Rma {
     ucx: &'static Ucx,
     settings: Vec<(&'static str, String)>,
-    sides: ManuallyDrop<(Option<Origin>, Option<Target>)>,
+    sides: ManuallyDrop<Sides>,
     /// The polls until idle workers are progressed.
     countdown: u32,
     process: u32,
 }
 
-// SAFETY: as for `Transport`: all that it holds of UCX is reachable only from this value.
+/// Each is made at first use. The origin is dropped first.
+#[derive(Default)]
+struct Sides {
+    origin: Option<Origin>,
+    target: Option<Target>,
+}
+
+// SAFETY: every `Rc` and every pointer into UCX is reachable only from this value, so they all move together,
+// and the workers are in the mode that allows one thread at a time.
 unsafe impl Send for Rma {}
 
 impl Rma {
@@ -68,18 +76,18 @@ impl Rma {
     /// Until it is withdrawn or `self` is dropped, the memory stays valid, and may be read and written at any time.
     pub unsafe fn expose(&mut self, region: u64, memory: *mut [u8]) -> Result<&[u8], String> {
         let _capture = log::capture();
-        let target = match self.sides.1.take() {
+        let target = match self.sides.target.take() {
             Some(target) => target,
             None => Target::new(self.worker(&[("RCACHE_ENABLE", "n"), ("GVA_ENABLE", "off")])?)?,
         };
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.sides.1.insert(target).expose(region, memory) }
+        // SAFETY: the caller keeps the memory valid, and open to access at any time, until it is withdrawn.
+        unsafe { self.sides.target.insert(target).expose(region, memory) }
     }
 
     /// Ends a registration, if there is one. When this returns, no peer can reach the memory.
     pub fn withdraw(&mut self, region: u64) {
         let _capture = log::capture();
-        self.sides.1.iter_mut().for_each(|target| target.withdraw(region));
+        self.sides.target.iter_mut().for_each(|target| target.withdraw(region));
     }
 
     /// Starts a put or a get at `offset` in a peer's region, connecting at first use. A put ends when its bytes are
@@ -89,32 +97,32 @@ impl Rma {
     /// The local bytes stay valid until [`test`](Self::test) has given an outcome or `self` is dropped.
     pub unsafe fn start(&mut self, key: RemoteKey, offset: usize, local: Local) -> Result<Transfer, String> {
         let _capture = log::capture();
-        let origin = match self.sides.0.take() {
+        let origin = match self.sides.origin.take() {
             Some(origin) => origin,
             None => Origin::new(self.worker(&[])?),
         };
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.sides.0.insert(origin).start(key, offset, local) }
+        // SAFETY: the caller keeps the local bytes valid until the access has ended.
+        unsafe { self.sides.origin.insert(origin).start(key, offset, local) }
     }
 
-    /// How an access has ended, if it has. That spends the transfer.
+    /// How an access has ended, if it has. The transfer is then no longer valid.
     pub fn test(&mut self, transfer: Transfer) -> Option<Result<(), String>> {
-        self.sides.0.as_mut()?.test(transfer)
+        self.sides.origin.as_mut()?.test(transfer)
     }
 
     /// Frees what is held for a peer's region.
     pub fn forget(&mut self, link: Link, region: u64) {
-        self.sides.0.iter_mut().for_each(|origin| origin.forget(link, region));
+        self.sides.origin.iter_mut().for_each(|origin| origin.forget(link, region));
     }
 
     /// Closes the connection to a peer by force. The accesses under way then end soon, even if it is stopped.
     pub fn disconnect(&mut self, link: Link) {
         let _capture = log::capture();
-        self.sides.0.iter_mut().for_each(|origin| origin.disconnect(link));
+        self.sides.origin.iter_mut().for_each(|origin| origin.disconnect(link));
     }
 
     fn workers(&self) -> impl Iterator<Item = &Rc<Worker>> {
-        let (origin, target) = &*self.sides;
+        let Sides { origin, target } = &*self.sides;
         origin.iter().map(|it| &it.worker).chain(target.iter().map(|it| &it.worker))
     }
 
@@ -124,7 +132,7 @@ impl Rma {
         let _capture = log::capture();
         if self.countdown > 0 {
             self.countdown -= 1;
-            return self.sides.0.as_ref().is_some_and(|origin| origin.is_busy() && origin.worker.progress());
+            return self.sides.origin.as_ref().is_some_and(|it| it.is_busy() && it.worker.progress());
         }
         let moved = self.workers().fold(false, |moved, worker| worker.progress() | moved);
         self.countdown = if moved { 0 } else { IDLE_THROTTLE };

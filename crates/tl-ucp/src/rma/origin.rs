@@ -10,8 +10,7 @@ use hashbrown::hash_map::Entry;
 
 use super::target::Key;
 use crate::endpoint::Endpoint;
-use crate::log;
-use crate::worker::{Request, Worker, status_text};
+use crate::worker::{Request, Worker, to_result};
 
 /// A region of a peer's.
 #[derive(Clone, Copy)]
@@ -66,10 +65,10 @@ impl Connection {
         }
         let (worker, mut raw) = (self.endpoint.worker.clone(), ptr::null_mut());
         // SAFETY: the endpoint is open, and its peer has packed these bytes.
-        match unsafe { worker.ucx.ucp_ep_rkey_unpack(self.endpoint.raw, rkey.as_ptr().cast(), &mut raw) } {
-            UCS_OK => Ok(self.keys.entry(region).or_insert(Rc::new(Unpacked { worker, raw })).clone()),
-            status => Err(log::explain(&status_text(worker.ucx, status))),
-        }
+        let status =
+            unsafe { worker.ucx.ucp_ep_rkey_unpack(self.endpoint.raw, rkey.as_ptr().cast(), &mut raw) };
+        to_result(worker.ucx, status)?;
+        Ok(self.keys.entry(region).or_insert(Rc::new(Unpacked { worker, raw })).clone())
     }
 }
 

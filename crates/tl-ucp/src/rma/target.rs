@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
 use crate::log;
-use crate::worker::{Worker, status_text};
+use crate::worker::{Worker, to_result};
 
 /// What a peer needs to reach a region.
 pub(super) struct Key<'a> {
@@ -76,10 +76,7 @@ impl Target {
             memory_type: UCS_MEMORY_TYPE_HOST,
             ..Default::default()
         };
-        let check = |status| match status {
-            UCS_OK => Ok(()),
-            _ => Err(log::explain(&status_text(ucx, status))),
-        };
+        let check = |status| to_result(ucx, status);
         let (mut handle, mut packed, mut packed_len) = (ptr::null_mut(), ptr::null_mut(), 0);
         log::take();
         // SAFETY: the caller keeps the memory until the registration is dropped.

@@ -1,7 +1,7 @@
 //! Closing all endpoints as one batch.
 //!
-//! UCX's own graceful close cannot be turned into a forced one once it has begun. So a graceful close here is a flush of every
-//! endpoint, which ends when each peer has received all that was sent, followed by a forced close of them all.
+//! UCX's own graceful close cannot be turned into a forced one once it has begun. So a graceful close here is a flush
+//! of every endpoint, which ends when each peer has received all that was sent, followed by a forced close of them all.
 
 use std::rc::Rc;
 

@@ -8,7 +8,6 @@ use super::Transport;
 use super::close::Phase;
 use crate::address::Address;
 use crate::endpoint::Endpoint;
-use crate::liveness::LivenessProbe;
 use crate::peers::ConnectionState;
 use crate::receive_handler::AmHeader;
 use crate::{Error, log, rdma};
@@ -64,7 +63,7 @@ impl allhands_transport::Transport for Transport {
         if let Some(watch) = inner.watch.as_mut().filter(|_| !peer.address.watch.is_empty()) {
             return watch.state(key, &peer.address.watch);
         }
-        peer.liveness_probe.get_or_insert_with(|| LivenessProbe::start(&inner.ours, &peer.address)).advance()
+        peer.liveness_probe.get_or_insert_with(|| inner.ours.probe(&peer.address)).advance()
     }
 
     /// It is a multiple of 64.
@@ -113,7 +112,7 @@ impl allhands_transport::Transport for Transport {
     ) -> Option<Transfer> {
         let _capture = log::capture();
         let inner = &mut *self.inner;
-        // It is the endpoint for messages that tells whether the peer is alive.
+        // Only the endpoint for messages reports the peer's failure, so it must exist too.
         let connected = inner.endpoint(key, Lane::Data).is_some();
         let Some(peer) = inner.peers.get(key).filter(|_| connected) else {
             return Some(inner.rendezvous.refuse("the peer cannot be reached".into()));
@@ -143,7 +142,7 @@ impl allhands_transport::Transport for Transport {
             None => Progress::Waiting,
             Some(Ok(())) => Progress::Done,
             Some(Err(cause)) if self.inner.watch.is_some() => {
-                Progress::Failed(rdma::blame_locked_memory(cause))
+                Progress::Failed(rdma::with_locked_memory_limit(cause))
             }
             Some(Err(cause)) => Progress::Failed(cause),
         }
@@ -199,7 +198,8 @@ impl allhands_transport::Transport for Transport {
         self.inner.start_close(graceful);
     }
 
-    /// Drop the transport then, or go on polling it: a peer's own graceful close waits for one or the other.
+    /// Once this is true, drop the transport or go on polling it: a peer's own graceful close waits for one or the
+    /// other.
     fn is_closed(&mut self) -> bool {
         let _capture = log::capture();
         self.inner.advance_close();

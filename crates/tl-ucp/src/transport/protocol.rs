@@ -9,7 +9,7 @@ use crate::worker::{Context, is_rdma};
 use crate::{Config, log};
 
 const DEFAULT_RENDEZVOUS_FROM: usize = 32 << 10;
-/// Up to this many ranks UCX connects each pair by RC, so it takes as many queue pairs to be affordable.
+/// UCX itself connects each pair of ranks by RC up to this team size, so this many queue pairs are affordable.
 pub(super) const DEFAULT_RENDEZVOUS_PEERS: usize = 256;
 /// With the headers, this fits in a segment of RC or DC, which has 8,256 bytes. UCX would cut a longer message up, and
 /// put it together again in memory from `malloc`.

@@ -9,7 +9,7 @@ use super::{Inner, Transport};
 use crate::sockets;
 
 /// A connection may take a while to be established, so sockets are adjusted again after this many ticks.
-const SECOND_LOOK: u32 = 20;
+const ADJUST_AGAIN_AFTER: u32 = 20;
 
 const UNWATCHED: &str = "a rank on RDMA lanes cannot be watched over TCP, so its death is noticed only after \
     ALLHANDS_PEER_TIMEOUT, and it may be taken for dead if it is stopped for that long";
@@ -46,7 +46,7 @@ impl Inner {
         connections.prune(self.peers.len());
         let quiet_ticks = if connections.take_new() { 0 } else { self.quiet_ticks };
         self.quiet_ticks = quiet_ticks.saturating_add(1);
-        matches!(quiet_ticks, 0 | SECOND_LOOK)
+        matches!(quiet_ticks, 0 | ADJUST_AGAIN_AFTER)
     }
 }
 

@@ -1,3 +1,5 @@
+//! Graceful and forced closes, with peers that are late, stopped or dead.
+
 use std::thread;
 use std::time::Duration;
 

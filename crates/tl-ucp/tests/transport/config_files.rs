@@ -15,10 +15,6 @@ fn with_file(text: &str, variables: &[(&str, &str)], body: impl FnOnce()) {
     spawn_with(9, &["-u", "UCX_NET_DEVICES"], &variables).join();
 }
 
-fn error(config: &Config) -> String {
-    Transport::new(config).err().expect("it was accepted").to_string()
-}
-
 #[test]
 fn excluded_transports_stay_excluded() {
     with_file("UCX_TLS=^tcp\n", &[], || {

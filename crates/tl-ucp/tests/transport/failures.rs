@@ -1,6 +1,8 @@
+//! Peers that die before, while or after they connect.
+
 use std::time::Duration;
 
-use allhands_transport::{Lane, Sent};
+use allhands_transport::{Lane, PeerState, Sent};
 
 use crate::support::*;
 
@@ -17,6 +19,8 @@ fn a_peer_that_died_before_first_contact_fails() {
         }
         let cause = rank.failure_of(1);
         assert!(cause.contains("exited") && cause.contains("UCX_NET_DEVICES"), "{cause}");
+        while rank.transport.peer_state(Link(1)) == PeerState::Up {}
+        assert_eq!(rank.transport.peer_state(Link(1)), PeerState::Dead);
         assert_eq!(rank.send(1, Lane::Data, 0, 8), Sent::Failed);
         rank.close(true);
     }

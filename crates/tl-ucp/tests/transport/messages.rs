@@ -1,3 +1,5 @@
+//! Eager messages between ranks that stay alive.
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
@@ -128,8 +130,7 @@ fn many_ranks_connect_all_to_all_at_once_and_close_as_one_batch() {
 #[test]
 fn a_rank_can_send_to_itself_and_move_between_threads() {
     let mut rank = Rank::new(&config(0));
-    let address = rank.transport.address().to_vec();
-    rank.transport.add_peer(0, &address).unwrap();
+    rank.add_itself(0);
     rank.exchange_message(0);
     let mut rank = thread::spawn(move || (rank.exchange_message(0), rank).1).join().unwrap();
     assert_eq!(rank.send(0, Lane::Service, 5, 5), Sent::Done);

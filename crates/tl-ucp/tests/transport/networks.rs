@@ -23,8 +23,7 @@ fn loopback_alone_is_enough() {
     isolated(|| {
         sh("ip link set lo up");
         let mut rank = Rank::new(&Config { id: id(0), ..Config::default() });
-        let address = rank.transport.address().to_vec();
-        rank.transport.add_peer(0, &address).unwrap();
+        rank.add_itself(0);
         rank.exchange_message(0);
     });
 }

@@ -13,8 +13,7 @@ const SETTING: &str = "ALLHANDS_UCX_PATH";
 
 fn looped() -> Rank {
     let mut rank = Rank::new(&with_service(0));
-    let address = rank.transport.address().to_vec();
-    rank.transport.add_peer(0, &address).unwrap();
+    rank.add_itself(0);
     rank.exchange_message(0);
     rank
 }

@@ -1,4 +1,4 @@
-//! Buffers are declared before the rank that uses them, so they outlive it.
+//! Rendezvous transfers. Buffers are declared before the rank that uses them, so they outlive it.
 
 use std::time::Duration;
 
@@ -63,8 +63,7 @@ fn no_more_rendezvous_is_wanted_while_64_sends_to_a_peer_are_open() {
     }
     let data = pattern(0, 32 << 10);
     let mut rank = Rank::new(&Config { rendezvous: Some(true), ..config(0) });
-    let address = rank.transport.address().to_vec();
-    rank.transport.add_peer(0, &address).unwrap();
+    rank.add_itself(0);
     let mut transfers = Vec::new();
     while rank.uses_rendezvous(0) && transfers.len() < 100 {
         transfers.push(start_send(&mut rank, 0, 0, &data));

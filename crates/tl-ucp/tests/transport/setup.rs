@@ -1,11 +1,9 @@
+//! Creating a transport and adding peers, with right and wrong settings.
+
 use allhands_tl_ucp::{Config, DeviceKind, Error, ServiceConfig, Transport, discover};
 use allhands_transport::{Lane, Sent};
 
 use crate::support::*;
-
-fn error(config: &Config) -> String {
-    Transport::new(config).err().expect("it was accepted").to_string()
-}
 
 #[test]
 fn an_empty_or_unmatched_list_is_an_error_that_lists_what_exists() {
@@ -70,8 +68,7 @@ fn the_users_segment_size_wins_and_must_match() {
     role(1, |channel| {
         let mut rank = Rank::new(&config(1));
         channel.put(rank.transport.address());
-        let own = rank.transport.address().to_vec();
-        rank.transport.add_peer(1, &own).unwrap();
+        rank.add_itself(1);
         assert_eq!(rank.transport.max_payload(), 8192);
         assert_eq!(rank.send(1, Lane::Data, 3, 8192), Sent::Done);
         rank.until(|rank| rank.seen.messages == [(id(1), 3, 8192)]);

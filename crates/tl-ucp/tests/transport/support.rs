@@ -23,6 +23,11 @@ pub fn with_service(rank: u32) -> Config {
     Config { service: Some(ServiceConfig { throttle: 8, ..ServiceConfig::default() }), ..config(rank) }
 }
 
+/// Why no transport can be made with this configuration.
+pub fn error(config: &Config) -> String {
+    Transport::new(config).err().expect("it was accepted").to_string()
+}
+
 pub fn id(rank: u32) -> u64 {
     0x1d00_0000_0000_0000 + u64::from(rank)
 }
@@ -84,6 +89,11 @@ impl Rank {
         let mut rank = Self::new(config);
         rank.exchange_addresses(key, channel);
         rank
+    }
+
+    pub fn add_itself(&mut self, key: u32) {
+        let address = self.transport.address().to_vec();
+        self.transport.add_peer(key, &address).unwrap();
     }
 
     pub fn exchange_addresses(&mut self, key: u32, channel: &mut Channel) {
