@@ -10,7 +10,7 @@ use crate::tcp::Endpoint;
 
 const LOOPBACK: &str = "127.0.0.1";
 
-/// On `MASTER_ADDR`, but not on `MASTER_PORT`, which PyTorch's store holds or will want.
+/// The rendezvous is on `MASTER_ADDR`, but not on `MASTER_PORT`, which PyTorch's store holds or will want.
 pub fn torchrun(vars: &Vars, size: usize) -> io::Result<Endpoint> {
     let master_port: u16 = vars.number("MASTER_PORT")?.unwrap_or(29500);
     let one_host = vars.number("LOCAL_WORLD_SIZE")? == Some(size);
@@ -22,7 +22,7 @@ pub fn torchrun(vars: &Vars, size: usize) -> io::Result<Endpoint> {
     })
 }
 
-/// On the step's first node, which runs task 0.
+/// The rendezvous is on the step's first node, which runs task 0.
 pub fn slurm(vars: &Vars) -> io::Result<Endpoint> {
     let nodes = vars.get("SLURM_STEP_NODELIST").unwrap_or_default();
     let first = first_host(nodes)

@@ -158,7 +158,7 @@ fn given_endpoint(vars: &Vars) -> io::Result<Endpoint> {
     Ok(Endpoint { served_by, ..endpoint })
 }
 
-/// Adds the user's token or waiver.
+/// Adds the user's `ALLHANDS_TOKEN` and `ALLHANDS_NO_TOKEN`.
 fn secured(endpoint: Endpoint, vars: &Vars) -> io::Result<Endpoint> {
     let token_waived = match vars.get(NO_TOKEN) {
         None | Some("0") => false,

@@ -58,15 +58,15 @@ impl Pmi {
     }
 
     /// A name that a rank publishes on arrival. Unlike keys, names can be looked up before the barrier ends.
-    fn mark(&self, rank: usize) -> String {
+    fn arrival_name(&self, rank: usize) -> String {
         format!("service=allhands-{}-{rank}", self.store)
     }
 
     /// Names the ranks that keep the barrier from ending, as far as the launcher's name service tells.
-    fn absentees(&mut self) -> String {
+    fn missing_ranks(&mut self) -> String {
         let mut absent = Vec::new();
         for rank in 0..self.size {
-            let found = self.socket.ask(&format!("cmd=lookup_name {}", self.mark(rank)));
+            let found = self.socket.ask(&format!("cmd=lookup_name {}", self.arrival_name(rank)));
             match found.map_err(|error| error.kind()) {
                 Ok(reply) if reply.field("port").is_some() => {}
                 Ok(_) | Err(ErrorKind::NotFound) if rank != self.rank => absent.push(rank),
@@ -90,7 +90,7 @@ impl Store for Pmi {
         if let Some(record) = record {
             self.socket.ask(&format!("cmd=put kvsname={} key={KEY} value={record}", self.store))?;
         }
-        match self.socket.ask(&format!("cmd=publish_name {} port=here", self.mark(self.rank))) {
+        match self.socket.ask(&format!("cmd=publish_name {} port=here", self.arrival_name(self.rank))) {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }
@@ -98,7 +98,7 @@ impl Store for Pmi {
             Err(error) if error.kind() == ErrorKind::TimedOut => {
                 return Err(io::Error::new(
                     ErrorKind::TimedOut,
-                    ranks::never_joined(&ranks::RANKS, &self.absentees(), timeout),
+                    ranks::never_joined(&ranks::RANKS, &self.missing_ranks(), timeout),
                 ));
             }
             other => other?,

@@ -1,12 +1,12 @@
 //! A rendezvous endpoint that rank 0 opens and makes known through the launcher's key-value store.
 //!
-//! The store carries one *record*, with a fresh token, a port and addresses. The server behind it stays for
-//! the life of the process, so later channels need no more of the launcher, and an MPI library can have it.
+//! The store carries one *record*, with a fresh token, a port and addresses. The server at that port stays for the life
+//! of the process, so later channels do not use the launcher's store, and leave it to an MPI library.
 
+use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::OnceLock;
 use std::time::Duration;
-use std::{io, iter, ptr};
 
 use super::derived::job;
 use crate::tcp::{Endpoint, ServedBy, Server, Token};
@@ -89,30 +89,8 @@ fn endpoint_at(token: Token, port: u16, ips: Vec<IpAddr>) -> Endpoint {
 
 /// The addresses at which other hosts may reach this one, IPv4 first. The others try them in turn.
 fn own_addresses() -> io::Result<Vec<IpAddr>> {
-    let mut list = ptr::null_mut();
-    // SAFETY: `list` is writable storage for the result.
-    if unsafe { libc::getifaddrs(&mut list) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: each link of the list is null or valid until `freeifaddrs`.
-    let entries = unsafe { iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) };
-    let running = entries.filter(|entry| entry.ifa_flags & libc::IFF_RUNNING as u32 != 0);
-    // SAFETY: an entry's address is null or points to the structure of the family that it names.
-    let address = |entry: &libc::ifaddrs| unsafe {
-        match i32::from(entry.ifa_addr.as_ref()?.sa_family) {
-            libc::AF_INET => {
-                let address = entry.ifa_addr.cast::<libc::sockaddr_in>().read_unaligned();
-                Some(IpAddr::from(address.sin_addr.s_addr.to_ne_bytes()))
-            }
-            libc::AF_INET6 => Some(IpAddr::from(
-                entry.ifa_addr.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr,
-            )),
-            _ => None,
-        }
-    };
-    let mut ips: Vec<IpAddr> = running.filter_map(address).collect();
-    // SAFETY: the list came from `getifaddrs`, and nothing refers to it any more.
-    unsafe { libc::freeifaddrs(list) };
+    let interfaces = if_addrs::get_if_addrs()?;
+    let mut ips: Vec<IpAddr> = interfaces.iter().filter(|it| it.is_oper_up()).map(|it| it.ip()).collect();
     ips.retain(|ip| !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
     ips.sort_by_key(IpAddr::is_ipv6);
     ips.truncate(MAX_ADDRESSES);

@@ -148,8 +148,7 @@ impl Connector {
     }
 
     fn serve(&mut self, ips: &[IpAddr]) -> io::Result<State> {
-        let mut address =
-            self.server.insert(self.endpoint.serve(ips, super::terms(self.slot.channel))?).address();
+        let mut address = self.server.insert(self.endpoint.serve(ips, self.terms())?).address();
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }

@@ -1,8 +1,8 @@
 //! Sends a large result to each host once, with no sockets and no clock.
 //!
-//! The first rank of a host, its *leader*, gets the result and stores a copy, which the host's other ranks are
-//! told to fetch. Any that cannot get the result from the server after all. Until a rank has the result, later
-//! messages to it are held back. Rank 0 gets it last, since it may then exit and end the server.
+//! The first rank of a host, its *leader*, gets the result and stores a copy, which the host's other ranks are told to
+//! fetch. A rank whose fetch fails is sent the result by the server. Until a rank has the result, later messages to it
+//! are held back. Rank 0 gets it last, since it may then exit and end the server.
 
 use std::collections::HashMap;
 use std::mem;

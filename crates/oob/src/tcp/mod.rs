@@ -1,11 +1,10 @@
 //! The TCP rendezvous: every rank holds one connection to a server, which gathers and sends back.
 //!
-//! `wire` defines the messages and `link` carries them. On the server, `sessions` decides and `server` does the
-//! I/O. On a rank, `endpoint` names the server, `connect` authenticates and
-//! `rendezvous` runs allgathers.
-//! A large result goes to each host once: `fanout` arranges that, and `host_copy` passes it on there.
-//! `launchers` uses the same server to connect the launchers of several hosts, and `listener` for processes that
-//! were started apart.
+//! `wire` defines the messages and `link` carries them. On the server, `sessions` decides, `service` does the I/O, and
+//! `server` owns its thread. On a rank, `endpoint` names the server, `connect` authenticates and `rendezvous` runs
+//! allgathers. A large result goes to each host once: `fanout` arranges that, and `host_copy` passes it on there.
+//! `launchers` uses the same server to connect the launchers of several hosts, and `listener` for processes that were
+//! started apart.
 
 mod connect;
 mod endpoint;
@@ -16,6 +15,7 @@ mod link;
 pub(crate) mod listener;
 mod rendezvous;
 mod server;
+mod service;
 mod sessions;
 mod token;
 mod wire;

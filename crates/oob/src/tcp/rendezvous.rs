@@ -163,7 +163,8 @@ impl Rendezvous {
 }
 
 fn queue_piece(link: &mut Link, piece: &[u8], size: usize, endpoint: &Endpoint) {
-    // A launcher on loopback has no network to spare, and may be of an older release that does not know this.
+    // Sharing saves no network traffic when the launcher is on loopback, and that launcher may be of an older release
+    // that does not know `CanShare`.
     let is_local_launcher = endpoint.served_by == ServedBy::Launcher && endpoint.is_loopback();
     if piece.len() * size >= SHARE_FROM && !is_local_launcher {
         link.queue(&Message::CanShare);
