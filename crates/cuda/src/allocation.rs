@@ -26,7 +26,8 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: it was allocated so. If this fails, the context has gone, and its memory with it.
+        // SAFETY: the address is from `cuMemAlloc`, and is freed once. If this fails, the context has gone, and its
+        // memory with it.
         let _ = self.device.enter(|driver| unsafe { driver.cuMemFree_v2(self.address) });
     }
 }

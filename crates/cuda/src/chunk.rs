@@ -36,7 +36,7 @@ pub(crate) fn register(device: &Device, len: usize) -> Result<NonNull<u8>> {
     // SAFETY: the range is ours.
     let registered =
         device.enter(|it| unsafe { it.cuMemHostRegister_v2(start.as_ptr().cast(), len, REGISTER_FLAGS) });
-    // SAFETY: it was allocated so, and is not used again.
+    // SAFETY: it was allocated with this layout, and is not used again.
     registered.map(|()| start).inspect_err(|_| unsafe { alloc::dealloc(start.as_ptr(), layout) })
 }
 
@@ -130,7 +130,7 @@ impl Drop for Chunk {
         self.copies = Copies::default();
         match self.origin {
             Origin::Pool { class } => POOL.lock().free[class].push(self.start.as_ptr().expose_provenance()),
-            // SAFETY: it was allocated so, and no copy uses it any more.
+            // SAFETY: it was allocated with this layout, and no copy uses it any more.
             Origin::Heap(layout) => unsafe { alloc::dealloc(self.start.as_ptr(), layout) },
         }
     }

@@ -34,7 +34,7 @@ fn entry(address: usize) -> &'static AtomicUsize {
     &HOST_ADDRESSES[address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58]
 }
 
-/// Whether an address has lately been found to be host memory. Null counts as that.
+/// Whether an address has lately been found to be host memory. Null counts as host memory.
 #[inline(always)]
 pub fn is_known_host(address: *const u8) -> bool {
     (entry(address.addr()).load(Relaxed) == address.addr()) | address.is_null()
@@ -71,7 +71,7 @@ pub(crate) fn confirm_host(address: *const u8) -> Result {
     Ok(())
 }
 
-/// Where the system call is forbidden, any address counts as that.
+/// Whether the host can read this address. Where the system call is forbidden, any address counts as readable.
 fn is_readable(address: *const u8) -> bool {
     let mut byte = 0u8;
     let [into, from] =

@@ -113,7 +113,8 @@ impl Device {
             .map(|count| count as usize)
     }
 
-    /// The same, and returns the primary context of a GPU, which is the one that CUDA's runtime uses.
+    /// Loads and initialises the driver, and returns the primary context of a GPU, which is the one that CUDA's runtime
+    /// uses.
     pub fn open(ordinal: usize) -> Result<&'static Self> {
         Self::count()?;
         Self::primary(detect::load()?, ordinal.try_into().unwrap_or(c_int::MAX))
@@ -211,7 +212,7 @@ impl Device {
     ) -> Result<Copies> {
         self.submit(direction, |driver, stream| {
             copies.into_iter().filter(|&(.., len)| len > 0).try_for_each(|(into, from, len)| {
-                // SAFETY: the caller keeps the memory.
+                // SAFETY: the caller keeps both ranges valid, and free of conflicting access, until the copy ends.
                 unsafe { driver.cuMemcpyAsync(into as Address, from as Address, len, stream) }
             })
         })

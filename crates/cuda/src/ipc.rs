@@ -53,7 +53,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.of.process != *PROCESS {
-            // SAFETY: it was mapped so, and no work that uses it is left.
+            // SAFETY: the address is from `cuIpcOpenMemHandle`, and no work that uses it is left.
             let _ = self.device.enter(|driver| unsafe { driver.cuIpcCloseMemHandle(self.start) });
         }
     }

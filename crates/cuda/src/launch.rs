@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr;
 
 use crate::device::{Copies, Device, Direction};
-use crate::driver::{Address, Error, Handle, Result, output};
+use crate::driver::{Address, Driver, Error, Handle, Result, output};
 
 const THREADS_PER_BLOCK: usize = 256;
 /// The most blocks in a grid's second dimension.
@@ -59,33 +59,47 @@ impl Device {
     pub unsafe fn run(&'static self, jobs: &[Job]) -> Result<Copies> {
         self.submit(Direction::ToDevice, |driver, stream| {
             jobs.iter().try_for_each(|job| match *job {
-                // SAFETY: the caller vouches for the memory.
+                // SAFETY: the caller keeps both ranges valid in this context, and otherwise unused, until the copy has
+                // ended.
                 Job::Copy { into, from, len } => unsafe {
                     driver.cuMemcpyAsync(into as Address, from as Address, len, stream)
                 },
                 Job::Launch { function, count, rows, stride, ref buffers } => {
                     (0..rows).step_by(MOST_ROWS).try_for_each(|first| {
                         let addresses = buffers.iter().map(|it| it.addr() + first * stride);
-                        let mut values: Vec<u64> =
-                            [count, stride].into_iter().chain(addresses).map(|it| it as u64).collect();
-                        let mut parameters: Vec<*mut c_void> =
-                            values.iter_mut().map(|it| ptr::from_mut(it).cast()).collect();
-                        let [x, y, threads] = [
-                            count.div_ceil(THREADS_PER_BLOCK),
-                            MOST_ROWS.min(rows - first),
-                            THREADS_PER_BLOCK,
-                        ]
-                        .map(|it| it.try_into().unwrap_or(u32::MAX));
-                        let (parameters, extra) = (parameters.as_mut_ptr(), ptr::null_mut());
-                        // SAFETY: the same, and the driver copies the parameters before it returns.
+                        let arguments = [count, stride].into_iter().chain(addresses);
+                        // SAFETY: the context is current and has loaded the kernel. The caller passes the buffers that
+                        // it takes, and keeps all their rows valid and otherwise unused until it ends.
                         unsafe {
-                            driver.cuLaunchKernel(
-                                function.0, x, y, 1, threads, 1, 1, 0, stream, parameters, extra,
-                            )
+                            function.launch(driver, stream, count, MOST_ROWS.min(rows - first), arguments)
                         }
                     })
                 }
             })
         })
+    }
+}
+
+impl Function {
+    /// Queues the kernel with `count` threads in each of `rows` rows.
+    ///
+    /// # Safety
+    /// The kernel and the stream belong to the current context. The arguments are those that the kernel takes, and the
+    /// memory that they describe stays valid until it has ended.
+    unsafe fn launch(
+        self,
+        driver: &Driver,
+        stream: Handle,
+        count: usize,
+        rows: usize,
+        arguments: impl Iterator<Item = usize>,
+    ) -> Result {
+        let mut values: Vec<u64> = arguments.map(|it| it as u64).collect();
+        let mut parameters: Vec<*mut c_void> = values.iter_mut().map(|it| ptr::from_mut(it).cast()).collect();
+        let [x, y, threads] = [count.div_ceil(THREADS_PER_BLOCK), rows, THREADS_PER_BLOCK]
+            .map(|it| it.try_into().unwrap_or(u32::MAX));
+        let (parameters, extra) = (parameters.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: the handles and the arguments are valid, and the driver copies the arguments before it returns.
+        unsafe { driver.cuLaunchKernel(self.0, x, y, 1, threads, 1, 1, 0, stream, parameters, extra) }
     }
 }

@@ -1,6 +1,7 @@
 //! Internal to allhands: the CUDA driver, loaded at run time.
 //!
-//! Nothing here loads or initialises the driver for a program that has not, except [`Device::open`].
+//! Nothing here loads or initialises the driver for a program that has not, except [`Device::count`] and
+//! [`Device::open`].
 //!
 //! Copies run on streams of our own, which never wait for the application's. Whoever needs the application's work to
 //! be done polls an [`Event`] first. So a copy that has been queued ends soon, and dropping its handle waits for it.

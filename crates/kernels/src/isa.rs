@@ -41,25 +41,25 @@ macro_rules! instruction_set {
                 right: *const u8,
                 bytes: usize,
             ) {
-                // SAFETY: the conditions are the caller's.
+                // SAFETY: each buffer holds `bytes`, and `into` equals an input or is apart from it.
                 unsafe { loops::combine::<T, O>(into, left, right, bytes) }
             }
 
             #[$features]
             unsafe fn average<T: Divide>(data: *mut u8, bytes: usize, ranks: u32) {
-                // SAFETY: the conditions are the caller's.
+                // SAFETY: `data` holds `bytes` of whole elements.
                 unsafe { loops::average::<T>(data, bytes, ranks) }
             }
 
             #[$features]
             unsafe fn widen<H: Half>(into: *mut u8, from: *const u8, narrow_bytes: usize) {
-                // SAFETY: the conditions are the caller's.
+                // SAFETY: both buffers hold that many elements, and are apart.
                 unsafe { loops::widen::<H>(into, from, narrow_bytes) }
             }
 
             #[$features]
             unsafe fn narrow<H: Half>(into: *mut u8, from: *const u8, narrow_bytes: usize) {
-                // SAFETY: the conditions are the caller's.
+                // SAFETY: both buffers hold that many elements, and are apart.
                 unsafe { loops::narrow::<H>(into, from, narrow_bytes) }
             }
         }
@@ -79,17 +79,17 @@ instruction_set!(Baseline, BASELINE, #[inline(never)]);
 
 impl F16Loops for Baseline {
     unsafe fn combine_f16<O: Operator<f32>>(into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
-        // SAFETY: the conditions are the caller's.
+        // SAFETY: each buffer holds `bytes`, and `into` equals an input or is apart from it.
         unsafe { Self::combine::<F16, Rounded<O>>(into, left, right, bytes) }
     }
 
     unsafe fn widen_f16(into: *mut u8, from: *const u8, narrow_bytes: usize) {
-        // SAFETY: the conditions are the caller's.
+        // SAFETY: both buffers hold that many elements, and are apart.
         unsafe { Self::widen::<F16>(into, from, narrow_bytes) }
     }
 
     unsafe fn narrow_f16(into: *mut u8, from: *const u8, narrow_bytes: usize) {
-        // SAFETY: the conditions are the caller's.
+        // SAFETY: both buffers hold that many elements, and are apart.
         unsafe { Self::narrow::<F16>(into, from, narrow_bytes) }
     }
 }

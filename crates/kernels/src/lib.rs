@@ -51,7 +51,8 @@ impl Kernel {
     /// `into` either equals an input or does not overlap it.
     #[inline]
     pub unsafe fn combine(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize) {
-        // SAFETY: the caller vouches for the buffers, and the table for the instruction set.
+        // SAFETY: each buffer holds `bytes` of whole elements, `into` equals an input or is apart from it, and the
+        // table has only kernels that this processor can run.
         unsafe {
             if bytes < ALIGN_FROM {
                 (self.0.combine)(into, left, right, bytes);
@@ -94,7 +95,7 @@ impl Kernel {
     /// `data` points to `bytes` valid bytes, a whole number of elements, at any alignment.
     #[inline]
     pub unsafe fn average(&self, data: *mut u8, bytes: usize, ranks: u32) {
-        // SAFETY: the caller vouches for the buffer, and the table for the instruction set.
+        // SAFETY: `data` holds `bytes` of whole elements, and the table has only kernels that this processor can run.
         unsafe { (self.0.average)(data, bytes, ranks.max(1)) }
     }
 
@@ -104,7 +105,8 @@ impl Kernel {
     /// `from` points to `narrow_bytes` valid bytes and `into` to as many converted elements, at
     /// any alignment. They do not overlap.
     pub unsafe fn widen(&self, into: *mut u8, from: *const u8, narrow_bytes: usize) {
-        // SAFETY: the caller vouches for the buffers, and the table for the instruction set.
+        // SAFETY: both buffers hold that many elements and are apart, every part lies within them, and the table has
+        // only kernels that this processor can run.
         unsafe {
             if narrow_bytes < stream::FROM / 2 || !self.0.is_half {
                 return (self.0.widen)(into, from, narrow_bytes);
@@ -120,7 +122,8 @@ impl Kernel {
     /// `into` points to `narrow_bytes` valid bytes and `from` to as many unconverted elements, at
     /// any alignment. They do not overlap.
     pub unsafe fn narrow(&self, into: *mut u8, from: *const u8, narrow_bytes: usize) {
-        // SAFETY: the caller vouches for the buffers, and the table for the instruction set.
+        // SAFETY: both buffers hold that many elements and are apart, every part lies within them, and the table has
+        // only kernels that this processor can run.
         unsafe {
             if narrow_bytes < stream::FROM || !self.0.is_half {
                 return (self.0.narrow)(into, from, narrow_bytes);

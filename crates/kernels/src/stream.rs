@@ -1,4 +1,4 @@
-//! Writing an output that no cache holds without first reading it in, as large copies do.
+//! Non-temporal stores: writing an output that no cache holds without first reading it in, as large copies do.
 
 use crate::CACHE_LINE;
 
@@ -26,7 +26,7 @@ pub unsafe fn fill<const N: usize>(
     const PIECE: usize = 4 * CACHE_LINE;
     const LINES_AHEAD: usize = 32;
     /// The hardware prefetches within a page, so several places at once keep more reads in flight.
-    const LANES: usize = 4;
+    const STREAMS: usize = 4;
     #[repr(align(64))]
     struct Piece([__m128i; PIECE / size_of::<__m128i>()]);
 
@@ -35,15 +35,15 @@ pub unsafe fn fill<const N: usize>(
         return produce(into, 0, bytes);
     }
     let head = (into.addr().wrapping_neg() % CACHE_LINE).min(bytes);
-    let lane = (bytes - head) / (LANES * PIECE) * PIECE;
-    let tail = head + LANES * lane;
+    let per_stream = (bytes - head) / (STREAMS * PIECE) * PIECE;
+    let tail = head + STREAMS * per_stream;
     produce(into, 0, head);
     // SAFETY: every piece lies within the output and starts on a cache line. Prefetches do not
     // fault. The fence orders the streamed stores before whatever publishes them.
     unsafe {
         let mut piece = Piece([_mm_setzero_si128(); _]);
-        for start in (head..head + lane).step_by(PIECE) {
-            for at in (0..LANES).map(|i| start + i * lane) {
+        for start in (head..head + per_stream).step_by(PIECE) {
+            for at in (0..STREAMS).map(|i| start + i * per_stream) {
                 for (input, bytes_per_line) in inputs {
                     let ahead = input.wrapping_add((at / CACHE_LINE + LINES_AHEAD) * bytes_per_line);
                     for offset in (0..PIECE / CACHE_LINE * bytes_per_line).step_by(CACHE_LINE) {

@@ -95,7 +95,7 @@ impl Drop for Arena {
 }
 
 /// One of the allocator's arenas, which lives as long as its parts do.
-struct Known {
+struct Entry {
     arena: Weak<Arena>,
     size: usize,
     id: i32,
@@ -105,7 +105,7 @@ struct Known {
 pub(crate) struct Allocator {
     kind: Kind,
     /// By the address at which each starts.
-    arenas: BTreeMap<usize, Known>,
+    arenas: BTreeMap<usize, Entry>,
     /// The arena that small parts are taken from, and the offset of the next one.
     current: (Weak<Arena>, usize),
 }
@@ -126,7 +126,7 @@ impl Allocator {
             self.current.1 += len;
             return Ok((arena, offset));
         }
-        let alive = self.arenas.values().filter(|known| known.arena.strong_count() > 0).count();
+        let alive = self.arenas.values().filter(|entry| entry.arena.strong_count() > 0).count();
         let size = FIRST_SIZE << (alive / 2).min(DOUBLINGS);
         // Under a limit on the address space, a segment for the part alone may still fit.
         if let Some(Ok(segment)) = (len <= size / 4).then(|| Segment::create(size)) {
@@ -140,18 +140,18 @@ impl Allocator {
 
     fn add(&mut self, segment: Segment) -> Arc<Arena> {
         // The new segment may lie where an arena used to, so those that are gone are removed only now.
-        self.arenas.retain(|_, known| known.arena.strong_count() > 0);
+        self.arenas.retain(|_, entry| entry.arena.strong_count() > 0);
         let (start, size, id) = (segment.base().addr().get(), segment.size(), segment.id());
         let arena = Arc::new(Arena::create(self.kind, segment));
-        self.arenas.insert(start, Known { arena: Arc::downgrade(&arena), size, id });
+        self.arenas.insert(start, Entry { arena: Arc::downgrade(&arena), size, id });
         arena
     }
 
     /// The id of the segment that holds these bytes, and their offset in it.
     #[inline]
     pub fn locate(&self, bytes: *const [u8]) -> Option<(i32, usize)> {
-        let (start, known) = self.arenas.range(..=bytes.addr()).next_back()?;
+        let (start, entry) = self.arenas.range(..=bytes.addr()).next_back()?;
         let offset = bytes.addr() - start;
-        (offset + bytes.len() <= known.size && known.arena.strong_count() > 0).then_some((known.id, offset))
+        (offset + bytes.len() <= entry.size && entry.arena.strong_count() > 0).then_some((entry.id, offset))
     }
 }

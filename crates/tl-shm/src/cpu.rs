@@ -1,4 +1,4 @@
-//! Prefetches.
+//! Prefetch instructions for x86-64 and AArch64.
 
 /// Defines a function that prefetches some bytes' cache lines, by an instruction for each processor.
 macro_rules! prefetch {

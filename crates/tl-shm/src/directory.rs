@@ -1,8 +1,8 @@
 //! The table in a rank's segment that tells its peers which inbox is theirs.
 //!
 //! It also says when a slot can be reused. A rank touches a peer's inbox and chunks only while its own directory
-//! lists that peer. Entering and removing both end with a fence, so if one rank removes a peer while that peer
-//! enters the rank, at least one of them sees what the other did.
+//! lists that peer. Inserting and removing both end with a fence, so if one rank removes a peer while that peer
+//! inserts the rank, at least one of them sees what the other did.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, fence};
@@ -14,7 +14,7 @@ const HINTS: usize = 4 * PEERS;
 
 #[repr(C)]
 pub(crate) struct Directory {
-    /// How often a peer has been entered.
+    /// How often a peer has been inserted.
     serial: AtomicU32,
     /// One more than the highest slot that was ever used.
     len: AtomicU32,
@@ -28,7 +28,7 @@ pub(crate) struct Directory {
 pub(crate) struct Entry {
     /// The peer's context id, or zero.
     id: AtomicU64,
-    /// The directory's serial when the peer was entered.
+    /// The directory's serial when the peer was inserted.
     serial: AtomicU32,
     /// Whether the owner can read the peer's memory by cross-memory attach.
     pub readable: AtomicBool,
@@ -38,7 +38,8 @@ pub(crate) struct Entry {
     pub detached: AtomicBool,
 }
 
-/// One occupancy of a slot, which differs from a later one by the same peer.
+/// Where a directory lists a context. If the context is removed and inserted again, even in the same slot, its listing
+/// differs.
 #[derive(Clone, Copy)]
 pub(crate) struct Listing {
     pub slot: usize,
@@ -48,7 +49,7 @@ pub(crate) struct Listing {
 
 impl Directory {
     /// Gives a free slot to a peer. Only the owner calls this.
-    pub fn enter(&self, slot: usize, id: u64, readable: bool) {
+    pub fn insert(&self, slot: usize, id: u64, readable: bool) {
         let (entry, serial) = (&self.entries[slot], self.serial.load(Relaxed).wrapping_add(1));
         entry.serial.store(serial, Release);
         entry.readable.store(readable, Relaxed);
@@ -60,13 +61,13 @@ impl Directory {
         fence(SeqCst);
     }
 
-    /// Promises the peer in this slot that the owner no longer touches its inboxes or chunks.
+    /// Unlists the peer in this slot, which tells it that the owner no longer touches its inboxes or chunks.
     pub fn remove(&self, slot: usize) {
         self.entries[slot].id.store(0, Release);
         fence(SeqCst);
     }
 
-    /// Changes whenever a peer is entered, so a search that has failed need not be repeated until then.
+    /// Changes whenever a peer is inserted, so a search that has failed need not be repeated until then.
     pub fn serial(&self) -> u32 {
         self.serial.load(Acquire)
     }

@@ -1,6 +1,6 @@
 //! Wakes a sleeping peer. A socket, unlike a futex, can be waited on together with UCX's descriptors.
 //!
-//! A ring carries no information, so it does not matter who else can reach the socket.
+//! A wake-up, called a ring, carries no data, so it does not matter who else can reach the socket.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -22,7 +22,7 @@ impl Doorbell {
         Ok(Self(socket))
     }
 
-    /// A ring may be lost, since sleepers also wake by the clock.
+    /// Wakes the context with this id. A failure is ignored, since sleepers also wake on a timer.
     #[cold]
     pub fn ring(&self, id: u64) {
         let _ = name(id).and_then(|name| self.0.send_to_addr(&[0], &name));

@@ -15,7 +15,8 @@ use crate::transport::Transport;
 const IN_PLACE_FROM: usize = 8 << 10;
 /// A message is cut into about this many pieces, so that the receiver reads one while we write the next.
 const PIECES: usize = 4;
-/// Beyond this length, the buffers of an exchange crowd the ping-pong buffers out of a core's cache.
+/// The longest message that a busy sender passes through ping-pong buffers. With longer ones, the user's buffers evict
+/// those from the core's cache.
 const EXCHANGE_LIMIT: usize = 128 << 10;
 
 impl Transport {

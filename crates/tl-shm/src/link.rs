@@ -28,9 +28,9 @@ pub(crate) struct Peer {
     /// The start of the peer's segment. A free link has an alias of ours, so that no call has to check for one.
     segment: Segment,
     pub is_attached: bool,
-    /// Our slot in the peer's directory and our inbox there, from when we have found them until the first use.
+    /// Our slot in the peer's directory and our inbox in its segment, once they are mapped and until the first send.
     found: Option<(usize, Outbox)>,
-    /// That inbox from then on.
+    /// Our inbox in the peer's segment, from the first send on.
     outbox: Option<Outbox>,
     /// The serial of that directory when we last searched it.
     searched: u32,
@@ -71,7 +71,7 @@ impl Peer {
         &self.layout().control.directory
     }
 
-    /// Whether the peer, which listed us so, can still touch our inboxes and chunks.
+    /// Whether the peer can still touch our inboxes and chunks. `listing` is our entry in its directory.
     fn is_in_use(&self, listing: Listing) -> bool {
         self.directory().lists(listing) && !self.layout().control.liveness.0.has_ended()
     }
@@ -90,7 +90,7 @@ impl Peer {
         (self.outbox.is_some() || self.open_outbox(our_id).is_some()) && self.reads_us
     }
 
-    /// Our inbox at the peer, if we have found it.
+    /// Our inbox at the peer, once a send has opened it.
     pub fn outbox(&self) -> Option<&Inbox> {
         self.outbox.as_ref().map(Outbox::inbox)
     }
@@ -158,7 +158,7 @@ impl Transport {
             Some(free) => *free = link,
             None => self.links.push(link),
         }
-        self.directory().enter(index(id), address.id, readable);
+        self.directory().insert(index(id), address.id, readable);
         self.wake(id);
         Ok(id)
     }
@@ -166,9 +166,9 @@ impl Transport {
     /// Ends a link, whatever state the peer is in. What the peer has sent and we have not popped is dropped, and our
     /// open rendezvous sends are withdrawn. A cooperative copy must have been cancelled first.
     ///
-    /// The mapping, the slot, the inbox and the chunks are freed at once if the peer can no longer touch them: it
-    /// has died, dropped its transport, detached us, or never attached us. Otherwise it sees us as
-    /// closed and can still read what we sent, and a later tick or [`attach`](Self::attach) frees them.
+    /// The mapping, the slot, the inbox and the chunks are freed at once if the peer can no longer touch them: it has
+    /// died, dropped its transport, detached us, or never attached us. Otherwise it sees us as closed and can still
+    /// read what we sent, and a later tick or [`attach`](Self::attach) frees them.
     pub(crate) fn detach(&mut self, id: Link) {
         let (our_id, link) = self.link_mut(id);
         if !std::mem::take(&mut link.is_attached) {

@@ -77,7 +77,7 @@ unsafe fn racy_memmove(from: *const u8, into: *mut u8, len: usize) {
             ),
         }
     }
-    // SAFETY: it has the same obligations.
+    // SAFETY: both ranges are valid for `len` bytes, and every access that races with the copy tolerates that.
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     unsafe {
         copy_by_atomics(from, into, len);

@@ -17,7 +17,7 @@ use crate::transport::Transport;
 
 /// What precedes a region's bytes, on cache lines of its own.
 #[repr(C, align(128))]
-struct Label {
+struct Header {
     /// Zero before the region is published, and once it has ended.
     generation: AtomicU64,
     len: AtomicU64,
@@ -25,21 +25,21 @@ struct Label {
     holders: AtomicU64,
 }
 
-/// How far a region's bytes lie from its label. A short region shares its page, and a long one starts on the next.
+/// How far a region's bytes lie from its header. A short region shares its page, and a long one starts on the next.
 fn data_offset(len: usize) -> usize {
-    if len <= page_size() - size_of::<Label>() { size_of::<Label>() } else { page_size() }
+    if len <= page_size() - size_of::<Header>() { size_of::<Header>() } else { page_size() }
 }
 
 /// A region, as its owner or a peer has mapped it. It stays valid when its transport is dropped.
 pub struct SharedRegion {
-    label: NonNull<Label>,
+    header: NonNull<Header>,
     bytes: *mut u8,
     arena: Arc<Arena>,
-    /// The offset and the length of the part that holds the label and the bytes.
+    /// The offset and the length of the part that holds the header and the bytes.
     part: (usize, usize),
 }
 
-// SAFETY: the arena keeps the memory mapped, the label is all atomics, and the bytes are given out as a pointer.
+// SAFETY: the arena keeps the memory mapped, the header is all atomics, and the bytes are given out as a pointer.
 unsafe impl Send for SharedRegion {}
 // SAFETY: as above.
 unsafe impl Sync for SharedRegion {}
@@ -50,20 +50,20 @@ impl SharedRegion {
         arena: Arc<Arena>,
         offset: usize,
         len: usize,
-        count: impl FnOnce(&Label) -> bool,
+        count: impl FnOnce(&Header) -> bool,
     ) -> Option<Self> {
         let part = (offset, len.checked_add(data_offset(len))?);
         let start = arena.range(part.0, part.1).filter(|_| offset.is_multiple_of(page_size()))?;
-        let (label, bytes) = (start.cast::<Label>(), start.as_ptr().wrapping_add(data_offset(len)));
-        // SAFETY: the label is aligned and mapped, any bytes are a valid one, and all access to this kind of
+        let (header, bytes) = (start.cast::<Header>(), start.as_ptr().wrapping_add(data_offset(len)));
+        // SAFETY: the header is aligned and mapped, any bytes are a valid one, and all access to this kind of
         // arena tolerates races.
-        count(unsafe { label.as_ref() }).then(|| Self { label, bytes, arena, part })
+        count(unsafe { header.as_ref() }).then(|| Self { header, bytes, arena, part })
     }
 
     #[inline(always)]
-    fn label(&self) -> &Label {
+    fn header(&self) -> &Header {
         // SAFETY: as in `hold`, and the arena stays mapped as long as `self` exists.
-        unsafe { self.label.as_ref() }
+        unsafe { self.header.as_ref() }
     }
 
     /// The first byte. Other processes may write to the bytes at any time, so make no reference to them.
@@ -80,18 +80,18 @@ impl SharedRegion {
     /// The generation that the owner has set last.
     #[inline(always)]
     pub fn generation(&self) -> u64 {
-        self.label().generation.load(Acquire)
+        self.header().generation.load(Acquire)
     }
 
     /// Publishes the region under a generation that no other has had, or ends it with zero.
     pub fn set_generation(&self, generation: u64) {
-        self.label().generation.store(generation, Release);
+        self.header().generation.store(generation, Release);
     }
 }
 
 impl Drop for SharedRegion {
     fn drop(&mut self) {
-        if !self.arena.segment().is_inherited() && self.label().holders.fetch_sub(1, AcqRel) == 1 {
+        if !self.arena.segment().is_inherited() && self.header().holders.fetch_sub(1, AcqRel) == 1 {
             // SAFETY: this was the part's last holder, and a count of zero admits no new one.
             unsafe { self.arena.release(self.part.0, self.part.1) };
         }
@@ -124,9 +124,9 @@ impl Transport {
     /// Makes a region of `len` zeroed bytes, which has no generation yet. Small regions share segments.
     pub fn allocate_region(&mut self, len: usize) -> io::Result<SharedRegion> {
         let (arena, offset) = self.regions.own.allocate(len.saturating_add(data_offset(len)))?;
-        let region = SharedRegion::hold(arena, offset, len, |label| {
-            label.len.store(len as u64, Relaxed);
-            label.holders.store(1, Relaxed);
+        let region = SharedRegion::hold(arena, offset, len, |header| {
+            header.len.store(len as u64, Relaxed);
+            header.holders.store(1, Relaxed);
             true
         });
         Ok(region.expect("the part was allocated for this length"))
@@ -139,11 +139,11 @@ impl Transport {
         len: usize,
         generation: u64,
     ) -> Option<SharedRegion> {
-        SharedRegion::hold(self.regions.arena(location.0)?, location.1, len, |label| {
+        SharedRegion::hold(self.regions.arena(location.0)?, location.1, len, |header| {
             let one_more = |holders: u64| holders.checked_add(1).filter(|_| holders > 0);
-            label.generation.load(Acquire) == generation
-                && label.len.load(Relaxed) == len as u64
-                && label.holders.fetch_update(Acquire, Relaxed, one_more).is_ok()
+            header.generation.load(Acquire) == generation
+                && header.len.load(Relaxed) == len as u64
+                && header.holders.fetch_update(Acquire, Relaxed, one_more).is_ok()
         })
     }
 }

@@ -11,8 +11,8 @@ use crate::transport::Transport;
 
 /// A link's private state in this protocol.
 pub(crate) struct Rendezvous {
-    /// Whether cross-memory attach works on the peer.
-    reachable: bool,
+    /// Whether we can read the peer's memory by cross-memory attach.
+    readable: bool,
     /// A bit for each of our rendezvous sends that is open.
     open: u8,
     serial: u64,
@@ -21,8 +21,8 @@ pub(crate) struct Rendezvous {
 }
 
 impl Rendezvous {
-    pub fn new(reachable: bool) -> Self {
-        Self { reachable, open: 0, serial: 0, cooperating: false }
+    pub fn new(readable: bool) -> Self {
+        Self { readable, open: 0, serial: 0, cooperating: false }
     }
 
     /// Whether another send may be opened.
@@ -80,7 +80,7 @@ impl From<Rts> for Descriptor {
 impl Transport {
     /// Whether we can read the peer's memory by cross-memory attach.
     pub fn can_read(&self, link: Link) -> bool {
-        self.link(link).rendezvous.reachable
+        self.link(link).rendezvous.readable
     }
 
     /// Sends an RTS for bytes that `wants_rendezvous` has accepted. `None` if the peer has no room now.
@@ -102,7 +102,7 @@ impl Transport {
             serial: link.rendezvous.serial + 1,
             segment,
             index: link.rendezvous.open.trailing_ones() as u16,
-            cooperative: (cooperative && link.rendezvous.reachable && shared.is_none()).into(),
+            cooperative: (cooperative && link.rendezvous.readable && shared.is_none()).into(),
         };
         let (outbox, writer) = link.room(id)?;
         outbox.rendezvous[rts.index as usize].open(rts.serial);

@@ -139,7 +139,7 @@ impl Drop for Segment {
 /// The range starts on a page, and is empty or belongs to a mapping that nothing will use there any more.
 unsafe fn unmap(start: *mut u8, len: usize) {
     if len > 0 {
-        // SAFETY: the caller has promised that the pages are unused.
+        // SAFETY: the range starts on a page, and nothing uses its pages any more.
         unsafe { libc::munmap(start.cast(), len) };
     }
 }

@@ -43,7 +43,7 @@ impl Transport {
         Receive { link, rts, into: into.expose_provenance(), done: 0, until }
     }
 
-    /// Copies the next piece of our part, and then sees how the sender's part stands.
+    /// Copies the next piece of our part, and then checks the sender's part.
     pub(crate) fn advance_receive(&mut self, receive: &mut Receive) -> Progress {
         let Receive { link, rts, into, done, until } = *receive;
         let mut progress = Progress::Waiting;

@@ -93,7 +93,7 @@ pub struct Rts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer(pub usize);
 
-/// How a rendezvous stands. All but the first two end it, and the transport has then let go of the buffer.
+/// The state of a rendezvous. All but the first two end it, and the transport has then let go of the buffer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Progress {
     /// Nothing has happened.
@@ -150,7 +150,7 @@ pub trait Transport {
     /// transport that does not watch all its peers for failure all the time.
     fn watch(&mut self, _link: Link) {}
 
-    /// How a peer stands. The engine asks an [`InPlace`] transport at every tick, and any other after
+    /// A peer's state. The engine asks an [`InPlace`] transport at every tick, and any other after
     /// [`Sink::failed`] until the answer is no longer [`PeerState::Up`], which should take a second at most.
     fn peer_state(&mut self, link: Link) -> PeerState;
 
@@ -217,7 +217,7 @@ pub trait Transport {
     /// dropped.
     unsafe fn receive_rendezvous(&mut self, link: Link, rts: Rts, into: *mut u8) -> Transfer;
 
-    /// Lets a rendezvous message go unread.
+    /// Drops a rendezvous message without receiving it.
     fn decline(&mut self, rts: Rts);
 
     /// Advances a rendezvous.
