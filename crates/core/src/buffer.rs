@@ -1,4 +1,5 @@
-//! Memory that the engine uses while an operation runs, as pointers that know their length.
+//! Memory that the engine uses while an operation runs, as pointers that know their length, and the caller's objects
+//! that it calls meanwhile.
 //!
 //! Each type has one unsafe constructor, whose caller promises that the memory stays valid until the operation has
 //! ended. Every sub-range is checked. The engine's part of that contract is to end an operation only when it has let
@@ -8,6 +9,8 @@ use std::marker::PhantomData;
 use std::{ptr, slice};
 
 use allhands_transport::{copy, in_fast_parts};
+
+use crate::foreign::{IN_REDUCTION, contain};
 
 /// Bytes that the engine reads.
 #[derive(Clone, Copy)]
@@ -205,7 +208,7 @@ impl RawPieces {
     /// # Safety
     /// `packed` and the list are valid as for [`RawBuf::new`], and each piece as for [`RawBufMut::new`].
     pub unsafe fn new(packed: *const [u8], pieces: *const [*mut [u8]]) -> Self {
-        // SAFETY: the caller has promised that.
+        // SAFETY: the caller keeps `packed` readable, and others from writing to it, until the operation has ended.
         Self(unsafe { RawBuf::new(packed) }, pieces)
     }
 
@@ -217,6 +220,60 @@ impl RawPieces {
             RawBufMut { start: piece.cast(), len: piece.len() }.copy_from(rest.slice(0, piece.len()));
             rest = rest.skip(piece.len());
         }
+    }
+}
+
+/// A user's reduction. It runs under the context's lock, on any thread, and must not call the library.
+pub trait Combine: Sync {
+    /// Bytes in an element.
+    fn element(&self) -> usize;
+
+    /// Whether the operands may be swapped.
+    fn is_commutative(&self) -> bool;
+
+    /// Sets `into[i] = left[i] op right[i]`. A panic fails the operation.
+    ///
+    /// # Safety
+    /// All three hold `bytes` bytes of whole elements, at any alignment. `into` is equal to or apart from
+    /// each of the others.
+    unsafe fn combine(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize);
+}
+
+/// A [`Combine`] that stays valid until its operation has ended.
+#[derive(Clone, Copy)]
+pub(crate) struct UserReduction(*const dyn Combine);
+
+impl UserReduction {
+    /// # Safety
+    /// The value stays valid, for any thread, as long as the result or a copy of it is used.
+    #[inline(always)]
+    pub unsafe fn new(combine: *const dyn Combine) -> Self {
+        Self(combine)
+    }
+
+    #[inline(always)]
+    fn get(&self) -> &dyn Combine {
+        // SAFETY: the constructor's caller keeps the value valid.
+        unsafe { &*self.0 }
+    }
+
+    pub fn element(self) -> usize {
+        self.get().element()
+    }
+
+    pub fn is_commutative(self) -> bool {
+        self.get().is_commutative()
+    }
+
+    /// Returns false if the user's code has panicked. `into` is equal to or apart from each operand.
+    #[inline(never)]
+    pub fn combine(self, into: RawBufMut, left: RawBuf, right: RawBuf) -> bool {
+        let (len, outer) = (into.len(), IN_REDUCTION.replace(true));
+        let [left, right] = [left, right].map(|operand| operand.slice(0, len).as_ptr().cast());
+        // SAFETY: all three hold `len` bytes. A checked schedule cuts only at whole elements, and keeps them apart.
+        let returned = contain(|| unsafe { self.get().combine(into.as_ptr(), left, right, len) });
+        IN_REDUCTION.set(outer);
+        returned
     }
 }
 

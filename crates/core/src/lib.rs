@@ -66,21 +66,21 @@ pub use allhands_cuda as cuda;
 pub use allhands_kernels::{self as kernels, Datatype, Op};
 pub use allhands_oob::{self as oob, Oob};
 
-pub use buffer::Grow;
+pub use buffer::{Combine, Grow};
 pub use call::Irregular;
 pub use error::{Error, Result};
 pub use fabric::{NetworkChoice, NetworkKind, Path, Statistics, ucp};
 pub use irregular::{Block, Edge, Graph, NeighbourPlan, Strided, complete_shape};
-pub use operation::{Combine, Operation, Reduction};
-pub use rma::{Remote, Update, UpdateKind};
+pub use operation::{Operation, Reduction};
+pub use rma::Remote;
 pub use runtime::{
-    Context, Finished, Handler, Incoming, Listener, Memory, Notice, Outgoing, Prepared, RecvBuffer, Region,
-    Request, Survey, Team, Transfer, wait,
+    Context, Finished, Handler, Incoming, Listener, Memory, Notice, Outgoing, Pieces, Prepared, RecvBuffer,
+    Region, Request, Survey, Team, Transfer, Vectors, wait,
 };
-pub use runtime::{Pieces, Vectors};
 pub use settings::{Origin, Setting, Settings, switch as parse_switch};
 pub use staging::{MemoryKind, ptx};
 pub use transfer::Status;
+pub use wire::{Update, UpdateKind};
 
 /// Hash tables with a fixed seed, so that the engine behaves alike in every run.
 type Map<K, V> = hashbrown::HashMap<K, V, foldhash::fast::FixedState>;

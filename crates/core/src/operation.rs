@@ -6,28 +6,11 @@ use std::time::Duration;
 use allhands_algorithms::{Collective, Extent, Extents};
 use allhands_kernels::{Datatype, Op};
 
-use crate::buffer::{RawBuf, RawBufMut};
-use crate::foreign::{IN_REDUCTION, contain};
+use crate::buffer::{Combine, RawBuf, RawBufMut, UserReduction};
 use crate::staging::{MemoryKind, address_of};
 
 /// The largest element that a user's operation may have, since no piece of a message splits one.
 const MAX_ELEMENT: usize = allhands_transport::MIN_PIECE;
-
-/// A user's reduction. It runs under the context's lock, on any thread, and must not call the library.
-pub trait Combine: Sync {
-    /// Bytes in an element.
-    fn element(&self) -> usize;
-
-    /// Whether the operands may be swapped.
-    fn is_commutative(&self) -> bool;
-
-    /// Sets `into[i] = left[i] op right[i]`. A panic fails the operation.
-    ///
-    /// # Safety
-    /// All three hold `bytes` bytes of whole elements, at any alignment. `into` is equal to or apart from
-    /// each of the others.
-    unsafe fn combine(&self, into: *mut u8, left: *const u8, right: *const u8, bytes: usize);
-}
 
 /// How an operation combines values.
 #[derive(Clone, Copy, Debug)]
@@ -38,15 +21,6 @@ pub enum Reduction {
     Builtin(Datatype, Op),
     /// With the user's code, which lives as long as the buffers do.
     User(*const dyn Combine),
-}
-
-impl Reduction {
-    /// # Safety
-    /// The user's code stays valid as long as the result is used.
-    #[inline(always)]
-    pub(crate) unsafe fn user(self) -> Option<UserReduction> {
-        if let Self::User(user) = self { Some(UserReduction(user)) } else { None }
-    }
 }
 
 /// One rank's part in a collective. [`allhands_algorithms::Shape`] says what the buffers hold.
@@ -101,37 +75,6 @@ impl Arguments<'_> {
     }
 }
 
-/// A [`Combine`] that stays valid until its operation has ended.
-#[derive(Clone, Copy)]
-pub(crate) struct UserReduction(*const dyn Combine);
-
-impl UserReduction {
-    #[inline(always)]
-    fn get(&self) -> &dyn Combine {
-        // SAFETY: only `Reduction::user` makes this type, and its caller keeps the reduction valid.
-        unsafe { &*self.0 }
-    }
-
-    pub fn element(self) -> usize {
-        self.get().element()
-    }
-
-    pub fn is_commutative(self) -> bool {
-        self.get().is_commutative()
-    }
-
-    /// Returns false if the user's code has panicked. `into` is equal to or apart from each operand.
-    #[inline(never)]
-    pub fn combine(self, into: RawBufMut, left: RawBuf, right: RawBuf) -> bool {
-        let (len, outer) = (into.len(), IN_REDUCTION.replace(true));
-        let [left, right] = [left, right].map(|operand| operand.slice(0, len).as_ptr().cast());
-        // SAFETY: all three hold `len` bytes. A checked schedule cuts only at whole elements, and keeps them apart.
-        let returned = contain(|| unsafe { self.get().combine(into.as_ptr(), left, right, len) });
-        IN_REDUCTION.set(outer);
-        returned
-    }
-}
-
 impl Operation<'_> {
     /// A call with no data, to be filled in.
     #[inline]
@@ -150,29 +93,10 @@ impl Operation<'_> {
         }
     }
 
-    /// Gives the buffers of `rank` among `size` their lengths.
-    ///
-    /// # Safety
-    /// The reduction is valid. If the operation is started, the promises of [`crate::Team::start`] hold.
-    #[inline(always)]
-    pub(crate) unsafe fn arguments(&self, rank: usize, size: usize) -> Arguments<'_> {
-        let (input, output) = self.buffer_lengths(rank, size);
-        // SAFETY: the caller has promised that the reduction is valid.
-        let user = unsafe { self.reduction.user() };
-        // SAFETY: these are the lengths that the operation states, for which the caller has promised.
-        let (input, output) = unsafe {
-            (
-                RawBuf::new(ptr::slice_from_raw_parts(self.input, input)),
-                RawBufMut::new(ptr::slice_from_raw_parts_mut(self.output, output)),
-            )
-        };
-        Arguments { operation: self, input, output, user }
-    }
-
     /// The lengths of the input and the output, by the table of [`allhands_algorithms::Shape`]. A buffer with
     /// extents ends with the last of them.
     #[inline(always)]
-    fn buffer_lengths(&self, rank: usize, size: usize) -> (usize, usize) {
+    pub(crate) fn buffer_lengths(&self, rank: usize, size: usize) -> (usize, usize) {
         use Collective::*;
         let (one, all) = (self.bytes, self.bytes.saturating_mul(size));
         let at_root = |len| if rank == self.root { len } else { 0 };

@@ -1,23 +1,118 @@
-//! Does the copies and reductions of a checked schedule.
+//! Does the copies and reductions of a checked schedule, and gives other callers the kernels on slices.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use allhands_algorithms::{Buffer, LABEL, Rank, Span};
-use allhands_kernels::Kernel;
+use allhands_kernels::{Datatype, Kernel, Op};
 
 use super::cache::Compiled;
-use crate::buffer::{RawBuf, RawBufMut};
+use crate::buffer::{RawBuf, RawBufMut, UserReduction};
 use crate::channel::{Consumer, Fault, Step};
 use crate::fabric::{Mapped, racy_kernel};
-use crate::operation::UserReduction;
 
 /// The most that is read from a local sender before it is reduced. It should still be in the cache then.
 const READ_SIZE: usize = 128 << 10;
 /// Shorter reductions are over before another thread has woken.
 const SPLIT_FROM: usize = 128 << 10;
+/// The bytes of a split reduction that a thread takes at a time: a multiple of every kernel's element.
+const SLICE: usize = 32 << 10;
 
 /// Threads that share large reductions.
 pub(crate) trait Pool {
-    /// Does what [`combine`] does, and returns when all of it is done.
-    fn combine(&self, kernel: Kernel, into: RawBufMut, left: RawBuf, right: RawBuf);
+    /// Has up to so many threads call [`SplitReduction::take_part`]. It does not wait for them.
+    fn share(&self, reduction: &Arc<SplitReduction>, most_threads: usize);
+
+    /// Lets those threads have the core.
+    fn yield_core(&self);
+}
+
+/// One reduction, whose slices go to whichever thread asks first.
+pub(crate) struct SplitReduction {
+    kernel: Kernel,
+    /// The addresses of the result and of the two operands.
+    buffers: [usize; 3],
+    len: usize,
+    next: AtomicUsize,
+    done: AtomicUsize,
+}
+
+impl SplitReduction {
+    /// Does what [`combine`] does. The calling thread reduces too, so it never waits for another to start.
+    #[inline(never)]
+    fn run(pool: &dyn Pool, kernel: Kernel, into: RawBufMut, left: RawBuf, right: RawBuf) {
+        let len = into.len();
+        let buffers = [into.as_const(), left, right].map(|it| start(it, len).expose_provenance());
+        let reduction =
+            Arc::new(Self { kernel, buffers, len, next: AtomicUsize::new(0), done: AtomicUsize::new(0) });
+        pool.share(&reduction, len / SLICE);
+        reduction.take_part();
+        while reduction.done.load(Acquire) < len {
+            pool.yield_core();
+        }
+    }
+
+    /// Reduces slices until none is left.
+    pub fn take_part(&self) {
+        while let start = self.next.fetch_add(SLICE, Relaxed)
+            && start < self.len
+        {
+            let len = SLICE.min(self.len - start);
+            let [into, left, right] =
+                self.buffers.map(|base| std::ptr::with_exposed_provenance_mut(base + start));
+            // SAFETY: the slice lies within all three buffers and is this thread's alone, and `run` does not return
+            // before it is done.
+            unsafe { self.kernel.combine(into, left, right, len) };
+            self.done.fetch_add(len, AcqRel);
+        }
+    }
+}
+
+/// A kernel for callers that have no checked schedule. It takes slices, and panics unless their lengths match.
+#[derive(Clone, Copy)]
+pub(crate) struct SliceKernel {
+    kernel: Kernel,
+    /// The bytes in an element as it is stored, and as it is reduced.
+    stored: usize,
+    reduced: usize,
+    /// How many times longer [`widen`](Self::widen) makes the data.
+    widening: usize,
+}
+
+impl SliceKernel {
+    /// As [`Kernel::new`].
+    pub fn new(datatype: Datatype, op: Op, wide: bool) -> Option<Self> {
+        let (kernel, stored) = (Kernel::new(datatype, op, wide)?, datatype.size());
+        let widening = if datatype.is_half() { 2 } else { 1 };
+        Some(Self { kernel, stored, reduced: if wide { widening * stored } else { stored }, widening })
+    }
+
+    /// Sets `sum = sum op operand`.
+    pub fn accumulate(self, sum: &mut [u8], operand: &[u8]) {
+        assert!(sum.len() == operand.len() && sum.len().is_multiple_of(self.reduced));
+        let into = sum.as_mut_ptr();
+        // SAFETY: both hold equally many whole elements, and the borrows keep them apart.
+        unsafe { self.kernel.combine(into, into, operand.as_ptr(), operand.len()) };
+    }
+
+    pub fn average(self, sums: &mut [u8], ranks: u32) {
+        assert!(sums.len().is_multiple_of(self.reduced));
+        // SAFETY: the slice holds whole elements.
+        unsafe { self.kernel.average(sums.as_mut_ptr(), sums.len(), ranks) };
+    }
+
+    pub fn widen(self, into: &mut [u8], from: &[u8]) {
+        assert!(into.len() == self.widening * from.len() && from.len().is_multiple_of(self.stored));
+        // SAFETY: both hold equally many whole elements, and the borrows keep them apart.
+        unsafe { self.kernel.widen(into.as_mut_ptr(), from.as_ptr(), from.len()) };
+    }
+
+    pub fn narrow(self, into: &mut [u8], from: &[u8]) {
+        assert!(from.len() == self.widening * into.len() && into.len().is_multiple_of(self.stored));
+        // SAFETY: both hold equally many whole elements, and the borrows keep them apart.
+        unsafe { self.kernel.narrow(into.as_mut_ptr(), from.as_ptr(), into.len()) };
+    }
 }
 
 /// The buffers that a segment's spans lie in, by [`Buffer`].
@@ -104,7 +199,9 @@ impl Reducer<'_> {
                 return Fault::Panicked.raise();
             }
             (Some(_), _) => {}
-            (None, Some(pool)) if into.len() >= SPLIT_FROM => pool.combine(self.kernel(), into, left, right),
+            (None, Some(pool)) if into.len() >= SPLIT_FROM => {
+                SplitReduction::run(&**pool, self.kernel(), into, left, right)
+            }
             (None, _) => combine(self.kernel(), into, left, right),
         }
         Ok(())
@@ -117,7 +214,7 @@ impl Reducer<'_> {
             return self.combine(into, left, right);
         };
         let len = into.len();
-        // SAFETY: as in `combine`.
+        // SAFETY: all three hold `len` bytes. The schedule was checked for whole elements and for overlap.
         unsafe { kernel.combine_past_cache(into.as_ptr(), start(left, len), start(right, len), len) };
         Ok(())
     }
@@ -189,7 +286,8 @@ impl Consumer for Accumulate<'_> {
             Role::Before(right) => (from, start(right.skip(offset), len)),
         };
         let Compiled { kernel: Some(kernel), pool: None, .. } = self.reducer.plan else { return false };
-        // SAFETY: as in `combine`. A built-in kernel works element by element, on types for which all bits are valid.
+        // SAFETY: all three hold `len` bytes of whole elements, and `into` is equal to or apart from each operand. A
+        // built-in kernel works element by element, on types for which all bits are valid.
         unsafe {
             racy_kernel(|| match self.target.streams {
                 true => kernel.combine_past_cache(into, left, right, len),

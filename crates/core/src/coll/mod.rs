@@ -22,7 +22,7 @@ use allhands_algorithms::Choice;
 use self::cache::{Cache, Planner};
 pub(crate) use self::cache::{PlanKey, shape};
 use self::executor::Buffers;
-pub(crate) use self::executor::Pool;
+pub(crate) use self::executor::{Pool, SliceKernel, SplitReduction};
 pub(crate) use self::inline::SpinBudget;
 use self::procedure::Sequel;
 pub(crate) use self::procedure::{Outcome, Steps, Work};

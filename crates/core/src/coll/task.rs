@@ -17,11 +17,10 @@ pub(super) use self::packed::PackedPlan;
 pub(super) use self::staged::Staged;
 use super::cache::Compiled;
 use super::executor::{Accumulate, Buffers, Reducer, Role, Target, expect_label, stream, write_label};
-use crate::buffer::{RawBuf, RawBufMut, Scratch};
+use crate::buffer::{RawBuf, RawBufMut, Scratch, UserReduction};
 use crate::call::Call;
 use crate::channel::{Channel, DirectPiece, Envelope, Fault, LastPiece, PeerId, Receive, Send, Step};
 use crate::fabric::Fabric;
-use crate::operation::UserReduction;
 use crate::wire::{Header, Key};
 
 /// The most segments that one slot finishes in one turn, so that other tasks and threads get theirs.

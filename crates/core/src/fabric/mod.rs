@@ -4,15 +4,15 @@
 //! is a `match` that the compiler inlines.
 
 mod choice;
+mod memory;
 mod rma;
 mod setup;
 
 use std::collections::VecDeque;
-use std::marker::PhantomData;
 use std::os::fd::RawFd;
 
 use allhands_tl_shm as shm;
-pub(crate) use allhands_tl_shm::{SharedBuffer, SharedRegion, kernel_copies_faster, racy_copy, racy_kernel};
+pub(crate) use allhands_tl_shm::{SharedBuffer, kernel_copies_faster, racy_kernel};
 use allhands_tl_tcp as tcp;
 pub use allhands_tl_ucp as ucp;
 use allhands_transport::{
@@ -22,16 +22,18 @@ use allhands_transport::{
 
 pub(crate) use self::choice::Preference;
 pub use self::choice::{NetworkChoice, NetworkKind};
-pub(crate) use self::rma::Buffer;
+pub(crate) use self::memory::{Buffer, Mapped, Mapping, RacyBuf};
 pub(crate) use self::setup::{
     JobSize, LivenessLock, LocalAddress, host_key, link_speed, probe_local, probe_sockets, probe_ucx,
 };
 pub use self::setup::{Path, Statistics};
-use crate::buffer::{RawBuf, RawBufMut};
+use crate::buffer::RawBuf;
 
 /// The longest payload that this context sends to itself, and how many may wait to be read.
 const LOOPBACK_PAYLOAD: usize = 32 << 10;
 const LOOPBACK_DEPTH: usize = 16;
+
+const CLOSED: &str = "the context is closed";
 
 /// How a peer is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,21 +55,6 @@ impl Route {
     #[inline(always)]
     pub fn is_network(self) -> bool {
         matches!(self, Self::Network(_))
-    }
-}
-
-/// A message in its sender's shared buffer, which the sender may overwrite at any moment.
-pub(crate) struct Mapped<'a> {
-    start: *const u8,
-    len: usize,
-    fabric: PhantomData<&'a mut Fabric>,
-}
-
-impl Mapped<'_> {
-    /// The address of a range, which stays mapped as long as `self` lives.
-    pub fn part(&self, offset: usize, len: usize) -> *const u8 {
-        assert!(len <= self.len.saturating_sub(offset), "a range reaches past its message");
-        self.start.wrapping_add(offset)
     }
 }
 
@@ -128,6 +115,8 @@ macro_rules! routed {
     };
 }
 
+use {local, network, routed};
+
 /// The methods that are not described are those of [`Transport`] and [`InPlace`].
 #[derive(Default)]
 pub(crate) struct Fabric {
@@ -163,7 +152,7 @@ impl Fabric {
     }
 
     pub fn add_network_peer(&mut self, peer: u32, address: &[u8]) -> Result<Route, String> {
-        network!(self, it => it.add_peer(peer, address).map(Route::Network), Err("the context is closed".into()))
+        network!(self, it => it.add_peer(peer, address).map(Route::Network), Err(CLOSED.into()))
     }
 
     pub fn remove_peer(&mut self, route: Route) {
@@ -215,23 +204,6 @@ impl Fabric {
         let sent = self.send_control(route, lane, header, payload) == Sent::Done;
         self.count_network_message(sent && route.is_network());
         sent
-    }
-
-    /// Sends a piece over the network, or returns `None` if that cannot be done now. If there is a transfer, the
-    /// caller ends it before it ends the operation that the bytes belong to.
-    #[inline]
-    pub fn send_borrowed(
-        &mut self,
-        link: Link,
-        header: &Header,
-        piece: RawBuf<'static>,
-    ) -> Option<Option<Transfer>> {
-        // SAFETY: the bytes stay readable and unchanged until their operation has ended.
-        let (sent, transfer) = unsafe {
-            network!(self, it => it.try_send_borrowed(link, header, piece.as_slice()), (Sent::Failed, None))
-        };
-        self.count_network_message(sent == Sent::Done);
-        (sent == Sent::Done).then_some(transfer)
     }
 
     #[inline(always)]
@@ -319,40 +291,12 @@ impl Fabric {
         local!(self, it => it.read(link, rts, offset, into), Err(ReadError::Withdrawn))
     }
 
-    pub fn map(&mut self, link: Link, rts: &Rts) -> Option<Mapped<'_>> {
-        let start = local!(self, it => it.map(link, rts), None)?;
-        Some(Mapped { start, len: rts.len, fabric: PhantomData })
-    }
-
     pub fn finish(&mut self, link: Link, rts: Rts, complete: bool) {
         local!(self, it => it.finish(link, rts, complete), ())
     }
 
     pub fn wants_rendezvous(&mut self, route: Route, bytes: RawBuf, hints: Hints) -> bool {
         routed!(self, route, it, link => it.wants_rendezvous(link, bytes.as_ptr(), hints), false)
-    }
-
-    /// The caller ends the transfer before it ends the operation that the bytes belong to.
-    pub fn send_rendezvous(
-        &mut self,
-        route: Route,
-        header: &Header,
-        bytes: RawBuf<'static>,
-        hints: Hints,
-    ) -> Option<Transfer> {
-        // SAFETY: the bytes stay readable and unchanged until their operation has ended.
-        let transfer = unsafe {
-            routed!(self, route, it, link => it.send_rendezvous(link, header, bytes.as_ptr(), hints), None)
-        };
-        self.statistics.ucp_messages += u64::from(transfer.is_some() && route.is_network());
-        transfer
-    }
-
-    /// The caller ends the transfer before it ends the operation that the buffer belongs to.
-    pub fn receive_rendezvous(&mut self, route: Route, rts: Rts, into: RawBufMut) -> Option<Transfer> {
-        let into = into.slice(0, rts.len).as_ptr();
-        // SAFETY: the buffer holds the message, and stays writable until its operation has ended.
-        unsafe { routed!(self, route, it, link => Some(it.receive_rendezvous(link, rts, into)), None) }
     }
 
     pub fn decline(&mut self, route: Route, rts: Rts) {

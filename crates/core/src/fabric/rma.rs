@@ -2,20 +2,9 @@
 
 use allhands_transport::{Link, Transfer};
 
-use super::{Fabric, Network, Route, ucp};
-use crate::buffer::{RawBuf, RawBufMut};
-use crate::rma::RacyBuf;
+use super::{CLOSED, Fabric, Network, Route};
 
-const CLOSED: &str = "the context is closed";
-
-/// This side of an access.
-pub(crate) enum Buffer {
-    From(RawBuf<'static>),
-    Into(RawBufMut),
-    IntoRegion(RacyBuf),
-}
-
-/// The methods that are not described are those of [`ucp::Rma`].
+/// The methods that are not described are those of [`super::ucp::Rma`].
 impl Fabric {
     /// The link of a peer whose memory the adapter may be able to reach.
     #[inline(always)]
@@ -28,33 +17,8 @@ impl Fabric {
         }
     }
 
-    /// `None` if this rank has no such access. The caller withdraws the region before its memory is freed.
-    pub fn expose(&mut self, region: u64, memory: RacyBuf) -> Option<Result<&[u8], String>> {
-        let rma = self.rma.as_mut().filter(|_| !memory.as_raw().is_empty())?;
-        // SAFETY: the memory tolerates access at any time, and stays valid until it is withdrawn.
-        Some(unsafe { rma.expose(region, memory.as_raw()) })
-    }
-
     pub fn withdraw(&mut self, region: u64) {
         self.rma.iter_mut().for_each(|rma| rma.withdraw(region));
-    }
-
-    /// The caller keeps the buffer until [`test_access`](Self::test_access) has given an outcome.
-    pub fn start_access(
-        &mut self,
-        (link, region, key): (Link, u64, &[u8]),
-        offset: usize,
-        buffer: Buffer,
-    ) -> Result<Transfer, String> {
-        let local = match buffer {
-            Buffer::From(bytes) => ucp::Local::From(bytes.as_ptr()),
-            Buffer::Into(buffer) => ucp::Local::Into(buffer.as_const().as_ptr().cast_mut()),
-            Buffer::IntoRegion(place) => ucp::Local::Into(place.as_raw()),
-        };
-        // SAFETY: the buffer stays valid until the access has ended.
-        unsafe {
-            self.rma.as_mut().ok_or(CLOSED)?.start(ucp::RemoteKey { link, region, bytes: key }, offset, local)
-        }
     }
 
     pub fn test_access(&mut self, transfer: Transfer) -> Option<Result<(), String>> {

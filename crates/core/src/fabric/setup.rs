@@ -6,9 +6,7 @@ use std::net::IpAddr;
 use allhands_tl_shm as shm;
 pub(crate) use allhands_tl_shm::{Address as LocalAddress, LivenessLock, host_key};
 
-use super::{
-    Fabric, Local, Network, NetworkChoice, NetworkKind, Route, SharedBuffer, SharedRegion, tcp, ucp,
-};
+use super::{Fabric, Local, Network, NetworkChoice, NetworkKind, Route, SharedBuffer, tcp, ucp};
 use crate::fabric::choice::host_can_use_rdma;
 use crate::settings::Values;
 
@@ -201,7 +199,7 @@ impl Fabric {
         self.local = Some(local);
     }
 
-    fn shm(&mut self) -> Option<&mut shm::Transport> {
+    pub(super) fn shm(&mut self) -> Option<&mut shm::Transport> {
         let Some(Local::Shm(shm)) = &mut self.local else { return None };
         Some(shm)
     }
@@ -214,21 +212,6 @@ impl Fabric {
     /// A buffer that local peers read in place, if one can be had.
     pub fn allocate_buffer(&mut self, len: usize) -> Option<SharedBuffer> {
         self.shm()?.allocate(len).ok()
-    }
-
-    /// A region that local peers reach by loads and stores, if one can be had.
-    pub fn allocate_region(&mut self, len: usize) -> Option<SharedRegion> {
-        self.shm()?.allocate_region(len).ok()
-    }
-
-    /// Maps such a region, if it still exists.
-    pub fn attach_region(
-        &mut self,
-        location: (i32, usize),
-        len: usize,
-        generation: u64,
-    ) -> Option<SharedRegion> {
-        self.shm()?.attach_region(location, len, generation)
     }
 
     pub fn path(&mut self, route: Route) -> Path {

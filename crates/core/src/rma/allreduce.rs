@@ -9,16 +9,16 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use allhands_algorithms::{Collective, Order, Rank, Shape};
-use allhands_kernels::Kernel;
 
 use super::collective::{Stage, Work, check_window};
 use super::{Access, AccessKind, Remote, RemoteMemory, WindowCall};
 use crate::base::Base;
-use crate::buffer::{RawBuf, RawBufMut, Scratch};
+use crate::buffer::{RawBuf, RawBufMut, Scratch, UserReduction};
 use crate::call::Call;
+use crate::coll::SliceKernel;
 use crate::error::Failure;
 use crate::fabric::Fabric;
-use crate::operation::{Arguments, UserReduction};
+use crate::operation::Arguments;
 use crate::p2p::PointToPoint;
 use crate::parts::{Awaits, Cause, Part};
 use crate::requests::Notify;
@@ -49,7 +49,7 @@ pub(crate) struct Allreduce {
     output: Vec<Remote>,
     call: Call,
     shape: Shape,
-    kernel: Option<Kernel>,
+    kernel: Option<SliceKernel>,
     user: Option<UserReduction>,
 }
 
@@ -92,13 +92,17 @@ pub(crate) fn check_allreduce(
     let operation = Operation { bytes, reduction, ..Operation::new(Collective::Allreduce) };
     let arguments = Arguments { operation: &operation, input: RawBuf::EMPTY, output: RawBufMut::EMPTY, user };
     let call = Call::new(&arguments, 0, 0);
-    let (shape, kernel) = crate::coll::shape(team, call, &operation, &base.settings)?;
+    let (shape, _) = crate::coll::shape(team, call, &operation, &base.settings)?;
     if shape.order == Order::Canonical {
         return Err(
             "`sliding_window` does not keep the order of a reproducible team; use an ordinary allreduce"
                 .into(),
         );
     }
+    let kernel = match reduction {
+        Reduction::Builtin(datatype, op) => SliceKernel::new(datatype, op, shape.widen),
+        Reduction::None | Reduction::User(_) => None,
+    };
     Ok(Allreduce { input: input.to_vec(), output: output.to_vec(), call, shape, kernel, user })
 }
 
@@ -137,30 +141,43 @@ impl Allreduce {
 }
 
 impl Slot {
-    /// The sum of the piece, a widened operand, and the place of the piece from one rank of the batch.
-    fn places(&mut self, index: usize) -> [RawBufMut; 3] {
-        let (all, room, len) = (self.scratch.raw(), self.share.piece, self.piece.len());
+    /// Where in scratch the sum of the piece lies, a widened operand, and the piece from one rank of the batch.
+    fn ranges(&self, index: usize) -> [Range<usize>; 3] {
+        let (room, len) = (self.share.piece, self.piece.len());
         let wide = len << u32::from(self.share.allreduce.shape.widen);
-        [all.slice(0, wide), all.slice(2 * room, wide), all.slice((4 + index) * room, len)]
+        [(0, wide), (2 * room, wide), ((4 + index) * room, len)].map(|(start, len)| start..start + len)
+    }
+
+    fn places(&mut self, index: usize) -> [RawBufMut; 3] {
+        self.ranges(index).map(|range| self.scratch.raw().slice(range.start, range.len()))
+    }
+
+    /// The same, between steps, when no put or get uses the scratch.
+    fn slices(&mut self, index: usize) -> [&mut [u8]; 3] {
+        let ranges = self.ranges(index);
+        self.scratch.as_mut_slice().get_disjoint_mut(ranges).expect("the places lie apart in scratch")
     }
 
     /// Adds the batch to the sum. Returns false if the user's code has panicked.
     fn add_batch(&mut self) -> bool {
+        let Allreduce { kernel, user, shape, .. } = self.share.allreduce;
         self.batch.clone().enumerate().all(|(index, place)| {
-            let ([sum, widened, mut operand], allreduce) = (self.places(index), &self.share.allreduce);
-            if let Some(kernel) = allreduce.kernel.filter(|_| allreduce.shape.widen) {
-                // SAFETY: the two lie apart in scratch, and the first is twice as long.
-                unsafe { kernel.widen(widened.as_ptr(), operand.as_ptr(), operand.len()) };
-                operand = widened;
+            if let Some(kernel) = kernel.filter(|_| shape.widen) {
+                let [_, widened, received] = self.slices(index);
+                kernel.widen(widened, received);
             }
-            match (place, allreduce.kernel, allreduce.user) {
-                (0, ..) => sum.copy_from(operand.as_const()),
-                // SAFETY: the two lie apart in scratch, and hold equally many whole elements.
-                (_, Some(kernel), _) => unsafe {
-                    kernel.combine(sum.as_ptr(), sum.as_ptr(), operand.as_ptr(), sum.len())
-                },
-                (_, None, user) => {
-                    return user.is_some_and(|it| it.combine(sum, sum.as_const(), operand.as_const()));
+            match kernel {
+                Some(kernel) if place > 0 => {
+                    let [sum, widened, received] = self.slices(index);
+                    kernel.accumulate(sum, if shape.widen { widened } else { received });
+                }
+                _ => {
+                    let [sum, widened, received] = self.places(index);
+                    let operand = if shape.widen { widened } else { received }.as_const();
+                    if place > 0 {
+                        return user.is_some_and(|it| it.combine(sum, sum.as_const(), operand));
+                    }
+                    sum.copy_from(operand);
                 }
             }
             true
@@ -169,16 +186,16 @@ impl Slot {
 
     /// Turns the sum of all ranks into the result.
     fn result(&mut self) -> RawBuf<'static> {
-        let ([sum, _, narrowed], Allreduce { kernel, shape, input, .. }) =
-            (self.places(0), &self.share.allreduce);
+        let Allreduce { kernel, shape, ref input, .. } = self.share.allreduce;
+        let (ranks, [sum, _, narrowed]) = (input.len() as u32, self.slices(0));
         if let Some(kernel) = kernel.filter(|_| shape.average) {
-            // SAFETY: the sum is whole elements in scratch.
-            unsafe { kernel.average(sum.as_ptr(), sum.len(), input.len() as u32) };
+            kernel.average(sum, ranks);
         }
-        let Some(kernel) = kernel.filter(|_| shape.widen) else { return sum.as_const() };
-        // SAFETY: the two lie apart in scratch, and the sum is twice as long.
-        unsafe { kernel.narrow(narrowed.as_ptr(), sum.as_ptr(), narrowed.len()) };
-        narrowed.as_const()
+        if let Some(kernel) = kernel.filter(|_| shape.widen) {
+            kernel.narrow(narrowed, sum);
+        }
+        let [sum, _, narrowed] = self.places(0);
+        if shape.widen { narrowed } else { sum }.as_const()
     }
 }
 

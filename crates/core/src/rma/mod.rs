@@ -9,7 +9,6 @@ mod exposure;
 mod key;
 mod native;
 mod origin;
-mod racy;
 mod remote;
 mod target;
 
@@ -27,8 +26,6 @@ use self::exposure::Exposure;
 pub(crate) use self::key::{Address, RegionKey};
 use self::native::Native;
 use self::origin::{Expected, Target};
-pub(crate) use self::racy::{Mapping, RacyBuf};
-pub use self::racy::{Update, UpdateKind};
 pub use self::remote::Remote;
 pub(crate) use self::remote::{Access, AccessKind, Exposed, Health};
 use self::target::Regions;

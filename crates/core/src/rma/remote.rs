@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 
-use super::{Mapping, RacyBuf, RegionKey, Update};
+use super::RegionKey;
 use crate::buffer::{RawBuf, RawBufMut};
+use crate::fabric::{Mapping, RacyBuf};
+use crate::wire::Update;
 
 /// What loads and stores, which take no lock, share with the engine. There is one for each rank of a team.
 #[derive(Default)]
@@ -109,7 +111,7 @@ impl Access<'_> {
     pub fn do_directly(&self, team: u64) -> Option<()> {
         let (key, mapping, health) = &*self.remote.0;
         let mapping =
-            mapping.as_ref().filter(|it| key.team == team && it.0.generation() == key.generation)?;
+            mapping.as_ref().filter(|it| key.team == team && it.region().generation() == key.generation)?;
         let place =
             mapping.bytes().slice(self.offset, self.len()).filter(|_| !health.broken.load(Relaxed))?;
         match self.kind {

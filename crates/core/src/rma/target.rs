@@ -5,10 +5,11 @@ use std::sync::atomic::fence;
 
 use slab::Slab;
 
-use super::{Address, Queued, RacyBuf, RemoteMemory, Update};
+use super::{Address, Queued, RemoteMemory};
 use crate::channel::PeerId;
+use crate::fabric::RacyBuf;
 use crate::parts::Refusal;
-use crate::wire::{Kind, Packet};
+use crate::wire::{Kind, Packet, Update};
 
 #[derive(Default)]
 pub(crate) struct Regions {

@@ -1,18 +1,18 @@
-//! Where irregular and fused collectives enter the engine, and their callers promise that their buffers are valid.
+//! The arguments of irregular and fused collectives, and the graphs and plans of neighbour exchanges.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use crate::buffer::{Grow, RawBuf, RawBufMut, RawGrow, RawPieces};
+use crate::buffer::Grow;
 use crate::call::{Call, Irregular};
 use crate::coll::PlanKey;
 use crate::digest::digest_words;
 use crate::dispatch::Subsystems;
 use crate::engine::Engine;
-use crate::irregular::{Block, Disagreement, Edge, Graph, NeighbourPlan, Strided, VectorArgs, check_graph};
+use crate::irregular::{Block, Disagreement, Edge, Graph, NeighbourPlan, Strided, check_graph};
 use crate::requests::RequestId;
 use crate::teams::no_such_rank;
-use crate::{Error, Operation, Prepared, Request, Result, Team};
+use crate::{Error, Prepared, Request, Result, Team};
 
 /// One rank's part in a collective of vectors whose lengths the receivers do not know.
 #[derive(Clone, Copy, Debug)]
@@ -42,18 +42,9 @@ pub struct Pieces {
     pub buffers: *const [*mut [u8]],
 }
 
-impl Vectors<'_> {
-    fn validate(&self, size: usize) -> Result<(), String> {
-        match self.sent.iter().map(|block| block.rank).chain([self.root]).find(|&rank| rank >= size) {
-            Some(rank) => Err(no_such_rank(rank, size)),
-            None => Ok(()),
-        }
-    }
-}
-
 impl Team {
     /// Starts a call. For a `blocking` caller it also waits, and returns a request that has ended.
-    fn launch(
+    pub(super) fn launch(
         &self,
         blocking: bool,
         start: impl FnOnce(&mut Engine) -> Result<Option<RequestId>>,
@@ -81,26 +72,15 @@ impl Team {
 
     /// Finds what would make a start fail, without counting as a call.
     pub fn check_vectors(&self, vectors: &Vectors) -> Result<()> {
-        vectors.validate(self.size()).map_err(|cause| self.refuse_irregular(vectors.kind, &cause, false))
+        self.validate_vectors(vectors, false)
     }
 
-    /// Starts a collective of vectors. For a `blocking` caller it also waits for the end.
-    ///
-    /// # Safety
-    /// As for [`start_transfer`](Self::start_transfer). The blocks lie within the input.
-    pub unsafe fn start_vectors(&self, vectors: &Vectors, blocking: bool) -> Result<Request> {
-        let Vectors { kind, root, element, input, sent, output, received } = *vectors;
-        vectors.validate(self.size()).map_err(|cause| self.refuse_irregular(kind, &cause, true))?;
-        // SAFETY: the caller keeps all three valid until the operation has ended.
-        let (input, output, received) =
-            unsafe { (RawBuf::new(input), RawGrow::new(output), RawGrow::new(received)) };
-        let arguments = VectorArgs { kind, root, element, input, sent: sent.to_vec(), output, received };
-        self.launch(blocking, |engine| {
-            engine.update(|Subsystems { base, fabric, coll, .. }, _| {
-                let call = Call::irregular(kind, root, element, base.teams[self.slot].tuning_digest);
-                coll.start_procedure(base, fabric, self.slot, call, |steps| arguments.run(steps))
-            })
-        })
+    pub(super) fn validate_vectors(&self, vectors: &Vectors, started: bool) -> Result<()> {
+        let mut ranks = vectors.sent.iter().map(|block| block.rank).chain([vectors.root]);
+        match ranks.find(|&rank| rank >= self.size()) {
+            Some(rank) => Err(self.refuse_irregular(vectors.kind, &no_such_rank(rank, self.size()), started)),
+            None => Ok(()),
+        }
     }
 
     /// The graph with these edges of this rank. It is a collective, which starts at the call.
@@ -162,47 +142,5 @@ impl Team {
             .enter()?
             .update(|sub, _| sub.coll.prepare_plan(&mut sub.base, self.slot, plan.as_call(), plan.lengths))?;
         Ok(Prepared::new(self, plan.key))
-    }
-
-    /// Starts one of this team's plans. For a `blocking` caller it also waits for the end.
-    ///
-    /// # Safety
-    /// As for [`start`](Self::start). The buffers [fit](NeighbourPlan::fits) the plan.
-    pub unsafe fn start_neighbours(
-        &self,
-        plan: &NeighbourPlan,
-        input: *const [u8],
-        output: *mut [u8],
-        blocking: bool,
-    ) -> Result<Request> {
-        // SAFETY: the caller keeps both valid until the operation has ended.
-        let buffers = unsafe { (RawBuf::new(input), RawBufMut::new(output)) };
-        self.launch(blocking, |engine| {
-            engine.update(|Subsystems { base, fabric, coll, .. }, _| {
-                coll.start_plan(base, fabric, self.slot, plan.as_call(), buffers)
-            })
-        })
-    }
-
-    /// Starts a collective whose result is copied to `pieces` before it ends. For a `blocking` caller it also waits.
-    ///
-    /// # Safety
-    /// As for [`start`](Self::start), for the list of pieces and for each of them too. Their lengths add up to that
-    /// of the packed buffer.
-    pub unsafe fn start_fused(
-        &self,
-        operation: &Operation,
-        pieces: Pieces,
-        blocking: bool,
-    ) -> Result<Request> {
-        // SAFETY: the caller makes these promises.
-        let (arguments, pieces) = unsafe {
-            (operation.arguments(self.rank(), self.size()), RawPieces::new(pieces.packed, pieces.buffers))
-        };
-        self.launch(blocking, |engine| {
-            let started = engine.start(self.slot, &arguments, 0, blocking)?;
-            engine.update(|sub, _| sub.coll.unpack_at_end(started, pieces));
-            Ok(started)
-        })
     }
 }

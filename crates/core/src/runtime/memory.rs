@@ -1,34 +1,39 @@
 //! Memory for the application's buffers that ranks of one host read in place.
 
-use std::alloc::{self, Layout};
+use std::fmt;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::fabric::SharedBuffer;
 use crate::{Context, Error, Result};
 
 const PAGE: usize = 4096;
 
+#[derive(bytemuck::Zeroable)]
+#[repr(C, align(4096))]
+struct Page([u8; PAGE]);
+
 /// Zeroed bytes that start on a page. They do not depend on their context.
-#[derive(Debug)]
 pub struct Memory(Place);
 
-#[derive(Debug)]
 enum Place {
     Shared(SharedBuffer),
-    Private(NonNull<u8>, Layout),
+    /// The pages are accessed only through `base`, which is atomic so that the type is `Send` and `Sync`.
+    Private {
+        base: AtomicPtr<u8>,
+        _pages: Vec<Page>,
+    },
 }
-
-// SAFETY: it owns its bytes as a `Box` does, and hands out only a pointer.
-unsafe impl Send for Memory {}
-// SAFETY: as above.
-unsafe impl Sync for Memory {}
 
 impl Memory {
     /// The first byte.
     pub fn base(&self) -> NonNull<u8> {
         match &self.0 {
             Place::Shared(buffer) => buffer.base(),
-            Place::Private(base, _) => *base,
+            Place::Private { base, .. } => {
+                NonNull::new(base.load(Relaxed)).expect("a vector's pointer is not null")
+            }
         }
     }
 
@@ -38,12 +43,9 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
-    fn drop(&mut self) {
-        if let Place::Private(base, layout) = self.0 {
-            // SAFETY: it was allocated with this layout.
-            unsafe { alloc::dealloc(base.as_ptr(), layout) };
-        }
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Memory").field("base", &self.base()).field("is_shared", &self.is_shared()).finish()
     }
 }
 
@@ -57,12 +59,8 @@ impl Context {
             return Ok(Memory(Place::Shared(buffer)));
         }
         drop(engine);
-        let place = Layout::from_size_align(len.max(1), PAGE).ok().and_then(|layout| {
-            // SAFETY: the layout is not empty.
-            Some(Place::Private(NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?, layout))
-        });
-        place
-            .map(Memory)
-            .ok_or_else(|| Error::invalid(format!("{len} bytes cannot be allocated; ask for less")))
+        let mut pages = bytemuck::try_zeroed_vec::<Page>(len.div_ceil(PAGE).max(1))
+            .map_err(|()| Error::invalid(format!("{len} bytes cannot be allocated; ask for less")))?;
+        Ok(Memory(Place::Private { base: AtomicPtr::new(pages.as_mut_ptr().cast()), _pages: pages }))
     }
 }

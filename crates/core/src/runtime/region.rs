@@ -8,17 +8,19 @@ use std::sync::atomic::fence;
 use bytemuck::Pod;
 
 use super::lock::Shared;
-use crate::fabric::SharedRegion;
-use crate::rma::{Exposed, Mapping, RacyBuf, RegionKey as Key, Remote};
+use crate::buffer::Owned;
+use crate::fabric::{Mapping, RacyBuf};
+use crate::rma::{Exposed, RegionKey as Key, Remote};
 use crate::transfer::Summary;
-use crate::{Error, Request, Result, Team, Transfer};
+use crate::{Error, Request, Result, Team};
 
 /// In a team of more ranks, each connects for RDMA only to those whose regions it accesses.
 const CONNECT_UP_TO: usize = 64;
 
+/// The owner of a region's memory. The region is withdrawn from the engine before this is dropped.
 enum Backing {
-    Shared(SharedRegion),
-    /// A vector of the region's elements.
+    Shared(Mapping),
+    /// An [`Owned`] vector of the region's elements.
     Private(Box<dyn Any + Send + Sync>),
 }
 
@@ -41,23 +43,21 @@ impl Team {
         let len = count.checked_mul(size_of::<T>()).ok_or_else(too_many)?;
         let mapping = self.shared.enter()?.update(|sub, _| sub.fabric.allocate_region(len));
         match mapping {
-            Some(mapping) => self.expose(mapping.bytes(), len, size_of::<T>(), Backing::Shared(mapping)),
+            Some(mapping) => self.expose(mapping.bytes(), size_of::<T>(), Backing::Shared(mapping)),
             None => self.register(bytemuck::allocation::try_zeroed_vec::<T>(count).map_err(|()| too_many())?),
         }
     }
 
     /// Exposes a vector's elements where they are.
-    pub fn register<T: Pod + Send + Sync>(&self, mut vector: Vec<T>) -> Result<Region> {
-        let (base, len) = (vector.as_mut_ptr().cast(), vector.len() * size_of::<T>());
-        self.expose(base, len, size_of::<T>(), Backing::Private(Box::new(vector)))
+    pub fn register<T: Pod + Send + Sync>(&self, vector: Vec<T>) -> Result<Region> {
+        let mut vector = Box::new(Owned::new(vector));
+        self.expose(vector.raw().into(), size_of::<T>(), Backing::Private(vector))
     }
 
-    fn expose(&self, base: *mut u8, len: usize, element: usize, backing: Backing) -> Result<Region> {
+    fn expose(&self, bytes: RacyBuf, element: usize, backing: Backing) -> Result<Region> {
         let element = u32::try_from(element).ok().filter(|&bytes| bytes > 0).ok_or_else(|| {
             Error::invalid(format!("a region's elements have {element} bytes, but need 1 byte to 4 GiB"))
         })?;
-        // SAFETY: the region owns the memory, lends it to nobody, and withdraws it from the engine before it lets go.
-        let bytes = unsafe { RacyBuf::new(base, len) };
         let address = self.shared.enter()?.update(|sub, _| {
             sub.expects_packets = true;
             sub.base.admit(self.slot, || Summary::named("register")).map(|()| sub.rma.regions.add(bytes))
@@ -65,12 +65,12 @@ impl Team {
         let (region, generation, rank) = (address.region, address.generation, self.rank() as u32);
         let (segment, offset) = match &backing {
             Backing::Shared(mapping) => {
-                mapping.set_generation(generation);
-                mapping.location()
+                mapping.region().set_generation(generation);
+                mapping.region().location()
             }
             Backing::Private(_) => (-1, 0),
         };
-        let (len, segment_offset) = (len as u64, offset as u64);
+        let (len, segment_offset) = (bytes.as_raw().len() as u64, offset as u64);
         let key = Key { team: self.id, generation, len, segment_offset, rank, region, element, segment };
         Ok(Region { shared: Arc::clone(&self.shared), exposed: Exposed { key, bytes }, backing })
     }
@@ -82,13 +82,13 @@ impl Team {
         let own = own.map_or(bytemuck::Zeroable::zeroed(), |region| region.exposed.key);
         let keys = self.exchange(own, None);
         async move {
-            let reach = |(rank, key): (usize, Key)| match key.generation {
+            let unpack = |(rank, key): (usize, Key)| match key.generation {
                 0 => Err(Error::invalid(format!(
                     "rank {rank} could not allocate its part of the window; its own error says why"
                 ))),
                 _ => self.remote(key, own.element as usize),
             };
-            let remotes = keys.await?.into_iter().enumerate().map(reach).collect::<Result<Vec<_>>>()?;
+            let remotes = keys.await?.into_iter().enumerate().map(unpack).collect::<Result<Vec<_>>>()?;
             for request in self.connect_natively(&remotes)? {
                 // A failure shows again in the first real access.
                 _ = request.await;
@@ -103,11 +103,7 @@ impl Team {
             let mut is_native = |rank| sub.fabric.rdma_link(sub.base.peer(self.slot, rank).route).is_some();
             remotes.iter().filter(|it| self.size() <= CONNECT_UP_TO && is_native(it.key().rank)).collect()
         });
-        // SAFETY: the buffer is empty.
-        let get = |remote| unsafe {
-            self.start_transfer(&Transfer::Get { remote, offset: 0, into: &mut [] }, None)
-        };
-        Ok(remotes.into_iter().flat_map(get).collect())
+        Ok(remotes.into_iter().flat_map(|remote| self.start_empty_get(remote)).collect())
     }
 
     /// Reads the key of a region of this team's, whose elements must have `element` bytes.
@@ -130,11 +126,7 @@ impl Team {
             let is_shared = key.segment >= 0 && !sub.base.peer(self.slot, key.rank).route.is_network();
             let mapping =
                 is_shared.then(|| sub.fabric.attach_region(location, len, key.generation)).flatten();
-            Ok(Remote::new(
-                key,
-                mapping.map(|it| Mapping(it, len)),
-                sub.rma.health(&sub.base, self.slot, key.rank),
-            ))
+            Ok(Remote::new(key, mapping, sub.rma.health(&sub.base, self.slot, key.rank)))
         })
     }
 }
@@ -193,9 +185,9 @@ impl Region {
     pub fn into_vec<T: Pod>(mut self) -> Result<Vec<T>> {
         self.withdraw()?;
         if let Backing::Private(vector) = &mut self.backing
-            && let Some(vector) = vector.downcast_mut::<Vec<T>>()
+            && let Some(vector) = vector.downcast_mut::<Owned<T>>()
         {
-            return Ok(std::mem::take(vector));
+            return Ok(std::mem::replace(vector, Owned::new(Vec::new())).into_vec());
         }
         let mut vector = bytemuck::allocation::try_zeroed_vec(self.size() / size_of::<T>()).map_err(|()| {
             Error::invalid(format!(
@@ -214,7 +206,7 @@ impl Region {
             sub.advance_transfers();
         });
         if let Backing::Shared(mapping) = &self.backing {
-            mapping.set_generation(0);
+            mapping.region().set_generation(0);
         }
         Ok(())
     }

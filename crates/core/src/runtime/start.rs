@@ -1,5 +1,6 @@
 //! Where collectives enter the engine, and their callers promise that their buffers are valid.
 
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -8,10 +9,14 @@ use allhands_algorithms::{Choice, Collective, Extent, Extents};
 use bytemuck::Pod;
 
 use super::lock::{Locked, Shared};
+use crate::buffer::{RawBuf, RawBufMut, RawGrow, RawPieces, UserReduction};
 use crate::call::Call;
 use crate::coll::PlanKey;
+use crate::dispatch::Subsystems;
+use crate::irregular::{NeighbourPlan, VectorArgs};
+use crate::operation::Arguments;
 use crate::requests::{Notify, RequestId};
-use crate::{Operation, Request, Result, Team};
+use crate::{Operation, Pieces, Reduction, Request, Result, Team, Vectors};
 
 /// A collective of this many bytes takes long enough to be worth waking the progress thread in any case.
 const LONG: usize = 2 << 20;
@@ -39,6 +44,38 @@ impl Drop for Prepared {
     }
 }
 
+impl Reduction {
+    /// # Safety
+    /// The user's code stays valid as long as the result is used.
+    #[inline(always)]
+    pub(super) unsafe fn user(self) -> Option<UserReduction> {
+        // SAFETY: the caller keeps it valid for that long.
+        if let Self::User(user) = self { Some(unsafe { UserReduction::new(user) }) } else { None }
+    }
+}
+
+impl Operation<'_> {
+    /// Gives the buffers of `rank` among `size` their lengths.
+    ///
+    /// # Safety
+    /// The reduction is valid. If the operation is started, the promises of [`Team::start`] hold.
+    #[inline(always)]
+    pub(crate) unsafe fn arguments(&self, rank: usize, size: usize) -> Arguments<'_> {
+        let (input, output) = self.buffer_lengths(rank, size);
+        // SAFETY: the caller has promised that the reduction is valid.
+        let user = unsafe { self.reduction.user() };
+        // SAFETY: the caller has promised that both buffers have these lengths, and stay valid until the operation has
+        // ended.
+        let (input, output) = unsafe {
+            (
+                RawBuf::new(ptr::slice_from_raw_parts(self.input, input)),
+                RawBufMut::new(ptr::slice_from_raw_parts_mut(self.output, output)),
+            )
+        };
+        Arguments { operation: self, input, output, user }
+    }
+}
+
 impl Team {
     /// Starts an operation, and passes the engine and its request, unless it has finished already, to `then`.
     ///
@@ -52,7 +89,7 @@ impl Team {
         will_wait: bool,
         then: impl FnOnce(Locked<'a>, Option<RequestId>) -> Result<T>,
     ) -> Result<T> {
-        // SAFETY: the caller makes the promises of `start`.
+        // SAFETY: the caller keeps the buffers and the reduction valid, and others away, until the operation has ended.
         let arguments = unsafe { operation.arguments(self.rank(), self.size()) };
         self.shared.guarded(
             self.shared.enter()?,
@@ -70,7 +107,7 @@ impl Team {
     /// As for [`start`](Self::start).
     #[inline]
     pub unsafe fn run(&self, operation: &Operation) -> Result<()> {
-        // SAFETY: the caller makes the same promises.
+        // SAFETY: the caller keeps the buffers and the reduction valid, and others away, until the operation has ended.
         unsafe {
             self.start_then(operation, 0, true, |engine, id| {
                 id.map_or(Ok(()), |id| self.shared.wait(engine, id))
@@ -88,7 +125,7 @@ impl Team {
         let wait = |engine, id: Option<RequestId>| {
             id.and_then(|id| self.shared.wait_until(engine, id, None, false, &mut idle)).unwrap_or(Ok(()))
         };
-        // SAFETY: the caller makes the same promises.
+        // SAFETY: the caller keeps the buffers and the reduction valid, and others away, until the operation has ended.
         unsafe { self.start_then(operation, 0, true, wait) }
     }
 
@@ -98,7 +135,7 @@ impl Team {
     /// The buffers are as large as the operation says, and do not overlap. Until it has ended they and its
     /// reduction stay valid for any thread, nothing else writes to them, and nothing else reads the output.
     pub unsafe fn start(&self, operation: &Operation) -> Result<Request> {
-        // SAFETY: the caller makes the same promises.
+        // SAFETY: the caller keeps the buffers and the reduction valid, and others away, until the operation has ended.
         let id = unsafe { self.start_then(operation, 0, false, |_, id| Ok(id)) }?;
         if id.is_some() {
             self.leave_running(operation, false);
@@ -112,7 +149,7 @@ impl Team {
     /// As for [`start`](Self::start).
     #[inline]
     pub unsafe fn start_to_wait(&self, operation: &Operation) -> Result<Request> {
-        // SAFETY: the caller makes the same promises.
+        // SAFETY: the caller keeps the buffers and the reduction valid, and others away, until the operation has ended.
         unsafe { self.start_then(operation, 0, true, |_, id| Ok(Request::new(&self.shared, id))) }
     }
 
@@ -125,7 +162,7 @@ impl Team {
     #[inline]
     pub unsafe fn post(&self, operation: &Operation, token: usize, will_wait: bool) -> Result<bool> {
         let mut engine = self.shared.enter()?;
-        // SAFETY: the caller makes the promises of `start`.
+        // SAFETY: the caller keeps the buffers and the reduction valid, and others away, until the operation has ended.
         let arguments = unsafe { operation.arguments(self.rank(), self.size()) };
         let Some(id) = engine.start(self.slot, &arguments, 0, will_wait)? else { return Ok(true) };
         engine.requests().notify(id, Notify::Report(token));
@@ -164,6 +201,67 @@ impl Team {
         let key =
             self.shared.enter()?.update(|sub, _| sub.coll.prepare(&mut sub.base, self.slot, &arguments))?;
         Ok(Prepared::new(self, key))
+    }
+
+    /// Starts a collective of vectors. For a `blocking` caller it also waits for the end.
+    ///
+    /// # Safety
+    /// As for [`start_transfer`](Self::start_transfer). The blocks lie within the input.
+    pub unsafe fn start_vectors(&self, vectors: &Vectors, blocking: bool) -> Result<Request> {
+        let Vectors { kind, root, element, input, sent, output, received } = *vectors;
+        self.validate_vectors(vectors, true)?;
+        // SAFETY: the caller keeps all three valid until the operation has ended.
+        let (input, output, received) =
+            unsafe { (RawBuf::new(input), RawGrow::new(output), RawGrow::new(received)) };
+        let arguments = VectorArgs { kind, root, element, input, sent: sent.to_vec(), output, received };
+        self.launch(blocking, |engine| {
+            engine.update(|Subsystems { base, fabric, coll, .. }, _| {
+                let call = Call::irregular(kind, root, element, base.teams[self.slot].tuning_digest);
+                coll.start_procedure(base, fabric, self.slot, call, |steps| arguments.run(steps))
+            })
+        })
+    }
+
+    /// Starts one of this team's plans. For a `blocking` caller it also waits for the end.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start). The buffers [fit](NeighbourPlan::fits) the plan.
+    pub unsafe fn start_neighbours(
+        &self,
+        plan: &NeighbourPlan,
+        input: *const [u8],
+        output: *mut [u8],
+        blocking: bool,
+    ) -> Result<Request> {
+        // SAFETY: the caller keeps both valid until the operation has ended.
+        let buffers = unsafe { (RawBuf::new(input), RawBufMut::new(output)) };
+        self.launch(blocking, |engine| {
+            engine.update(|Subsystems { base, fabric, coll, .. }, _| {
+                coll.start_plan(base, fabric, self.slot, plan.as_call(), buffers)
+            })
+        })
+    }
+
+    /// Starts a collective whose result is copied to `pieces` before it ends. For a `blocking` caller it also waits.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start), for the list of pieces and for each of them too. Their lengths add up to that
+    /// of the packed buffer.
+    pub unsafe fn start_fused(
+        &self,
+        operation: &Operation,
+        pieces: Pieces,
+        blocking: bool,
+    ) -> Result<Request> {
+        // SAFETY: the caller keeps the buffers, the reduction, the list and each piece valid until the operation has ended.
+        let (arguments, pieces) = unsafe {
+            (operation.arguments(self.rank(), self.size()), RawPieces::new(pieces.packed, pieces.buffers))
+        };
+        self.launch(blocking, |engine| {
+            let started = engine.start(self.slot, &arguments, 0, blocking)?;
+            engine.update(|sub, _| sub.coll.unpack_at_end(started, pieces));
+            Ok(started)
+        })
     }
 
     /// Starts an allgather for setting up a team, which the service worker carries if there is one.

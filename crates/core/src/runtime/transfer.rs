@@ -10,10 +10,10 @@ use allhands_algorithms::{Collective, Extents};
 use super::lock::Locked;
 use crate::buffer::{Grow, RawBuf, RawBufMut, RawCell, RawGrow};
 use crate::requests::RequestId;
-use crate::rma::{Access, AccessKind, AllreduceArgs, Remote, Update};
+use crate::rma::{Access, AccessKind, AllreduceArgs, Remote};
 use crate::staging::{MemoryKind, Staging};
 use crate::transfer::{Destination, RecvArgs, SendArgs, Status, Summary, TransferArgs};
-use crate::{Error, Reduction, Region, Request, Result, Team};
+use crate::{Error, Reduction, Region, Request, Result, Team, Update};
 
 /// How long a send that waits for room in its window sleeps between polls.
 const ROOM_POLL: Duration = Duration::from_micros(100);
@@ -186,7 +186,7 @@ impl Team {
     /// As for [`start_transfer`](Self::start_transfer).
     #[inline(always)]
     pub unsafe fn transfer(&self, transfer: &Transfer, timeout: Option<Duration>) -> Result<()> {
-        // SAFETY: the caller makes the promises of `start_transfer`.
+        // SAFETY: the caller keeps the buffers valid, and others away from them, until this returns.
         self.run_transfer(&unsafe { transfer.arguments() }, timeout)
     }
 
@@ -200,7 +200,7 @@ impl Team {
         transfer: &Transfer,
         timeout: Option<Duration>,
     ) -> Result<Request> {
-        // SAFETY: the caller makes the promises of `start_transfer`.
+        // SAFETY: the caller keeps the buffers valid, and others away from them, until the request has ended.
         let transfer = unsafe { transfer.arguments() };
         let id = self.start_blocking_then(&transfer, timeout, |_, id| Ok(Some(id)))?;
         Ok(Request::new(&self.shared, id))
@@ -249,7 +249,7 @@ impl Team {
     /// has given its result, or has been detached or dropped. The region that a fetch fills lives until the end too.
     #[inline]
     pub unsafe fn start_transfer(&self, transfer: &Transfer, timeout: Option<Duration>) -> Result<Request> {
-        // SAFETY: the caller makes these promises.
+        // SAFETY: the caller keeps the buffers valid, and others away from them, until the request has ended.
         let transfer = unsafe { transfer.arguments() };
         if self.access_directly(&transfer) {
             return Ok(Request::new(&self.shared, None));
@@ -274,7 +274,7 @@ impl Team {
         transfer: &Transfer,
         timeout: Option<Duration>,
     ) -> Result<Request> {
-        // SAFETY: the caller makes these promises.
+        // SAFETY: the caller keeps the buffers valid, and others away from them, until the request has ended.
         let arguments = unsafe { transfer.arguments() };
         let subject = || format!("{} on rank {} of {}", arguments.summary(), self.rank(), self.size());
         let staging = match arguments.addresses() {
@@ -285,13 +285,25 @@ impl Team {
                 return Err(Error::invalid(format!("{} was refused: it takes only host memory", subject())));
             }
         };
-        // SAFETY: the caller makes the same promises, and the buffers are host memory.
+        // SAFETY: as above, and the buffers are host memory.
         let Some(staging) = staging else { return unsafe { self.start_transfer(transfer, timeout) } };
         let id = self.shared.guarded(self.shared.enter()?, |mut engine| {
             engine.start_staged(self.slot, &arguments, timeout, Box::new(staging))
         })?;
         self.shared.leave_running();
         Ok(Request::new(&self.shared, Some(id)))
+    }
+
+    /// Starts a tagged message of no bytes.
+    pub(super) fn start_empty_send(&self, to: usize, tag: u64) -> Result<Request> {
+        // SAFETY: the only pointer names no bytes.
+        unsafe { self.start_transfer(&Transfer::Send(Outgoing { to, tag, data: &[] as &[u8] }), None) }
+    }
+
+    /// Starts a get of no bytes.
+    pub(super) fn start_empty_get(&self, remote: &Remote) -> Result<Request> {
+        // SAFETY: the only pointer names no bytes.
+        unsafe { self.start_transfer(&Transfer::Get { remote, offset: 0, into: &mut [] }, None) }
     }
 
     /// Does remote access with loads and stores, if it can. All else, errors too, is left to the engine.

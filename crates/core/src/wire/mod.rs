@@ -4,12 +4,14 @@
 
 mod control;
 mod packet;
+mod update;
 
 pub(crate) use allhands_transport::Header as RawHeader;
 use bytemuck::{Pod, Zeroable};
 
 pub(crate) use self::control::{CallState, Control};
 pub(crate) use self::packet::{Kind, LongRts, Packet};
+pub use self::update::{Update, UpdateKind};
 
 /// Changes whenever ranks of different builds could misunderstand each other.
 pub(crate) const PROTOCOL: u32 = 2;

@@ -23,7 +23,7 @@ use super::listener::{JOIN, Listener, Newcomer};
 use crate::digest::digest_words;
 use crate::fault::Purpose;
 use crate::teams::Group;
-use crate::{Error, Outgoing, Result, Team, Transfer, fail_points};
+use crate::{Error, Result, Team, fail_points};
 
 /// The tag of the empty message with which a member tells a newcomer of the commit.
 const COMMITTED: u64 = 0;
@@ -176,9 +176,8 @@ impl Team {
         let candidates = candidates?;
         fail_points::reach("growth agreed");
         for to in roster.members()..candidates.size() {
-            let message = Transfer::Send(Outgoing { to, tag: COMMITTED, data: &[] as &[u8] });
-            // SAFETY: the message is empty. It fails only if the newcomer is gone, which the shrink then finds.
-            drop(unsafe { candidates.start_transfer(&message, None) });
+            // This fails only if the newcomer is gone, which the shrink then finds.
+            drop(candidates.start_empty_send(to, COMMITTED));
         }
         roster.conclude(&candidates).await.map(Some)
     }

@@ -7,7 +7,8 @@ use super::super::rank::Request;
 use super::super::team::Team;
 use super::Step;
 use super::collectives::{Blocks, extents};
-use crate::rma::{Access, AccessKind, Exposed, RacyBuf, RegionKey};
+use crate::fabric::RacyBuf;
+use crate::rma::{Access, AccessKind, Exposed, RegionKey};
 use crate::transfer::TransferArgs;
 use crate::{Collective, Extents, Remote, Result, Update, UpdateKind};
 
@@ -22,8 +23,7 @@ struct Window<'a> {
 impl<'a> Window<'a> {
     async fn new(team: &Rc<Team<'a>>, mut memory: Buffer) -> Result<Self> {
         let len = size_of_val(memory.words());
-        // SAFETY: the memory stays allocated until the run has ended, and only one thread uses it.
-        let bytes = unsafe { RacyBuf::new(memory.as_ptr(), len) };
+        let bytes = RacyBuf::from(memory.output());
         let start = team.rank.engine(|engine| {
             engine.update(|sub, _| {
                 sub.expects_packets = true;
