@@ -13,7 +13,7 @@ use allhands_algorithms::Rank;
 use crate::base::{Base, System};
 use crate::coll::{Collectives, Pool};
 use crate::dispatch::Subsystems;
-use crate::error::FailureKind;
+use crate::error::Failure;
 use crate::fabric::Fabric;
 use crate::fault::{Faults, Purpose};
 use crate::operation::Arguments;
@@ -290,25 +290,20 @@ impl Engine {
         self.requests().notify(id, Notify::Drop(ManuallyDrop::into_inner(buffers)));
     }
 
-    /// Revokes teams because of what this rank did. `text` is told its rank in each.
-    pub fn revoke(
-        &mut self,
-        slots: impl IntoIterator<Item = TeamSlot>,
-        kind: FailureKind,
-        text: impl Fn(Rank) -> String,
-    ) {
+    /// Revokes teams because of what this rank did. `failure` is given its rank in each.
+    pub fn revoke(&mut self, slots: impl IntoIterator<Item = TeamSlot>, failure: impl Fn(Rank) -> Failure) {
         for slot in slots {
             let rank = self.base().teams[slot].rank;
-            self.sub.base.revoke(slot, kind.of(rank, text(rank)));
+            self.sub.base.revoke(slot, failure(rank));
         }
         self.settle();
         self.sweep();
     }
 
     /// Revokes all teams and ends all agreements, as a death would. Further progress then ends every operation.
-    pub fn abandon(&mut self, what: &str) {
+    pub fn abandon(&mut self, failure: impl Fn(Rank) -> Failure) {
         self.faults.abandon_agreements(&mut self.sub.base);
-        self.revoke(self.base().teams.slots(), FailureKind::Peer, |rank| format!("rank {rank} {what}"));
+        self.revoke(self.base().teams.slots(), failure);
     }
 
     /// Refuses new operations from now on, and ends the receives that no message has matched.

@@ -112,6 +112,22 @@ pub(crate) struct Failure {
     /// The team rank that failed, or else the one that noticed.
     pub rank: u32,
     pub text: String,
+    pub exit: PeerExit,
+}
+
+/// How the rank that a [`FailureKind::Peer`] names has stopped taking part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum PeerExit {
+    /// In neither of the ways below, or the failure is of another kind.
+    Other,
+    /// It has only closed its context or dropped the team. Its sends run to their end.
+    Orderly,
+    /// It is unwinding, so its close will be no orderly end.
+    Panic,
+}
+
+impl PeerExit {
+    pub const ALL: [Self; 3] = [Self::Other, Self::Orderly, Self::Panic];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -126,21 +142,30 @@ pub(crate) enum FailureKind {
 }
 
 impl FailureKind {
-    /// Those that travel.
+    /// Those that are sent to other ranks.
     pub const ALL: [Self; 5] = [Self::Peer, Self::Mismatch, Self::Timeout, Self::Revoked, Self::Transport];
 
     pub fn of(self, rank: u32, text: String) -> Failure {
-        Failure { kind: self, rank, text }
+        Failure { kind: self, rank, text, exit: PeerExit::Other }
     }
 }
 
 impl Failure {
+    /// `what` completes the sentence "rank 3 ...".
+    pub fn of_peer(rank: u32, exit: PeerExit, what: &str) -> Self {
+        Self { kind: FailureKind::Peer, rank, text: format!("rank {rank} {what}"), exit }
+    }
+
     pub fn dropped_by(rank: u32) -> Self {
-        FailureKind::Peer.of(rank, format!("rank {rank} dropped the team without making this call"))
+        Self::of_peer(rank, PeerExit::Orderly, "dropped the team without making this call")
     }
 
     pub fn panic_of(rank: u32) -> Self {
-        FailureKind::Peer.of(rank, format!("rank {rank} panicked"))
+        Self::of_peer(rank, PeerExit::Panic, "panicked")
+    }
+
+    pub fn revoked_by(rank: u32, reason: &str) -> Self {
+        FailureKind::Revoked.of(rank, format!("rank {rank} revoked the team: {reason}"))
     }
 
     pub fn of_closure(rank: u32) -> Self {

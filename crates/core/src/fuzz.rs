@@ -19,7 +19,10 @@ pub fn check_control(bytes: &[u8]) -> bool {
     match (Control::decode(&Header::read(&header), payload), &control) {
         // A long text is cut short.
         (Some(Control::Revoke { team, failure }), Control::Revoke { team: before, failure: whole }) => {
-            assert_eq!((team, failure.kind, failure.rank), (*before, whole.kind, whole.rank));
+            assert_eq!(
+                (team, failure.kind, failure.rank, failure.exit),
+                (*before, whole.kind, whole.rank, whole.exit)
+            );
             assert!(whole.text.starts_with(failure.text.trim_end_matches(char::REPLACEMENT_CHARACTER)));
         }
         (again, _) => assert_eq!(again.as_ref(), Some(&control)),
@@ -35,7 +38,7 @@ mod tests {
 
     use super::*;
     use crate::call::Call;
-    use crate::error::FailureKind;
+    use crate::error::{Failure, FailureKind, PeerExit};
     use crate::fault::consensus::{Decision, RankSet};
     use crate::wire::{CallState, Key};
 
@@ -73,9 +76,11 @@ mod tests {
                 state,
                 latest
             }),
-            (any::<(u64, u32)>(), select(FailureKind::ALL.to_vec()), text).prop_map(
-                |((team, rank), kind, text)| Control::Revoke { team, failure: kind.of(rank, text) }
-            ),
+            (any::<(u64, u32)>(), select(FailureKind::ALL.to_vec()), text, select(PeerExit::ALL.to_vec()))
+                .prop_map(|((team, rank), kind, text, exit)| Control::Revoke {
+                    team,
+                    failure: Failure { kind, rank, text, exit }
+                }),
             any::<bool>().prop_map(|abrupt| Control::Fin { abrupt }),
             any::<bool>().prop_map(|service| Control::Fence { service }),
             any::<u32>().prop_map(Control::Inquiry),

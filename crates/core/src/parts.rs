@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use crate::Error;
 use crate::base::Base;
 use crate::channel::PeerId;
-use crate::error::{Failure, FailureKind};
+use crate::error::{Failure, FailureKind, PeerExit};
 use crate::requests::{RequestId, Subject};
 use crate::teams::TeamSlot;
 use crate::transfer::{Status, Summary};
@@ -220,7 +220,7 @@ impl Base {
         let (slot, summary) = (self.requests[id].team, self.requests[id].subject);
         let (own, crash) =
             (self.teams[slot].rank, |rank| self.peer(slot, rank).gone().filter(|it| it.crashed));
-        let peer_failure = |rank: Rank, what: &str| FailureKind::Peer.of(rank, format!("rank {rank} {what}"));
+        let peer_failure = |rank: Rank, what: &str| Failure::of_peer(rank, PeerExit::Other, what);
         Some(match *cause {
             _ if self.teams[slot].group.is_farm && self.is_between_two(id) => return None,
             Cause::Left(Some(rank)) | Cause::Broken(rank, _) if crash(rank).is_some() => {

@@ -31,7 +31,7 @@ use crate::Map;
 use crate::base::Base;
 use crate::channel::{Fault, Gone, PeerId};
 use crate::dispatch::Subsystems;
-use crate::error::{Failure, FailureKind};
+use crate::error::{Failure, FailureKind, PeerExit};
 use crate::requests::RequestId;
 use crate::teams::{TeamSlot, UNKNOWN_RANK};
 use crate::wire::Control;
@@ -159,10 +159,10 @@ impl Faults {
         }
         let crashed = |&rank: &Rank| base.peer(slot, rank).has_crashed();
         let rank = std::iter::once(rank).chain(0..team.members.len() as Rank).find(crashed).unwrap_or(rank);
-        FailureKind::Peer.of(
-            rank,
-            format!("rank {rank} {}", base.peer(slot, rank).gone().map_or(otherwise, |gone| &gone.cause)),
-        )
+        match base.peer(slot, rank).gone() {
+            Some(gone) if !gone.crashed => Failure::of_peer(rank, PeerExit::Orderly, &gone.cause),
+            gone => Failure::of_peer(rank, PeerExit::Other, gone.map_or(otherwise, |gone| &gone.cause)),
+        }
     }
 
     pub fn team_revoked(&mut self, base: &mut Base, slot: TeamSlot) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Faults;
 use crate::channel::{Gone, PeerId};
 use crate::dispatch::Subsystems;
-use crate::error::{Failure, FailureKind, listed};
+use crate::error::{Failure, FailureKind, PeerExit, listed};
 use crate::log::Level;
 use crate::p2p::PointToPoint;
 use crate::parts::{Awaits, Cause};
@@ -170,7 +170,7 @@ impl Faults {
             let (rank, peer) = (awaited.envelope.rank, awaited.envelope.peer);
             match self.answer(team.id, peer, seq).map(|(state, _)| state) {
                 Some(CallState::Closing) => {
-                    return Some(FailureKind::Peer.of(rank, format!("rank {rank} {}", Gone::CLOSED)));
+                    return Some(Failure::of_peer(rank, PeerExit::Orderly, Gone::CLOSED));
                 }
                 _ if awaited.is_rendezvous && channel[peer].route.is_network() => {}
                 Some(CallState::Dropped) => return Some(Failure::dropped_by(rank)),

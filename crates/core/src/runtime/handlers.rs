@@ -170,7 +170,7 @@ fn run(shared: &Shared) {
 fn fail_team(shared: &Shared, team: u64, what: &str) {
     let mut engine = shared.lock();
     let slot = engine.base().teams.find(team);
-    engine.revoke(slot, FailureKind::Peer, |rank| format!("a handler on rank {rank} {what}"));
+    engine.revoke(slot, |rank| FailureKind::Peer.of(rank, format!("a handler on rank {rank} {what}")));
 }
 
 fn call_next<'a>(shared: &'a Shared, mut engine: Locked<'a>, buffers: &mut Buffers) {

@@ -8,12 +8,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use allhands_algorithms::Rank;
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::os;
 use super::wait::{self, Backoff};
 use crate::engine::Engine;
+use crate::error::Failure;
 use crate::fail_points;
 use crate::foreign::{IN_REDUCTION, contain};
 use crate::log::Level;
@@ -90,7 +92,7 @@ impl Drop for Locked<'_> {
 /// since another thread would otherwise go on from that state and report a false cause.
 #[cold]
 fn abandon(mut state: MutexGuard<State>) {
-    state.engine.abandon("panicked");
+    state.engine.abandon(Failure::panic_of);
     run_deferred(state);
 }
 
@@ -322,7 +324,7 @@ impl Shared {
         impl Drop for Guard<'_> {
             fn drop(&mut self) {
                 fail_points::reach("unlocked by a panic");
-                self.0.end_all_operations("panicked");
+                self.0.end_all_operations(Failure::panic_of);
             }
         }
         let guard = Guard(self);
@@ -333,10 +335,10 @@ impl Shared {
 
     /// Revokes all teams because of what this rank did, and returns once nothing can touch any buffer.
     #[cold]
-    pub fn end_all_operations(&self, what_we_did: &str) {
+    pub fn end_all_operations(&self, failure: impl Fn(Rank) -> Failure) {
         let start = Instant::now();
         let Ok(mut engine) = self.reenter() else { return };
-        engine.abandon(what_we_did);
+        engine.abandon(failure);
         while engine.base().requests.pending() > 0 {
             engine.sweep();
             // A panic may have left the engine unable to end them. A second one aborts the process.

@@ -8,7 +8,7 @@ use allhands_algorithms::{Choice, Collective, Rank, Tuning};
 use super::lock::Shared;
 use crate::call::Call;
 use crate::digest::digest_words;
-use crate::error::{Failure, FailureKind, listed};
+use crate::error::{Failure, listed};
 use crate::teams::{Group, TeamSlot, UNKNOWN_RANK, child_id};
 use crate::{Context, Error, Path, Result};
 
@@ -170,17 +170,17 @@ impl Team {
 
     /// Fails all operations on the team, running and later ones, on all ranks. Any thread may call this.
     pub fn revoke(&self, reason: &str) {
-        self.fail(FailureKind::Revoked, format!("rank {} revoked the team: {reason}", self.rank));
+        self.fail(|rank| Failure::revoked_by(rank, reason));
     }
 
     /// Revokes the team because this rank is unwinding.
     pub fn revoke_for_panic(&self) {
-        self.fail(FailureKind::Peer, Failure::panic_of(self.rank as Rank).text);
+        self.fail(Failure::panic_of);
     }
 
-    fn fail(&self, kind: FailureKind, text: String) {
+    fn fail(&self, failure: impl Fn(Rank) -> Failure) {
         if let Ok(mut engine) = self.shared.enter() {
-            engine.revoke([self.slot], kind, |_| text.clone());
+            engine.revoke([self.slot], failure);
         }
     }
 

@@ -7,24 +7,17 @@ use allhands_algorithms::Rank;
 
 use super::{Team, TeamSlot, UNKNOWN_RANK};
 use crate::base::Base;
-use crate::channel::{Gone, PeerId};
-use crate::error::{Failure, FailureKind};
+use crate::channel::PeerId;
+use crate::error::{Failure, FailureKind, PeerExit};
 use crate::parts::{Cause, Part};
 use crate::wire::{CallState, Control, Key};
-
-impl Failure {
-    /// Whether the rank that it names has only closed or dropped the team. That rank's sends then run to their end.
-    fn is_departure(&self) -> bool {
-        *self == Self::dropped_by(self.rank) || self.text.ends_with(Gone::CLOSED)
-    }
-}
 
 impl Team {
     /// Whether this failure leaves messages and remote access working.
     pub fn survives(&self, failure: &Failure) -> bool {
         self.group.is_farm
             && failure.kind == FailureKind::Peer
-            && (failure.rank != self.rank || failure.is_departure())
+            && (failure.rank != self.rank || failure.exit == PeerExit::Orderly)
     }
 
     /// Whether all operations fail, and not only collectives.
@@ -62,8 +55,8 @@ impl Base {
     pub fn note_failed_rank(&mut self, slot: TeamSlot, failure: &Failure) {
         let (team, rank) = (&mut self.teams[slot], failure.rank);
         let Some(&peer) = team.members.get(rank as usize) else { return };
-        self.channel[peer].has_panicked |= *failure == Failure::panic_of(rank);
-        if team.survives(failure) && !failure.is_departure() {
+        self.channel[peer].has_panicked |= failure.exit == PeerExit::Panic;
+        if team.survives(failure) && failure.exit != PeerExit::Orderly {
             self.needs_review |= team.failed.insert(rank);
         }
     }

@@ -2,7 +2,7 @@
 
 use super::{Header, Key, RawHeader};
 use crate::call::Call;
-use crate::error::{Failure, FailureKind};
+use crate::error::{Failure, FailureKind, PeerExit};
 
 /// The longest text of a failure on the wire.
 const MAX_TEXT: usize = 2000;
@@ -107,8 +107,8 @@ impl Control {
             Self::Status { key, state, latest } => {
                 (STATUS, *key, *state as usize, bytemuck::cast_slice(latest.as_slice()))
             }
-            Self::Revoke { team, failure: Failure { kind, rank, text } } => {
-                let key = Key { team: *team, seq: 0, tag: *rank };
+            Self::Revoke { team, failure: Failure { kind, rank, text, exit } } => {
+                let key = Key { team: *team, seq: *exit as u32, tag: *rank };
                 (REVOKE, key, *kind as usize, &text.as_bytes()[..text.len().min(MAX_TEXT)])
             }
             Self::Fin { abrupt } => (FIN, none, usize::from(*abrupt), &[]),
@@ -134,7 +134,8 @@ impl Control {
             STATUS => Self::Status { key, state: *CallState::ALL.get(value)?, latest: call() },
             REVOKE => {
                 let text = String::from_utf8_lossy(payload).into_owned();
-                Self::Revoke { team: key.team, failure: FailureKind::ALL.get(value)?.of(key.tag, text) }
+                let (kind, exit) = (*FailureKind::ALL.get(value)?, *PeerExit::ALL.get(key.seq as usize)?);
+                Self::Revoke { team: key.team, failure: Failure { kind, rank: key.tag, text, exit } }
             }
             FIN => Self::Fin { abrupt: value != 0 },
             FIN_ACK => Self::FinAck,

@@ -15,7 +15,7 @@ use super::team::Team;
 use super::world::{self, Life, SYSTEM, Time, now, up_to};
 use crate::Result;
 use crate::engine::Engine;
-use crate::error::FailureKind;
+use crate::error::{Failure, FailureKind};
 use crate::fabric::{Fabric, Local, Network, Route};
 use crate::requests::{Deferred, RequestId};
 use crate::settings::Values;
@@ -163,7 +163,8 @@ impl Rank {
     pub fn revoke_all(&self) {
         self.engine(|engine| {
             let slots = engine.base().teams.slots();
-            engine.revoke(slots, FailureKind::Revoked, |rank| format!("rank {rank} revoked the team"));
+            engine
+                .revoke(slots, |rank| FailureKind::Revoked.of(rank, format!("rank {rank} revoked the team")));
         });
     }
 
@@ -177,7 +178,7 @@ impl Rank {
         self.engine(|engine| {
             engine.begin_close();
             if unwinding {
-                engine.abandon("panicked");
+                engine.abandon(Failure::panic_of);
             }
         });
         let is_settled = || self.engine(|engine| engine.update(|sub, faults| faults.is_settled(sub)));

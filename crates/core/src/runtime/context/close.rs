@@ -13,6 +13,7 @@ use allhands_oob::Loss;
 
 use super::exchange::poll_channel;
 use super::{Context, Inner, Open, background};
+use crate::error::{Failure, PeerExit};
 use crate::runtime::lock::Shared;
 use crate::runtime::progress::ProgressThread;
 use crate::teams::TeamSlot;
@@ -55,7 +56,7 @@ impl Context {
 
     /// Fails all teams as this rank's death would, with the cause "rank N `what`". All its operations end.
     pub fn abandon(&self, what: &str) {
-        self.0.shared.end_all_operations(what);
+        self.0.shared.end_all_operations(|rank| Failure::of_peer(rank, PeerExit::Other, what));
     }
 }
 
@@ -121,7 +122,7 @@ impl Open {
             let mut engine = shared.enter()?;
             engine.begin_close();
             if unwinding {
-                engine.abandon("panicked");
+                engine.abandon(Failure::panic_of);
             }
             engine.base().teams[world].timeout
         };
@@ -200,7 +201,8 @@ impl Drop for Open {
         let settled = engine.update(|sub, faults| sub.base.requests.pending() == 0 && faults.is_quiet());
         drop(engine);
         if !settled {
-            self.shared.end_all_operations("closed its context");
+            self.shared
+                .end_all_operations(|rank| Failure::of_peer(rank, PeerExit::Other, "closed its context"));
         }
         self.progress_thread = None;
         // Nobody else is left to wake these.

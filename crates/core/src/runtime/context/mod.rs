@@ -24,7 +24,7 @@ use self::strangers::Strangers;
 use super::lock::Shared;
 use super::progress::ProgressThread;
 use super::workers::Workers;
-use crate::error::FailureKind;
+use crate::error::Failure;
 use crate::teams::{Group, TeamSlot};
 use crate::{Result, Settings, Statistics, Team};
 
@@ -109,7 +109,7 @@ impl Context {
     pub fn revoke(&self, reason: &str) {
         let Ok(mut engine) = self.0.shared.enter() else { return };
         let slots = engine.base().teams.slots();
-        engine.revoke(slots, FailureKind::Revoked, |rank| format!("rank {rank} revoked the team: {reason}"));
+        engine.revoke(slots, |rank| Failure::revoked_by(rank, reason));
     }
 
     /// The transport between hosts, if one was started.
