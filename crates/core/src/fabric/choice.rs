@@ -60,7 +60,7 @@ fn ucx_setting(settings: &Values) -> Option<&'static str> {
     settings.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
 }
 
-pub(super) fn host_can_use_rdma() -> bool {
+fn host_can_use_rdma() -> bool {
     ucp::host_has_rdma() && ucp::rdma_obstacle().is_none()
 }
 
@@ -79,6 +79,15 @@ impl Preference {
         match kind {
             NetworkKind::Ucx => Self::NamesUcx,
             NetworkKind::Tcp => Self::NamesTcp,
+        }
+    }
+
+    /// Whether the host with this preference, which is this one, can use RDMA and is not told to use TCP.
+    pub(super) fn may_use_rdma(self) -> bool {
+        match self {
+            Self::HasRdma => true,
+            Self::LacksRdma | Self::NamesTcp => false,
+            Self::NamesUcx | Self::ConfiguresUcx | Self::DisablesUcx => host_can_use_rdma(),
         }
     }
 

@@ -6,8 +6,7 @@ use std::net::IpAddr;
 use allhands_tl_shm as shm;
 pub(crate) use allhands_tl_shm::{Address as LocalAddress, LivenessLock, host_key};
 
-use super::{Fabric, Local, Network, NetworkChoice, NetworkKind, Route, SharedBuffer, tcp, ucp};
-use crate::fabric::choice::host_can_use_rdma;
+use super::{Fabric, Local, Network, NetworkChoice, NetworkKind, Preference, Route, SharedBuffer, tcp, ucp};
 use crate::settings::Values;
 
 /// How a rank is reached.
@@ -119,9 +118,9 @@ fn tcp_config(id: u64, settings: &Values) -> tcp::Config {
 }
 
 /// The speed of this host's Ethernet link in Mbit/s, or 0 if other hosts are reached by RDMA or only by loopback.
-pub(crate) fn link_speed(settings: &Values) -> u32 {
+pub(crate) fn link_speed(settings: &Values, preference: Preference) -> u32 {
     match settings.link_speed {
-        0 if settings.network != Some(NetworkKind::Tcp) && host_can_use_rdma() => 0,
+        0 if preference.may_use_rdma() => 0,
         0 => tcp::link_speed(tcp_config(0, settings).devices.as_deref()),
         given => given,
     }
@@ -222,7 +221,10 @@ impl Fabric {
                 Path::Ucp { lanes: ucp.lanes(link), zero_copy: ucp.uses_zero_copy(link) }
             }
             (Route::Network(link), Some(Network::Tcp(tcp))) => Path::Tcp { device: tcp.device(link) },
-            (Route::Network(_), _) if self.statistics.tcp.is_some() => Path::Tcp { device: None },
+            // The transport has been shut.
+            (Route::Network(_), _) if self.choice.as_ref().is_some_and(|it| it.kind == NetworkKind::Tcp) => {
+                Path::Tcp { device: None }
+            }
             (Route::Network(_), _) => Path::Ucp { lanes: None, zero_copy: false },
         }
     }

@@ -14,6 +14,10 @@ const MAGIC: [u8; 8] = *b"allhands";
 /// In Mbit/s.
 const SPEED_UNIT: u32 = 10;
 
+fn in_speed_units(speed: u32) -> u16 {
+    speed.div_ceil(SPEED_UNIT).try_into().unwrap_or(u16::MAX)
+}
+
 /// The part of fixed length. Its length and its first two fields are the same in every version.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -31,8 +35,8 @@ pub(super) struct ContextAddress {
     pub cores: Cores,
     pub single_copy: u8,
     network: u8,
-    /// In units of [`SPEED_UNIT`].
-    link_speed: u16,
+    /// In units of [`SPEED_UNIT`]. Unless the settings give it, it is zero until the context needs a network.
+    pub speed_units: u16,
     agreed: [u32; AGREED],
     pub process: Process,
 }
@@ -53,15 +57,20 @@ impl ContextAddress {
             cores,
             single_copy: (shm.is_some() && settings.wants_single_copy()).into(),
             network: Preference::of(settings) as u8,
-            link_speed: link_speed(settings).div_ceil(SPEED_UNIT).try_into().unwrap_or(u16::MAX),
+            speed_units: in_speed_units(settings.link_speed),
             agreed: settings.agreed().map(|(_, digest)| digest),
             process: Process::current(),
         }
     }
 
+    /// Fills in the speed of this host's link. That lists its interfaces, which a job on one host does without.
+    pub fn find_link_speed(&mut self, settings: &Values) {
+        self.speed_units = in_speed_units(link_speed(settings, self.network()));
+    }
+
     /// As [`link_speed`].
     pub fn link_speed(&self) -> u32 {
-        u32::from(self.link_speed) * SPEED_UNIT
+        u32::from(self.speed_units) * SPEED_UNIT
     }
 
     pub fn network(&self) -> Preference {

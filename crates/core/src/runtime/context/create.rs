@@ -11,7 +11,7 @@ use allhands_oob::Oob;
 use parking_lot::Mutex;
 
 use super::address::{ContextAddress, read_network_address, write_network_address};
-use super::exchange::OobExchange;
+use super::exchange::{OobExchange, rank_and_size};
 use super::{Context, Inner, Open, warnings};
 use crate::base::System;
 use crate::channel::PeerId;
@@ -40,12 +40,7 @@ const READS_ALL: u8 = 2;
 impl Context {
     /// Creates a context together with all ranks of a channel.
     pub async fn new(settings: Settings, mut oob: Box<dyn Oob>) -> Result<Self> {
-        let (rank, size) = (oob.rank(), oob.size());
-        if rank >= size || size > u32::MAX as usize {
-            return Err(Error::invalid(format!(
-                "the out-of-band channel says that this is rank {rank} of {size}"
-            )));
-        }
+        let (rank, size) = rank_and_size(&*oob)?;
         let values = &settings.values;
         let (mut open, address) = Open::new(values, rank, size > 1)?;
         let mut exchange = OobExchange::new(&open.shared, &mut *oob, values);
@@ -66,31 +61,7 @@ impl Context {
         }
 
         if addresses.iter().any(|other| other.host != addresses[0].host) {
-            let preferences: Vec<_> = addresses.iter().map(ContextAddress::network).collect();
-            let choice = Preference::agree(&preferences, rank, values)?;
-            let on_machine = addresses.iter().filter(|it| it.cores.machine == addresses[rank].cores.machine);
-            let job = JobSize { ranks: size, ranks_on_machine: on_machine.count() };
-            Preference::fallback_warning(&preferences, rank).into_iter().for_each(|it| values.log.warn(it));
-            let (own, warnings) = open
-                .shared
-                .enter()?
-                .update(|sub, _| (start_network(sub, choice, Some(job)), sub.fabric.take_warnings()));
-            let all =
-                exchange.allgather_unequal([warnings::prefix(values.log, &warnings), own].concat()).await?;
-            warnings::print_new(values.log, &warnings, &all[..rank]);
-            let all = all
-                .iter()
-                .enumerate()
-                .map(|(rank, it)| usable_address(warnings::split(it).1, rank))
-                .collect::<Result<Vec<_>>>()?;
-            open.shared.enter()?.update(|sub, _| {
-                (0..size).try_for_each(|rank| match sub.base.channel[rank as PeerId].route {
-                    Route::Unknown => {
-                        add_network_peer(sub, rank as PeerId, &addresses[rank], all[rank], rank)
-                    }
-                    _ => Ok(()),
-                })
-            })?;
+            start_world_network(&open.shared, &mut exchange, values, &mut addresses, rank).await?;
         }
         let peers = (0..size as PeerId).collect::<Vec<_>>();
         let single_copy = proofs.iter().all(|proof| proof & READS_ALL != 0);
@@ -102,7 +73,8 @@ impl Context {
 
     /// Creates a context by itself. Teams are then made from addresses, or over their own channels.
     pub fn without_oob(settings: Settings) -> Result<Self> {
-        let (open, address) = Open::new(&settings.values, 0, true)?;
+        let (open, mut address) = Open::new(&settings.values, 0, true)?;
+        address.find_link_speed(&settings.values);
         let (own, network) = open.shared.enter()?.update(|sub, _| {
             let own = sub.base.channel.enter(address.id);
             sub.base.channel.set_route(own, Route::Myself, address.window as usize);
@@ -180,6 +152,42 @@ impl Open {
             ContextAddress::new(id, settings, address),
         ))
     }
+}
+
+/// Starts the transport that the ranks prefer, and routes the peers on other hosts through it. Each rank sends the
+/// digests of its warnings, its link's speed and its network address.
+async fn start_world_network(
+    shared: &Shared,
+    exchange: &mut OobExchange<'_>,
+    settings: &Values,
+    addresses: &mut [ContextAddress],
+    rank: usize,
+) -> Result<()> {
+    let preferences: Vec<_> = addresses.iter().map(ContextAddress::network).collect();
+    let choice = Preference::agree(&preferences, rank, settings)?;
+    let on_machine = addresses.iter().filter(|it| it.cores.machine == addresses[rank].cores.machine);
+    let job = JobSize { ranks: addresses.len(), ranks_on_machine: on_machine.count() };
+    Preference::fallback_warning(&preferences, rank).into_iter().for_each(|it| settings.log.warn(it));
+    let (own, warnings) =
+        shared.enter()?.update(|sub, _| (start_network(sub, choice, Some(job)), sub.fabric.take_warnings()));
+    addresses[rank].find_link_speed(settings);
+    let speed = addresses[rank].speed_units.to_le_bytes().to_vec();
+    let all =
+        exchange.allgather_unequal([warnings::prefix(settings.log, &warnings), speed, own].concat()).await?;
+    warnings::print_new(settings.log, &warnings, &all[..rank]);
+
+    let mut networks = Vec::with_capacity(all.len());
+    for (rank, (address, bytes)) in addresses.iter_mut().zip(&all).enumerate() {
+        let (speed, network) = warnings::split(bytes).1.split_first_chunk().unwrap_or((&[0; 2], &[]));
+        address.speed_units = u16::from_le_bytes(*speed);
+        networks.push(usable_address(network, rank)?);
+    }
+    shared.enter()?.update(|sub, _| {
+        (0..addresses.len()).try_for_each(|rank| match sub.base.channel[rank as PeerId].route {
+            Route::Unknown => add_network_peer(sub, rank as PeerId, &addresses[rank], networks[rank], rank),
+            _ => Ok(()),
+        })
+    })
 }
 
 fn warn_of_degradation(settings: &Values, addresses: &[ContextAddress], proofs: &[u8]) {

@@ -8,6 +8,17 @@ use crate::runtime::lock::Shared;
 use crate::settings::Values;
 use crate::{Error, Result};
 
+/// A channel's rank and size, unless they are impossible.
+pub(super) fn rank_and_size(oob: &dyn Oob) -> Result<(usize, usize)> {
+    let (rank, size) = (oob.rank(), oob.size());
+    if rank >= size || size > u32::MAX as usize {
+        return Err(Error::invalid(format!(
+            "the out-of-band channel says that this is rank {rank} of {size}"
+        )));
+    }
+    Ok((rank, size))
+}
+
 /// Polls a channel in a burst, since an allgather may advance only one step with each poll.
 pub(super) fn poll_channel(oob: &mut dyn Oob) -> std::io::Result<Option<Vec<u8>>> {
     const BURST: usize = 32;

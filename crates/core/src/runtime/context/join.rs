@@ -9,7 +9,7 @@ use allhands_oob::Oob;
 use super::Context;
 use super::address::ContextAddress;
 use super::create::{add_network_peer, attach, note_oversubscription, usable_address};
-use super::exchange::OobExchange;
+use super::exchange::{OobExchange, rank_and_size};
 use crate::channel::PeerId;
 use crate::digest::digest_words;
 use crate::fabric::{Preference, Route};
@@ -71,13 +71,7 @@ impl Context {
 
     /// The team of all ranks of a channel, in its order. The channel is not needed afterwards.
     pub async fn team_from_oob(&self, oob: &mut dyn Oob) -> Result<Team> {
-        if oob.rank() >= oob.size() {
-            return Err(Error::invalid(format!(
-                "the out-of-band channel says that this is rank {} of {}",
-                oob.rank(),
-                oob.size()
-            )));
-        }
+        rank_and_size(oob)?;
         let mut exchange = OobExchange::new(&self.0.shared, oob, &self.0.settings.values);
         // Creations over several channels may end in any order, so rank 0's number names this one.
         static CREATIONS: AtomicU64 = AtomicU64::new(1);

@@ -36,6 +36,7 @@ impl Context {
         if self.0.has_oob && self.size() == 1 {
             address = ContextAddress::new(address.id, settings, open.start_local(address.id, settings)?);
         }
+        address.find_link_speed(settings);
         let network = self.0.shared.enter()?.update(|sub, _| match sub.fabric.network_address() {
             Some((kind, network)) => {
                 // The ranks of its world may have outvoted this one.
