@@ -127,8 +127,6 @@ pub(crate) struct Requests {
     table: Vec<Entry>,
     free: Vec<u32>,
     pending: Vec<RequestId>,
-    /// Where [`next_pending`](Self::next_pending) goes on.
-    cursor: usize,
     deadlines: BTreeSet<(Instant, RequestId)>,
     /// How many pending operations may need the network.
     pub remote: usize,
@@ -299,19 +297,13 @@ impl Requests {
         self.pending.len()
     }
 
-    pub fn all_pending(&self) -> impl Iterator<Item = RequestId> {
-        self.pending.iter().copied()
+    pub fn all_pending(&self) -> &[RequestId] {
+        &self.pending
     }
 
     /// Whether a thread or a future sleeps until the operation has ended.
     pub fn has_sleeper(&self, id: RequestId) -> bool {
         matches!(self[id].notify, Notify::Wake(_))
-    }
-
-    /// Visits the pending operations in rotation.
-    pub fn next_pending(&mut self) -> Option<RequestId> {
-        self.cursor = (self.cursor + 1).checked_rem(self.pending.len())?;
-        Some(self.pending[self.cursor])
     }
 
     /// A pending operation whose deadline has passed. Each is returned once.

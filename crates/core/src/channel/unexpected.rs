@@ -39,8 +39,6 @@ pub(super) struct Unexpected {
     entries: Slab<Entry>,
     /// The first and the last entry of each key, by sender.
     chains: Map<PeerId, Map<Key, (usize, usize)>>,
-    /// Where [`Channel::next_unexpected`] goes on.
-    cursor: usize,
     spare: Vec<Vec<u8>>,
     bytes: usize,
     most_bytes: usize,
@@ -91,16 +89,14 @@ impl Channel {
         Some((header, item))
     }
 
-    /// How many calls of [`next_unexpected`](Self::next_unexpected) visit every entry.
+    /// How many places the table has, or zero if all are free.
     pub fn unexpected_capacity(&self) -> usize {
         if self.unexpected.entries.is_empty() { 0 } else { self.unexpected.entries.capacity() }
     }
 
-    /// Visits the table's next place, in rotation. Returns an entry's sender and key, and the signature of data.
-    pub fn next_unexpected(&mut self) -> Option<(PeerId, Key, Option<u32>)> {
-        let Unexpected { entries, cursor, .. } = &mut self.unexpected;
-        *cursor = (*cursor + 1) % entries.capacity().max(1);
-        entries.get(*cursor).map(|entry| (entry.from, entry.header.key, entry.signature()))
+    /// The sender and key of the entry at this place, if there is one, and the signature if it is data.
+    pub fn unexpected_at(&self, index: usize) -> Option<(PeerId, Key, Option<u32>)> {
+        self.unexpected.entries.get(index).map(|entry| (entry.from, entry.header.key, entry.signature()))
     }
 
     /// The key and the signature of each entry of one sender.

@@ -75,7 +75,7 @@ fn precedence(sub: &Subsystems, id: RequestId) -> Precedence {
 impl Faults {
     pub(super) fn report(&self, sub: &Subsystems, now: Instant) -> Report {
         let mut pending: Vec<_> =
-            sub.base.requests.all_pending().map(|id| (precedence(sub, id), id)).collect();
+            sub.base.requests.all_pending().iter().map(|&id| (precedence(sub, id), id)).collect();
         pending.sort_by_key(|(precedence, _)| *precedence);
         let (listed, omitted) = pending.split_at(pending.len().min(LISTED_WAITS));
         let teams = teams_in_order(&sub.base);

@@ -26,6 +26,18 @@ const MAX_OVERTAKING: u32 = 1 << 30;
 /// A longer gap between two ticks means that this rank was stopped or starved.
 const PAUSE_FROM: Duration = Duration::from_millis(100);
 
+/// A position in a table of which each tick visits a part, so that all entries are visited in turn.
+#[derive(Default)]
+struct Cursor(usize);
+
+impl Cursor {
+    /// Moves to the next of `len` positions, and returns it. `None` if there are none.
+    fn advance(&mut self, len: usize) -> Option<usize> {
+        self.0 = (self.0 + 1).checked_rem(len)?;
+        Some(self.0)
+    }
+}
+
 /// State that the watchdog keeps between its ticks.
 pub(super) struct Watchdog {
     last_tick: Instant,
@@ -33,13 +45,21 @@ pub(super) struct Watchdog {
     pauses: Vec<(Instant, Duration)>,
     /// The teams that have lately logged a long wait, and when.
     logged: Vec<(u64, Instant)>,
-    /// Where the rotation over the teams goes on.
-    team_cursor: usize,
+    operations: Cursor,
+    teams: Cursor,
+    unexpected: Cursor,
 }
 
 impl Watchdog {
     pub fn new(now: Instant) -> Self {
-        Self { last_tick: now, pauses: Vec::new(), logged: Vec::new(), team_cursor: 0 }
+        Self {
+            last_tick: now,
+            pauses: Vec::new(),
+            logged: Vec::new(),
+            operations: Cursor(0),
+            teams: Cursor(0),
+            unexpected: Cursor(0),
+        }
     }
 
     pub fn last_tick(&self) -> Instant {
@@ -71,23 +91,31 @@ impl Faults {
         while let Some(id) = sub.base.requests.next_overdue(now) {
             self.expire(sub, id);
         }
-        let mut probes = 0;
-        // Only a team's oldest collective is judged, and a rotation over so many operations would seldom come to it.
-        if sub.base.requests.pending() > EXAMINED_PER_TICK {
-            for slot in sub.base.teams.rotate(&mut self.watchdog.team_cursor, EXAMINED_PER_TICK) {
-                if let Some(id) = sub.coll.oldest(slot).filter(|_| probes < PROBES_PER_TICK / 2) {
+        self.examine_operations(sub, now);
+        self.tick_agreements(sub, now);
+    }
+
+    /// Examines the next pending operations. Of a team's collectives only the oldest counts, and among very many
+    /// operations the cursor would seldom come to it. So in that case those are first found by way of their teams.
+    fn examine_operations(&mut self, sub: &mut Subsystems, now: Instant) {
+        let (mut probes, pending, teams) = (0, sub.base.requests.pending(), sub.base.teams.capacity());
+        if pending > EXAMINED_PER_TICK {
+            for _ in 0..teams.min(EXAMINED_PER_TICK) {
+                let slot = self.watchdog.teams.advance(teams).and_then(|index| sub.base.teams.slot_at(index));
+                if let Some(id) = slot.and_then(|slot| sub.coll.oldest(slot))
+                    && probes < PROBES_PER_TICK / 2
+                {
                     probes += self.examine(sub, id, now);
                 }
             }
         }
-        for _ in 0..sub.base.requests.pending().min(EXAMINED_PER_TICK) {
-            let Some(id) = (probes < PROBES_PER_TICK).then(|| sub.base.requests.next_pending()).flatten()
-            else {
-                break;
-            };
-            probes += self.examine(sub, id, now);
+        for _ in 0..pending.min(EXAMINED_PER_TICK) {
+            if probes < PROBES_PER_TICK
+                && let Some(index) = self.watchdog.operations.advance(sub.base.requests.pending())
+            {
+                probes += self.examine(sub, sub.base.requests.all_pending()[index], now);
+            }
         }
-        self.tick_agreements(sub, now);
     }
 
     /// Acts on a deadline. A receive that no message has matched just ends, and anything else revokes its team.
@@ -246,8 +274,10 @@ impl Faults {
 
     /// Drops unexpected messages that no call will take, among so many. On a healthy team, those are mismatches.
     pub fn examine_unexpected(&mut self, sub: &mut Subsystems, count: usize) {
-        for _ in 0..sub.base.channel.unexpected_capacity().min(count) {
-            if let Some((peer, key, signature)) = sub.base.channel.next_unexpected()
+        let capacity = sub.base.channel.unexpected_capacity();
+        for _ in 0..capacity.min(count) {
+            if let Some(index) = self.watchdog.unexpected.advance(capacity)
+                && let Some((peer, key, signature)) = sub.base.channel.unexpected_at(index)
                 && self.is_useless(sub, peer, key, signature)
             {
                 sub.base.channel.discard(peer, key);

@@ -125,7 +125,9 @@ fn serve(shared: &Shared, status: &mut Option<StatusServer>) {
         }
         let mut idle = if away { drive(shared, engine, calls, next_tick, &mut moved_at) } else { None };
         // An application that has gone away once may ring again, even if it has come back before the work was done.
-        shared.listening.fetch_or(away, Relaxed);
+        if away {
+            shared.listening.store(true, Relaxed);
+        }
         if let Some(engine) = &mut idle {
             let now = Instant::now();
             let next_timer = engine.fire_timers(now);

@@ -106,14 +106,14 @@ impl Teams {
         self.table.iter().map(|(index, _)| TeamSlot(index)).collect()
     }
 
-    /// So many teams from `cursor` on, which moves on, so that repeated calls visit all.
-    pub fn rotate(&self, cursor: &mut usize, count: usize) -> Vec<TeamSlot> {
-        let capacity = self.table.capacity();
-        let slots = (0..capacity.min(count)).map(|_| {
-            *cursor = (*cursor + 1) % capacity;
-            TeamSlot(*cursor)
-        });
-        slots.filter(|slot| self.table.contains(slot.0)).collect()
+    /// How many slots there are, free ones included.
+    pub fn capacity(&self) -> usize {
+        self.table.capacity()
+    }
+
+    /// The slot with this index, unless it is free.
+    pub fn slot_at(&self, index: usize) -> Option<TeamSlot> {
+        self.table.contains(index).then_some(TeamSlot(index))
     }
 
     /// Keeps a team from being retired, until it is released as often.

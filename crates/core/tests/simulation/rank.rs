@@ -237,12 +237,9 @@ impl Rank {
     /// What this rank waits for.
     pub fn describe(&self) -> String {
         let pending = self.engine(|engine| {
-            let ids: Vec<_> = (0..engine.base().requests.pending())
-                .filter_map(|_| engine.requests().next_pending())
-                .collect();
             let base = engine.base();
             let describe = |id| base.requests[id].subject.describe(&base.teams[base.requests[id].team]);
-            ids.into_iter().map(describe).collect::<Vec<_>>()
+            base.requests.all_pending().iter().copied().map(describe).collect::<Vec<_>>()
         });
         format!("rank {} is {}, with these operations pending: {pending:#?}", self.id, self.doing.get())
     }
