@@ -154,6 +154,20 @@ impl Base {
         self.teams.release(slot);
     }
 
+    /// Shows the observer the team's latest call, if that was refused for its arguments and so had no request.
+    #[cold]
+    pub fn trace_refusal(&mut self, slot: TeamSlot, error: &Error) {
+        let is_refusal = matches!(error, Error::InvalidArgument { .. } | Error::Unsupported { .. });
+        if let Some(call) =
+            self.teams[slot].latest().filter(|_| is_refusal && self.requests.observer.is_some())
+        {
+            let seq = self.teams[slot].next_seq().wrapping_sub(1);
+            let id = self.open(slot, Subject::Collective { call, seq }, None);
+            self.end(id, Some(error.clone()));
+            self.requests.take(id);
+        }
+    }
+
     /// Marks a team as failed and tells its other members. The first cause stays, unless a farm has survived it.
     /// Only the engine and the fault subsystem call this; the engine then has the other subsystems end the team's operations.
     pub fn revoke(&mut self, slot: TeamSlot, failure: Failure) {

@@ -10,26 +10,27 @@ use std::time::{Duration, Instant};
 
 use allhands_algorithms::Rank;
 
+use crate::Result;
 use crate::base::{Base, System};
 use crate::coll::{Collectives, Pool};
 use crate::dispatch::Subsystems;
 use crate::error::Failure;
+use crate::events::Events;
 use crate::fabric::Fabric;
 use crate::fault::{Faults, Purpose};
 use crate::operation::Arguments;
 use crate::p2p::Handlers;
-use crate::parts::{Awaits, Cause};
-use crate::requests::{Notify, RequestId, Requests, Subject};
+use crate::parts::Awaits;
+use crate::requests::{Notify, RequestId, Requests};
 use crate::rma::RemoteMemory;
 use crate::settings::Values;
 use crate::staging::Staging;
 use crate::teams::{Group, Team, TeamSlot};
 use crate::transfer::{RecvArgs, TransferArgs};
-use crate::{Error, Result};
 
 /// Passes in one call of [`Engine::advance`], when passes are cheap and no other rank needs the core.
 const BURST: u32 = 32;
-/// Fruitless calls of [`Engine::advance`] between polls of the peers that no task waits for.
+/// Calls of [`Engine::advance`] that make no progress, between polls of the peers that no task waits for.
 const SWEEP_EVERY: u32 = 16;
 
 pub(crate) struct Engine {
@@ -37,7 +38,7 @@ pub(crate) struct Engine {
     faults: Faults,
     /// The channel's count of departures when the subsystems were last told.
     departures: u64,
-    /// Fruitless calls in a row.
+    /// How many calls in a row have made no progress.
     idle: u32,
 }
 
@@ -88,7 +89,7 @@ impl Engine {
         outcome
     }
 
-    /// Adds the world, or a team that is made from `parent` and takes over its time limit.
+    /// Adds the world, or a team that is made from `parent` and inherits its time limit.
     pub fn add_team(
         &mut self,
         id: u64,
@@ -138,24 +139,9 @@ impl Engine {
         match &started {
             Ok(Some(_)) if !coll.faults.is_empty() => _ = self.settle(),
             Ok(_) => {}
-            Err(error) => self.trace_refusal(slot, error),
+            Err(error) => self.sub.base.trace_refusal(slot, error),
         }
         started
-    }
-
-    #[cold]
-    fn trace_refusal(&mut self, slot: TeamSlot, error: &Error) {
-        let (base, is_own) =
-            (&mut self.sub.base, matches!(error, Error::InvalidArgument { .. } | Error::Unsupported { .. }));
-        if let Some(call) = base.teams[slot].latest().filter(|_| is_own && base.requests.observer.is_some()) {
-            let id = base.open(
-                slot,
-                Subject::Collective { call, seq: base.teams[slot].next_seq().wrapping_sub(1) },
-                None,
-            );
-            base.end(id, Some(error.clone()));
-            base.requests.take(id);
-        }
     }
 
     /// Starts a transfer. Without a request, it has finished already. A `blocking` caller takes the result at once.
@@ -170,7 +156,7 @@ impl Engine {
         if !self.sub.transfer_at_once(slot, transfer, blocking)? {
             return self.open_transfer(slot, transfer, timeout, blocking, None).map(Some);
         }
-        // What this rank sends to itself must be read at once, or a sleeping receiver would be late.
+        // No descriptor announces a message to this rank itself, so a sleeping receiver would not wake for it.
         if self.sub.poll_loopback() {
             self.sub.advance_transfers();
             self.settle();
@@ -251,7 +237,7 @@ impl Engine {
     }
 
     pub fn start_agreement(&mut self, slot: TeamSlot, purpose: Purpose, flags: u32) -> Result<RequestId> {
-        // Word of an exclusion may wait here, and must count before the deaths of those who sent it.
+        // A decision that excludes this rank may have arrived. It must be read before its senders are found dead.
         self.faults.note_time(self.sub.base.now());
         self.sub.check_local_peers();
         self.sweep();
@@ -263,7 +249,7 @@ impl Engine {
         self.base().requests.has_ended(id)
     }
 
-    /// The result of an operation that has ended, which spends the id.
+    /// The result of an operation that has ended, which frees its entry.
     #[inline(always)]
     pub fn take(&mut self, id: RequestId) -> Option<Result<()>> {
         self.requests().take(id).inspect(|result| {
@@ -281,7 +267,7 @@ impl Engine {
         self.settle();
     }
 
-    /// Spends the id, and keeps `buffers` until the operation has ended.
+    /// Gives up the result, and keeps `buffers` until the operation has ended.
     pub fn detach(&mut self, id: RequestId, buffers: Option<Box<dyn Send>>) {
         // If this panics, the operation may still use them.
         let buffers = ManuallyDrop::new(buffers);
@@ -330,7 +316,7 @@ impl Engine {
         moved
     }
 
-    /// After a fruitless [`advance`](Self::advance): whether it is time to let another rank have the core.
+    /// After an [`advance`](Self::advance) that made no progress: whether it is time to let another rank have the core.
     pub fn should_yield(&self) -> bool {
         self.idle.is_multiple_of(if self.base().oversubscribed { 64 } else { 4096 })
     }
@@ -401,79 +387,7 @@ impl Engine {
 
     #[inline(never)]
     fn handle_events(&mut self) -> bool {
-        let mut any = false;
-        while self.sub.base.channel.has_control() && self.faults.handle_control(&mut self.sub)
-            || self.handle_event()
-        {
-            any = true;
-        }
-        let Subsystems { base, fabric, p2p, .. } = &mut self.sub;
-        p2p.handlers.alert(&mut base.requests);
-        (base.channel.has_control() && base.channel.flush(fabric)) | any
-    }
-
-    /// Acts on one event. Causes come before their effects, so that an error names the first.
-    fn handle_event(&mut self) -> bool {
-        let Subsystems { base, fabric, coll, p2p, rma, expects_packets, .. } = &mut self.sub;
-        if let Some((id, fault)) = coll.faults.pop() {
-            self.take_in_everything();
-            self.faults.task_failed(&mut self.sub, id, fault);
-        } else if let Some(slot) = base.teams.revoked.pop() {
-            coll.fail_team(base, fabric, slot);
-            self.faults.team_revoked(base, slot);
-            p2p.fail_receives(base, base.teams[slot].id);
-            base.teams.release(slot);
-            // What is kept by peer is reviewed once for all the teams that fail together.
-            if *expects_packets && base.teams.revoked.is_empty() {
-                p2p.fail_with_peers(base);
-                rma.fail_pending(base, fabric);
-            }
-        } else if std::mem::replace(&mut self.departures, base.channel.departures) != base.channel.departures
-        {
-            coll.wake_after_departure(&base.channel);
-            base.needs_review = true;
-        } else if std::mem::take(&mut base.needs_review) {
-            if *expects_packets {
-                p2p.fail_pending(base);
-                rma.fail_pending(base, fabric);
-            }
-        } else if let Some((id, cause)) = base.parts.failed.pop() {
-            if matches!(cause, Cause::Left(_) | Cause::Declined { .. } | Cause::Broken(..)) {
-                self.take_in_everything();
-            }
-            let base = &mut self.sub.base;
-            base.escalate(id, &cause)
-                .into_iter()
-                .for_each(|failure| base.revoke(base.requests[id].team, failure));
-        } else if let Some(id) = base.parts.ended.pop() {
-            base.end_parts(id, p2p.parts_ended(id));
-        } else if let Some(id) = base.requests.continued.pop() {
-            base.requests.take(id);
-            self.sub.continue_window_call(id);
-        } else if let Some(slot) = base.teams.released.pop() {
-            if let Some(team) = base.teams.retire(slot) {
-                coll.reset_team(slot);
-                p2p.retire_team(base, team.id);
-                rma.retire_team(team.id);
-                self.faults.retire_team(team.id);
-                base.announce_retirement(&team);
-                base.channel.release(&team.members);
-            }
-            base.teams.expired.drain(..).for_each(|team| self.faults.forget_agreements(team));
-        } else if let Some(team) = base.teams.unmade.pop() {
-            p2p.retire_team(base, team);
-        } else {
-            return false;
-        }
-        true
-    }
-
-    /// Before a failure is reported: a peer's last messages, or another's death, may be its true cause.
-    #[cold]
-    fn take_in_everything(&mut self) {
-        self.sub.check_local_peers();
-        self.sub.poll_local(true);
-        self.faults.handle_control(&mut self.sub);
+        Events { sub: &mut self.sub, faults: &mut self.faults, departures: &mut self.departures }.handle_all()
     }
 
     /// The watchdog's tick: deadlines, dead peers, stalled operations, and peers that can be freed.

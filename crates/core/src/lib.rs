@@ -6,7 +6,7 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `runtime` | The public handles, the lock, threads, waiting, bootstrap and close. Only it has a clock. |
-//! | `engine` | Starts operations, makes progress, and passes events between the subsystems. |
+//! | `engine`, `events` | Start operations, make progress, and pass events between the subsystems. |
 //! | `fault` | The watchdog, the stall protocol, agreement and the FIN handshake. |
 //! | `status` | Reports of what ranks are doing, and the diagnosis of a hang from them. |
 //! | `dispatch`, `starting` | Hand each incoming message, and each new transfer, to its subsystem. |
@@ -28,6 +28,7 @@ mod digest;
 mod dispatch;
 mod engine;
 mod error;
+mod events;
 mod fabric;
 mod fail_points;
 mod fault;

@@ -10,6 +10,7 @@ mod match_queue;
 mod receive;
 mod send;
 mod staged;
+mod withdraw;
 
 use std::collections::BTreeMap;
 
@@ -18,8 +19,9 @@ use allhands_algorithms::Rank;
 pub(crate) use self::active::{Closure, Event, Handlers, Trigger};
 use self::long::LongMessages;
 use self::match_queue::MatchQueue;
-use self::receive::{Message, Posted, Receipt};
+use self::receive::{Message, Posted};
 use self::send::SendQueue;
+use self::withdraw::Receipt;
 use crate::base::Base;
 use crate::buffer::Owned;
 use crate::channel::{PeerId, PerPeer};

@@ -4,11 +4,11 @@ use allhands_algorithms::Rank;
 use allhands_transport::Payload;
 
 use super::match_queue::{Keyed, Pattern};
+use super::withdraw::Receipt;
 use super::{PointToPoint, TeamQueues};
 use crate::base::Base;
-use crate::buffer::{Owned, RawBuf, RawBufMut, try_concat};
+use crate::buffer::RawBufMut;
 use crate::channel::PeerId;
-use crate::error::{Failure, FailureKind};
 use crate::fabric::Fabric;
 use crate::parts::{Awaits, Cause, Part};
 use crate::requests::RequestId;
@@ -82,19 +82,10 @@ impl Keyed for Posted {
     }
 }
 
-/// The message that a receive has taken, in case its request is dropped and it must be given back.
-#[derive(Clone, Copy)]
-pub(super) struct Receipt {
-    arrival: Arrival,
-    bytes: RawBuf<'static>,
-    whole: bool,
-    abandoned: bool,
-}
-
 impl TeamQueues {
     /// Removes the oldest receive that a message fits. The probes ahead of it succeed.
     #[inline(always)]
-    fn match_posted(&mut self, base: &mut Base, arrival: &Arrival) -> Option<Posted> {
+    pub(super) fn match_posted(&mut self, base: &mut Base, arrival: &Arrival) -> Option<Posted> {
         while self.returning == 0 {
             let number = self.posted.find(|posted| arrival.fits(&posted.receive), &arrival.patterns())?;
             let posted = self.posted.remove(number)?;
@@ -207,7 +198,7 @@ impl PointToPoint {
     }
 
     #[inline]
-    fn keep_unexpected(&mut self, base: &mut Base, message: Message) {
+    pub(super) fn keep_unexpected(&mut self, base: &mut Base, message: Message) {
         match self.queues(base, message.arrival.team).filter(|it| !it.is_shut || it.returning > 0) {
             Some(queues) => queues.unexpected.insert(message.arrival.sequence, message),
             None => self.discard(base, message),
@@ -234,7 +225,7 @@ impl PointToPoint {
 
     /// Has a receive take the oldest message that fits, or else wait.
     #[inline(always)]
-    fn post(&mut self, base: &mut Base, number: u64, posted: Posted) {
+    pub(super) fn post(&mut self, base: &mut Base, number: u64, posted: Posted) {
         let Posted { part, receive } = posted;
         let queues = self.teams.entry(part.team).or_default();
         let Some(found) = queues.find_unexpected(&receive) else {
@@ -254,7 +245,7 @@ impl PointToPoint {
 
     /// Moves a message into a receive: these bytes, or else the long message's data.
     #[inline(always)]
-    fn fill(
+    pub(super) fn fill(
         &mut self,
         base: &mut Base,
         Posted { part, receive }: Posted,
@@ -333,68 +324,6 @@ impl PointToPoint {
             }
         }
         base.parts.end(part, outcome);
-    }
-
-    /// Lets the posted receives choose again, once no message is on its way back any more.
-    fn resume_matching(&mut self, base: &mut Base, team: u64) {
-        let Some(queues) = self.teams.get_mut(&team) else { return };
-        queues.returning -= 1;
-        if queues.returning == 0 {
-            let is_shut = queues.is_shut;
-            queues.posted.take_all().into_iter().for_each(|(number, posted)| self.post(base, number, posted));
-            if is_shut {
-                self.shut_team(base, team);
-            }
-        }
-    }
-
-    /// Passes a received message on to the next receive. Returns false if there is no memory to keep it.
-    fn give_back(&mut self, base: &mut Base, id: RequestId, Receipt { arrival, bytes, .. }: Receipt) -> bool {
-        let record = &mut self.records[id.index()];
-        let (mut kept, mut bytes) = (std::mem::take(&mut record.unfit.0), bytes);
-        if record.stages_receive() {
-            let Some(copy) = record.read_received() else { return false };
-            kept = Owned::new(copy);
-            bytes = kept.raw().as_const();
-        }
-        let Some(queues) = self.teams.get_mut(&arrival.team) else { return true };
-        if let Some(posted) = queues.match_posted(base, &arrival) {
-            self.fill(base, posted, arrival, bytes.as_slice(), None);
-            return true;
-        }
-        let bytes = if kept.len() == bytes.len() {
-            Some(Owned::into_vec(kept))
-        } else {
-            try_concat(&[bytes.as_slice()])
-        };
-        bytes
-            .map(|bytes| self.keep_unexpected(base, Message { arrival, bytes, long: None, credited: false }))
-            .is_some()
-    }
-
-    /// Takes back the receive of an operation whose result nobody wants, so that no message is lost. If one is lost
-    /// all the same, this returns the failure of its team.
-    #[cold]
-    pub fn withdraw_receive(&mut self, base: &mut Base, id: RequestId) -> Option<(TeamSlot, Failure)> {
-        let record = self.record(id)?;
-        match &mut record.receipt {
-            None => self.cancel_receive(base, id, Cause::Cancelled),
-            Some(Receipt { abandoned: true, .. }) => {}
-            Some(Receipt { whole: false, abandoned, arrival, .. }) => {
-                let team = arrival.team;
-                *abandoned = true;
-                self.teams.entry(team).or_default().returning += 1;
-            }
-            Some(_) => {
-                let receipt = record.receipt.take()?;
-                let slot =
-                    (!self.give_back(base, id, receipt)).then(|| base.teams.find(receipt.arrival.team))??;
-                let rank = base.teams[slot].rank;
-                let text = format!("rank {rank} has no memory to keep the message of a dropped receive");
-                return Some((slot, FailureKind::Transport.of(rank, text)));
-            }
-        }
-        None
     }
 
     /// Ends an operation's receive, if no message has matched it.

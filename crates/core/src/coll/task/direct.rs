@@ -9,12 +9,11 @@
 
 use allhands_algorithms::Rank;
 use allhands_cuda::{Copies, Device};
-use allhands_transport::Hints;
 use bytemuck::{Pod, Zeroable};
 
-use super::Job;
 use super::offer::{self, Candidate, Offer, Work};
 use super::staged::advance_all;
+use super::{Job, STAGED_HINTS};
 use crate::buffer::{Owned, RawBufMut};
 use crate::channel::{Channel, Envelope, Fault, LastPiece, Receive, Send, Step};
 use crate::fabric::Fabric;
@@ -22,7 +21,6 @@ use crate::wire::Key;
 
 /// The tag of the first message. No plan has so many messages between two ranks in its last possible segment.
 const FIRST_TAG: u32 = 0xffff_8000;
-const HINTS: Hints = Hints { single_receiver: true, busy: true, read_in_place: false, oversubscribed: false };
 
 /// The values of the second and third messages.
 const FAILED: u8 = 0;
@@ -103,8 +101,9 @@ impl Direct {
         for (rank, &peer) in job.plan.members.iter().enumerate().filter(|&(rank, _)| rank != me) {
             let key = Key { tag: FIRST_TAG + self.phase as u32, ..job.key };
             let envelope = Envelope { rank: rank as Rank, peer, key, signature: job.plan.signature };
-            self.sends
-                .extend(sends_to(rank).then(|| Send::new(envelope, entry(me).as_const(), HINTS, 1, false)));
+            self.sends.extend(
+                sends_to(rank).then(|| Send::new(envelope, entry(me).as_const(), STAGED_HINTS, 1, false)),
+            );
             self.receives
                 .extend(receives_from(rank).then(|| (Receive::new(envelope, size_of::<T>()), entry(rank))));
         }

@@ -3,10 +3,9 @@
 
 use allhands_algorithms::{Buffer, Span, Step as Is};
 use allhands_cuda::{Copies, Device};
-use allhands_transport::Hints;
 
 use super::staged::advance_all;
-use super::{Job, Segment};
+use super::{Job, STAGED_HINTS, Segment};
 use crate::buffer::Scratch;
 use crate::channel::{Channel, Fault, Receive, Send, Step};
 use crate::coll::executor::{Buffers, expect_label, write_label};
@@ -17,7 +16,6 @@ use crate::staging::{Inbound, Outbound, Place};
 /// The messages of a round share this much for one chunk each, unless that makes chunks smaller than the least.
 const CHUNKS_OF_ROUND: usize = 8 << 20;
 const LEAST_CHUNK: usize = 64 << 10;
-const HINTS: Hints = Hints { single_receiver: true, busy: true, read_in_place: false, oversubscribed: false };
 
 #[derive(Default)]
 pub(super) struct Streamed {
@@ -82,8 +80,13 @@ impl Streamed {
             match *step {
                 Is::Send { from, ref to } => {
                     for &link in &plan.links[to.start as usize..to.end as usize] {
-                        let send =
-                            Send::new(segment.envelope(job, link), buffers.read(from), HINTS, 1, false);
+                        let send = Send::new(
+                            segment.envelope(job, link),
+                            buffers.read(from),
+                            STAGED_HINTS,
+                            1,
+                            false,
+                        );
                         self.sends.push((send, Outbound::new(place(from), chunk_size)));
                     }
                 }
