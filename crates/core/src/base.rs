@@ -35,7 +35,7 @@ pub(crate) struct Base {
     pub closing: bool,
     /// Set when something has happened after which pending messages and remote accesses may be unable to succeed.
     pub needs_review: bool,
-    /// Whether ranks have given up on one that may live, which may therefore never come to the closing barrier.
+    /// Whether a rank has timed out or been excluded. It may be alive and yet never come to the closing barrier.
     pub gave_up: bool,
     /// Why a collective whose request was dropped has failed while the context closed.
     pub unclaimed_failure: Option<Error>,
@@ -139,7 +139,7 @@ impl Base {
         id
     }
 
-    /// Ends an operation, which must have let go of its buffers.
+    /// Ends an operation, whose buffers no transport or task may still use.
     #[inline(always)]
     pub fn end(&mut self, id: RequestId, error: Option<Error>) {
         let entry = &self.requests[id];
@@ -169,7 +169,8 @@ impl Base {
     }
 
     /// Marks a team as failed and tells its other members. The first cause stays, unless a farm has survived it.
-    /// Only the engine and the fault subsystem call this; the engine then has the other subsystems end the team's operations.
+    /// Only the engine and the fault subsystem call this. The engine then has the other subsystems end the
+    /// team's operations.
     pub fn revoke(&mut self, slot: TeamSlot, failure: Failure) {
         self.note_failed_rank(slot, &failure);
         let team = &mut self.teams[slot];
@@ -177,7 +178,7 @@ impl Base {
             return;
         }
         // The ranks at distances that are powers of two pass it on, so it reaches all in few steps and few new
-        // connections. Those that we talk to anyway must hear it before they see us leave.
+        // connections. Peers that are connected already get it too, so that it comes before they see us leave.
         let size = team.members.len();
         for (rank, &peer) in team.members.iter().enumerate() {
             let ahead = (rank + size - team.rank as usize) % size;

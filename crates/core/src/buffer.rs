@@ -2,8 +2,8 @@
 //! that it calls meanwhile.
 //!
 //! Each type has one unsafe constructor, whose caller promises that the memory stays valid until the operation has
-//! ended. Every sub-range is checked. The engine's part of that contract is to end an operation only when it has let
-//! go of all these values.
+//! ended. Every sub-range is checked. The engine's part of that contract is to end an operation only when it no longer
+//! uses any of these values.
 
 use std::marker::PhantomData;
 use std::{ptr, slice};
@@ -277,8 +277,8 @@ impl UserReduction {
     }
 }
 
-/// Memory of the engine's own that an operation uses as a buffer. Its owner neither resizes nor drops it until that
-/// operation has let go.
+/// Memory of the engine's own that an operation uses as a buffer. Its owner neither resizes nor drops it while that
+/// operation uses it.
 #[derive(Default)]
 pub(crate) struct Owned<T = u8>(Vec<T>);
 

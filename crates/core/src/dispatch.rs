@@ -1,6 +1,6 @@
 //! The receive handler: it takes messages from the transports and hands each to its subsystem.
 //!
-//! This runs inside the transports, so the subsystems only copy, reduce with kernels, and take notes.
+//! This runs inside the transports, so the subsystems only copy, reduce with kernels, and queue events.
 
 use allhands_transport::{Link, Payload, PeerState, Rts, Sink};
 
@@ -13,10 +13,11 @@ use crate::p2p::{Closure, Event, PointToPoint};
 use crate::rma::RemoteMemory;
 use crate::wire::{Header, Packet, RawHeader};
 
-/// The most messages taken from one local peer in one go, so that a fast sender cannot keep us. A queue holds fewer.
+/// The most messages taken from one local peer in one go, so that a fast sender cannot starve the rest.
+/// A queue holds fewer.
 const DRAINED_AT_ONCE: usize = 64;
 
-/// All that the engine passes events between.
+/// The subsystems, and the state that they share.
 pub(crate) struct Subsystems {
     pub fabric: Fabric,
     pub base: Base,
@@ -152,7 +153,7 @@ impl Subsystems {
 
     /// Takes messages from a local peer's queue, and returns whether there were any.
     ///
-    /// Unless it takes `all`, it stops at data that would have to be copied aside. It also stops once an operation
+    /// Unless it takes `all`, it stops at data that would go to the unexpected queue. It also stops once an operation
     /// has ended or a lone message for a handler has come, since the next receive is then likely to be posted soon.
     #[inline]
     fn take_from(&mut self, peer: PeerId, link: Link, all: bool) -> bool {

@@ -344,7 +344,7 @@ impl Engine {
             moved |= sub.poll_local(false);
         }
         moved |= self.sub.advance_transfers();
-        // A message at the head of a queue that nobody has taken hides those behind it. It is copied aside only if
+        // A message at the head of a queue that nobody has taken hides those behind it. It goes to the unexpected queue only if
         // nothing else can be done, since its receive may be about to be posted.
         let sub = &mut self.sub;
         while let Some(peer) = sub.base.channel.next_obstructed() {
@@ -400,7 +400,7 @@ impl Engine {
         self.sub.check_local_peers();
         self.sweep();
         // The sweep may have taken in a task's last message together with the answer that its peer has finished. If
-        // the task were judged before it has had a turn, that would look like a mismatch.
+        // the watchdog examined the task before it has had a turn, that would look like a mismatch.
         self.sub.coll.progress(&mut self.sub.base, &mut self.sub.fabric);
         self.update(|sub, faults| faults.tick(sub, now));
         self.pass(false);

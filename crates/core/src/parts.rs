@@ -34,9 +34,16 @@ pub(crate) enum Awaits {
     AnyRank,
 }
 
+impl Awaits {
+    #[inline(always)]
+    pub fn rank(self) -> Option<Rank> {
+        if let Self::Rank(rank) = self { Some(rank) } else { None }
+    }
+}
+
 impl Part {
     pub fn rank(self) -> Option<Rank> {
-        if let Awaits::Rank(rank) = self.awaits { Some(rank) } else { None }
+        self.awaits.rank()
     }
 }
 
@@ -46,7 +53,7 @@ pub(crate) enum Refusal {
     Stale = 1,
     OutOfBounds,
     Misaligned,
-    /// It is our own region, which a get was to write to, that has ended.
+    /// The local region that a get was to fill has been dropped.
     NoDestination,
 }
 
@@ -73,7 +80,7 @@ pub(crate) enum Cause {
     Broken(Rank, String),
     /// No message matched in time.
     Expired,
-    /// The message does not fit in this many bytes, or else is not made of elements of this size.
+    /// The message is longer than `room` bytes, or is not a whole number of elements of `element` bytes.
     Unfit {
         message: Status,
         room: usize,
@@ -213,8 +220,8 @@ impl Base {
         self.end(id, error);
     }
 
-    /// The failure that a part's failure is for the whole team: if other ranks wait for the operation, or if the
-    /// cause is a crash and the team is no farm.
+    /// The failure to revoke the team with after a part has failed. There is one if other ranks wait for the operation,
+    /// or if the cause is a crash and the team is not a farm.
     #[cold]
     pub fn escalate(&self, id: RequestId, cause: &Cause) -> Option<Failure> {
         let (slot, summary) = (self.requests[id].team, self.requests[id].subject);

@@ -48,8 +48,8 @@ fn a_job_admits_newcomers_who_take_over_its_tuning() {
 #[test]
 fn all_get_the_same_team_whoever_dies_during_the_growth() {
     const MEMBER: [&[&str]; 4] =
-        [&["roster gathered"], &["roster sent"], &["growth agreed"], &["growth committed"]];
-    const NEWCOMER: [&[&str]; 3] = [&["roster received"], &["roster confirmed"], &["growth committed"]];
+        [&["addresses gathered"], &["addresses sent"], &["growth agreed"], &["growth committed"]];
+    const NEWCOMER: [&[&str]; 3] = [&["addresses received"], &["addresses confirmed"], &["growth committed"]];
     let victims = [0, 2].into_iter().flat_map(|victim| MEMBER.map(|state| (victim, state)));
     let victims = victims.chain(NEWCOMER.map(|state| (4, state)));
     let cases: Vec<_> = victims.flat_map(|it| [Net::Shm, Net::Mixed].map(|net| (it.0, it.1, net))).collect();

@@ -1,7 +1,7 @@
 //! Reliable, flow-controlled messages to and from each peer, over any route.
 //!
 //! A sender may have a window's worth of bytes that the receiver has not consumed. Beyond that it requests credit
-//! for the one message that it is at, and the receiver grants it as soon as that receive is posted. So a slow rank
+//! for its current message, and the receiver grants it as soon as that receive is posted. So a slow rank
 //! holds little, and since plans need no buffering, the window can never cause a deadlock.
 
 mod control;
@@ -33,7 +33,7 @@ const SPARE_SCRATCH: usize = 8;
 /// A longer message crosses a network in several, since a receiver with a device buffer needs host memory for each.
 const LONGEST_RENDEZVOUS: usize = 32 << 20;
 
-/// The other end of a message, and what both ends call it.
+/// The peer of a message, and the key and signature by which it is matched.
 #[derive(Clone, Copy)]
 pub(crate) struct Envelope {
     /// The peer's rank in the operation's team, for errors.
@@ -45,9 +45,11 @@ pub(crate) struct Envelope {
 
 /// Why a send or a receive cannot go on.
 pub(crate) enum Fault {
+    /// The peer has died or closed.
     Gone {
         rank: Rank,
     },
+    /// The message has another length than its receive.
     Length {
         rank: Rank,
         sent: usize,
@@ -58,7 +60,7 @@ pub(crate) enum Fault {
         rank: Rank,
         cause: String,
     },
-    /// One within the host has.
+    /// A rendezvous within the host has failed.
     Unreadable {
         rank: Rank,
         cause: String,
@@ -103,7 +105,7 @@ pub(crate) struct Channel {
     pub inbox: VecDeque<(PeerId, Control)>,
     /// The peers whose control queue is not empty.
     writing: Vec<PeerId>,
-    /// Messages that belong to another call than ours.
+    /// Messages whose signature shows that their sender has made another call than this rank.
     pub strays: Vec<(PeerId, Key)>,
     /// Teams with a message that could not be kept for lack of memory.
     pub lost: Vec<u64>,
@@ -118,7 +120,7 @@ pub(crate) struct Channel {
     has_service_lane: bool,
     /// Set when a send or a receive gets anything done.
     pub moved: bool,
-    /// Local peers whose next message hides what somebody waits for.
+    /// Local peers whose queue has an unexpected message at its head, which hides an awaited one behind it.
     obstructed: Vec<PeerId>,
     /// Where a rendezvous message is read to, to be reduced from there.
     bounce: Scratch,
@@ -162,7 +164,7 @@ impl Channel {
         }
     }
 
-    /// Sends a packet, or returns false if the transport has no room now. Credit is the caller's affair.
+    /// Sends a packet, or returns false if the transport has no room now. The caller accounts for credit.
     #[inline(always)]
     pub fn send_packet(&mut self, fabric: &mut Fabric, to: PeerId, packet: &Packet, payload: &[u8]) -> bool {
         self[to].contacted = true;

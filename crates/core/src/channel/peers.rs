@@ -44,14 +44,15 @@ pub(crate) struct Peer {
     /// How many of its pieces of data are in the unexpected queue, and how many of its credit requests.
     pub unexpected: u32,
     pub(super) credit_requests: u32,
-    /// Counts additions to those, so that a posted receive looks there only when there is news.
+    /// Counts additions to those, so that a posted receive searches the queue only after one.
     pub(super) arrivals: u64,
     pub(super) gone: Option<Gone>,
     /// Whether a message has gone to it or come from it. Only network peers need this to be exact.
     pub contacted: bool,
     /// Whether the transport has reported the end of its connection.
     disconnected: bool,
-    /// Whether it has given up on us. Our own connection may stay open, so the transport cannot tell.
+    /// Whether it has found this rank unreachable and sent `Reject`. Our own connection may stay open, so the
+    /// transport cannot tell.
     pub has_rejected_us: bool,
     /// Whether a panic has made it revoke some team, so that its close is no orderly end.
     pub has_panicked: bool,
@@ -66,7 +67,8 @@ pub(crate) struct Peer {
     pub(super) queued: Set<Control>,
     /// Whether we have sent it data on the service lane since the last [`Control::Fence`].
     pub(super) unfenced: bool,
-    /// How many of its fences have come on the data lane alone, and the messages that wait behind them.
+    /// How many of its fences have come on the data lane but not yet on the service lane, and the control messages
+    /// that are held back until they have.
     pub(super) fenced: (i32, Vec<Control>),
 }
 
@@ -187,8 +189,8 @@ impl Channel {
         }
     }
 
-    /// Advances the liveness probes of failed peers. To wait until their result is needed could mistake the end of a
-    /// partition for a crash.
+    /// Advances the liveness probes of failed peers. They start at once, since a later probe could find that a peer
+    /// has exited after a partition, and take the partition for a crash.
     pub fn probe_liveness(&mut self, fabric: &mut Fabric) {
         let mut probing = std::mem::take(&mut self.probing);
         probing.retain(|&peer| self[peer].gone.is_some() && self.liveness(fabric, peer) == PeerState::Up);

@@ -66,7 +66,7 @@ enum State {
     },
     /// It reads from a local sender in parts, and consumes each.
     Reading(Link, Rts),
-    /// What came is of no use. The team's failure, which is on its way, ends the wait.
+    /// The message was withdrawn or belongs to another call. The receive waits until its team is revoked.
     Void,
     Complete,
 }
@@ -224,7 +224,7 @@ impl Receive {
             && self.is_next_piece(header, len)
     }
 
-    /// Takes such a piece, which the transport has in hand.
+    /// Takes such a piece, which lies in the transport's memory.
     #[inline]
     pub fn deliver(
         &mut self,
@@ -344,7 +344,7 @@ impl Receive {
         Ok(false)
     }
 
-    /// The sender may change the bytes as soon as it has cancelled the send. So unless the consumer can bear that,
+    /// The sender may change the bytes as soon as it has cancelled the send. So unless the consumer tolerates that,
     /// they are copied first. Either way the read then checks that the send is still open.
     fn read_part(
         &mut self,

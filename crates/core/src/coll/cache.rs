@@ -50,8 +50,8 @@ pub(super) struct Compiled {
     pub grain: u32,
     /// Whether its output is too large for the cache, so that final results are best written past it.
     pub streams: bool,
-    /// How many bytes a send may be ahead of its round's receive. Two ranks that mirror each other then
-    /// pass the same few buffers back and forth, which stay in their caches.
+    /// How many bytes a send may be ahead of its round's receive. Two ranks that exchange equal amounts then
+    /// reuse the same few shared buffers, which stay in their caches.
     pub lead: usize,
     /// Whether ranks outnumber cores, so that a sender and its receiver seldom run at once.
     pub oversubscribed: bool,
@@ -209,7 +209,7 @@ impl Cache {
 }
 
 impl Planner<'_> {
-    /// Builds a plan. It takes the memory of `old`, which then serves no call.
+    /// Builds a plan. It reuses the allocations of `old`, which then matches no call.
     fn compile(self, call: Call, arguments: &Arguments, old: Option<&mut Compiled>) -> Result<Compiled> {
         let (team, settings, operation) =
             (&self.base.teams[self.slot], &self.base.settings, arguments.operation);

@@ -34,15 +34,15 @@ pub(crate) struct SpinBudget {
 }
 
 impl SpinBudget {
-    /// The caller or other tasks have things to do.
+    /// No waiting, since the caller or other tasks have work.
     pub const NONE: Self = Self { polls: 1, yields: 0 };
     /// About a microsecond.
     pub const SPINNING: Self = Self { polls: 1024, yields: 0 };
-    /// The peer needs this core. Code runs cold after a switch, so it pays to come back to so little of it.
+    /// The peer needs this core. Caches are cold after a context switch, so yielding here is faster than in a task.
     pub const YIELDING: Self = Self { polls: 1, yields: 16 };
 }
 
-/// One end of a message, with the way to the other.
+/// The peer of a message, its link, and the message's tag.
 #[derive(Clone, Copy)]
 struct End {
     peer: PeerId,

@@ -24,7 +24,7 @@ pub(crate) use self::cache::{PlanKey, shape};
 use self::executor::Buffers;
 pub(crate) use self::executor::{Pool, SliceKernel, SplitReduction};
 pub(crate) use self::inline::SpinBudget;
-use self::procedure::Sequel;
+use self::procedure::Continuation;
 pub(crate) use self::procedure::{Outcome, Steps, Work};
 pub(crate) use self::task::Awaited;
 use self::task::{Candidate, Job, Position, Staged, Task};
@@ -56,7 +56,7 @@ enum State {
 #[derive(Default)]
 struct Entry {
     task: Task,
-    sequel: Option<Sequel>,
+    continuation: Option<Continuation>,
     id: RequestId,
     state: State,
     is_ready: bool,
@@ -258,7 +258,7 @@ impl Collectives {
     fn end(&mut self, base: &mut Base, id: RequestId) {
         let (entry, slot) = (&mut self.tasks[id.index()], base.requests[id].team);
         entry.task.end(&mut base.channel);
-        // This waits for its copies.
+        // Dropping the staged state waits for its device copies.
         if let Some(cause) = entry.task.staged.take().and_then(|staged| staged.obstacle)
             && !std::mem::replace(&mut self.has_warned_of_ipc, true)
         {
@@ -266,7 +266,7 @@ impl Collectives {
                 format!("CUDA IPC could not be used, so such calls are staged: {cause}")
             });
         }
-        entry.sequel = None;
+        entry.continuation = None;
         let (older, newer, failed) = (entry.older, entry.newer, entry.state == State::Failing);
         let team = &mut self.teams[slot.0];
         *older.map_or(&mut team.oldest, |older| &mut self.tasks[older.index()].newer) = newer;
@@ -377,7 +377,7 @@ impl Collectives {
         }
     }
 
-    /// Passes a piece that a transport has in hand to its task. Returns whether that took it.
+    /// Passes a piece in a transport's memory to its task. Returns whether that took it.
     #[inline]
     pub fn deliver(&mut self, base: &mut Base, from: PeerId, header: &Header, piece: &[u8]) -> bool {
         let Some(id) = self.find(header.key) else { return false };

@@ -66,7 +66,7 @@ impl Steps {
 pub(crate) type Outcome<T = ()> = Result<T, String>;
 
 /// What a task does when its plan has ended.
-pub(super) enum Sequel {
+pub(super) enum Continuation {
     Procedure {
         call: Call,
         body: Pin<Box<dyn Future<Output = Outcome>>>,
@@ -94,10 +94,17 @@ impl Collectives {
             length_limit: base.settings.length_limit,
             next: Rc::clone(&next),
         };
-        let sequel = Sequel::Procedure { call, body: Box::pin(procedure(steps)), next };
+        let continuation = Continuation::Procedure { call, body: Box::pin(procedure(steps)), next };
         // The first plan is empty, or holds the barrier of checking mode.
         let plan = self.planner(base, slot).adopt(call, Plan::default(), [0, 0])?;
-        Ok(self.start_compiled(base, fabric, slot, plan, (RawBuf::EMPTY, RawBufMut::EMPTY), Some(sequel)))
+        Ok(self.start_compiled(
+            base,
+            fabric,
+            slot,
+            plan,
+            (RawBuf::EMPTY, RawBufMut::EMPTY),
+            Some(continuation),
+        ))
     }
 
     /// Starts a call whose plan the caller has written. Without a request, it has finished already.
@@ -133,7 +140,7 @@ impl Collectives {
     /// Has a collective that was just started unpack its result before it ends.
     pub fn unpack_at_end(&mut self, started: Option<RequestId>, pieces: RawPieces) {
         match started {
-            Some(id) => self.tasks[id.index()].sequel = Some(Sequel::Unpack(pieces)),
+            Some(id) => self.tasks[id.index()].continuation = Some(Continuation::Unpack(pieces)),
             None => pieces.unpack(),
         }
     }
@@ -149,12 +156,12 @@ impl Collectives {
         slot: TeamSlot,
         plan: Rc<Compiled>,
         (input, output): (RawBuf<'static>, RawBufMut),
-        sequel: Option<Sequel>,
+        continuation: Option<Continuation>,
     ) -> Option<RequestId> {
         let (team, call) = (&mut base.teams[slot], plan.call);
         let (key, timeout) = (Key { team: team.id, seq: team.record(call), tag: 0 }, team.timeout);
         let id = base.open(slot, Subject::Collective { call, seq: key.seq }, timeout);
-        id.entry_in(&mut self.tasks).sequel = sequel;
+        id.entry_in(&mut self.tasks).continuation = continuation;
         self.start_task(base, fabric, id, Job { key, plan, user: None, input, output }, Position::default())
     }
 
@@ -169,7 +176,7 @@ impl Collectives {
     ) -> channel::Step<bool> {
         let entry = &self.tasks[id.index()];
         match outcome {
-            Ok(true) if entry.sequel.is_some() && entry.state == State::Running => {
+            Ok(true) if entry.continuation.is_some() && entry.state == State::Running => {
                 self.resume(base, fabric, id)
             }
             _ => outcome,
@@ -181,8 +188,8 @@ impl Collectives {
     fn resume(&mut self, base: &mut Base, fabric: &mut Fabric, id: RequestId) -> channel::Step<bool> {
         loop {
             let entry = &mut self.tasks[id.index()];
-            let (call, step) = match &mut entry.sequel {
-                Some(Sequel::Procedure { call, body, next }) => {
+            let (call, step) = match &mut entry.continuation {
+                Some(Continuation::Procedure { call, body, next }) => {
                     match body.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
                         Poll::Pending => (*call, next.take().expect("a procedure awaits only its steps")),
                         Poll::Ready(outcome) => {
@@ -190,7 +197,7 @@ impl Collectives {
                         }
                     }
                 }
-                Some(Sequel::Unpack(pieces)) => {
+                Some(Continuation::Unpack(pieces)) => {
                     pieces.unpack();
                     return Ok(true);
                 }

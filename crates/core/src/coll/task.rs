@@ -56,7 +56,7 @@ impl Job {
         Reducer { plan: &self.plan, user: &self.user }
     }
 
-    /// Describes a send of this round to so many receivers. Its peers are taken to do as this rank does.
+    /// Describes a send of this round to so many receivers. It assumes that their round is like this rank's.
     fn hints(&self, round: &[algorithms::Step], len: usize, receivers: usize) -> Hints {
         let receives =
             len > MIN_PIECE && round.iter().rev().any(|step| matches!(step, algorithms::Step::Recv { .. }));
@@ -144,7 +144,7 @@ impl Task {
         Ok(!busy && self.next.0 == schedule.stages.len())
     }
 
-    /// Passes a piece that a transport has in hand to the receives. A user's reduction never runs inside a transport.
+    /// Passes a piece in a transport's memory to the receives. A user's reduction never runs inside a transport.
     pub fn deliver(&mut self, channel: &mut Channel, from: PeerId, header: &Header, piece: &[u8]) -> bool {
         let Some(job) = &self.job else { return false };
         for slot in &mut self.slots {

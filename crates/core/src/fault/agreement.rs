@@ -54,7 +54,7 @@ pub(crate) struct Verdict {
     own: Rank,
 }
 
-/// What a team's past agreements leave behind.
+/// How many agreements a team has had, and the outcome of the last.
 #[derive(Default)]
 struct History {
     count: u32,
@@ -149,7 +149,7 @@ pub(super) struct Agreements {
 }
 
 impl Agreements {
-    /// This rank has been stopped, so it is no fault of the others that it has not heard them.
+    /// This rank has been stopped, so the time for which the others seem silent must not count against them.
     pub fn forget_silences(&mut self) {
         self.teams.values_mut().filter_map(|it| it.instance.as_mut()).for_each(|it| it.silences.clear());
     }

@@ -13,7 +13,7 @@ use crate::teams::TeamSlot;
 use crate::wire::Control;
 
 impl Faults {
-    /// Whether no operation is pending, and every stray message has been looked into.
+    /// Whether no operation is pending, and every unexpected message has been checked for a mismatch.
     pub fn is_settled(&mut self, sub: &mut Subsystems) -> bool {
         if sub.base.requests.pending() > 0 || sub.rma.has_native_accesses() {
             return false;
@@ -36,7 +36,7 @@ impl Faults {
         abrupt
     }
 
-    /// A peer that first turns to us after our FIN has not had it.
+    /// Sends FIN again if it was sent, since a peer that has connected later has not had it.
     pub(super) fn repeat_fin(&self, base: &mut Base, to: PeerId) {
         if let Some(abrupt) = self.fin.filter(|_| base.channel[to].route.is_network()) {
             base.channel.send_control(to, Control::Fin { abrupt });

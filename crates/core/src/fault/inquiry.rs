@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::Faults;
-use super::report::roster;
+use super::report::known_ranks;
 use crate::channel::PeerId;
 use crate::dispatch::Subsystems;
 use crate::fabric::Route;
@@ -65,7 +65,7 @@ impl Inquiries {
 impl Faults {
     /// Starts an inquiry of all ranks that this one knows. Returns its number, and those ranks.
     pub fn inquire_of_all(&mut self, sub: &Subsystems) -> (u32, Job) {
-        let job = roster(sub);
+        let job = known_ranks(sub);
         (self.inquiries.open(job.ranks.iter().map(|rank| rank.id).collect()), job)
     }
 
@@ -148,9 +148,9 @@ impl Faults {
             return;
         }
         self.inquiries.next_search = now.checked_add(long_wait.max(SEARCH_EVERY));
-        // One that still waits for a silent rank is judged without it.
+        // One that still waits for a silent rank is evaluated without that rank.
         self.end_search(sub);
-        let (own, job) = (sub.fabric.id(), roster(sub));
+        let (own, job) = (sub.fabric.id(), known_ranks(sub));
         let number = self.inquiries.open([own].into());
         self.inquiries.search =
             Some(Search { number, numbers: job.numbers(), job, met: Set::from_iter([own]) });

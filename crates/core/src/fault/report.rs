@@ -39,7 +39,7 @@ fn teams_in_order(base: &Base) -> Vec<&Team> {
 }
 
 /// All members of this context's teams, none of which has answered yet.
-pub(super) fn roster(sub: &Subsystems) -> Job {
+pub(super) fn known_ranks(sub: &Subsystems) -> Job {
     let rank =
         |id, process: Process| Rank { id, host: process.host(), pid: process.pid(), answer: Answer::Silent };
     let (mut seen, teams) = (Set::default(), teams_in_order(&sub.base));
@@ -114,8 +114,7 @@ impl Faults {
             ),
         };
         let awaits = self.awaited(sub, id);
-        let named =
-            awaits.iter().filter_map(|it| if let Awaits::Rank(rank) = *it { Some(rank) } else { None });
+        let named = awaits.iter().filter_map(|it| it.rank());
         let is_wildcard = awaits == [Awaits::AnyRank];
         let ranks: Vec<u32> = match is_wildcard {
             true => (0..team.members.len() as u32).filter(|&rank| rank != team.rank).collect(),

@@ -1,5 +1,5 @@
 //! The stall protocol. A rank whose operation makes no progress probes the peers that it waits for, and each answers
-//! with its own state: so mismatched calls, revoked teams and ranks that have left come to light. A probe also
+//! with its own state: so mismatched calls, revoked teams and ranks that have left are detected. A probe also
 //! connects to the peer, without which its death on another host would go unnoticed.
 
 use std::rc::Rc;
@@ -41,12 +41,12 @@ pub(super) struct Suspicion {
     peer: PeerId,
     key: Key,
     since: Instant,
-    /// The failure if it has not, where that is possible.
+    /// The failure to report if its call turns out to be the same. `None` if the mismatch is certain.
     otherwise: Option<Failure>,
 }
 
 impl Suspicion {
-    /// What to report if the peer does not clear it up.
+    /// What to report if the peer does not answer.
     pub fn presumption(&self, team: &Team) -> Failure {
         let seq = self.key.seq;
         self.otherwise.clone().unwrap_or_else(|| mismatch(team, team.recall(seq), self.peer, seq, None))
@@ -87,7 +87,7 @@ fn running_call(sub: &Subsystems, key: Key) -> Option<Call> {
     }
 }
 
-/// Drops data for a retired team. If that was in good health, this shows a mismatch, which only the close can report.
+/// Drops data for a retired team. If the team had not failed, this shows a mismatch, which only the close can report.
 fn discard_late_message(base: &mut Base, peer: PeerId, key: Key) {
     if base.teams.is_retired(key.team) {
         base.channel.discard(peer, key);

@@ -21,7 +21,7 @@ const EXAMINED_PER_TICK: usize = 512;
 const PROBES_PER_TICK: usize = 32;
 /// The most teams that log a long wait within one `ALLHANDS_LONG_WAIT`. Each logs one line in that time.
 const LOGGING_TEAMS: usize = 8;
-/// The most calls that may follow one that still runs. Far more, and their numbers could be confused.
+/// The most calls that may follow one that still runs. With far more, sequence numbers would wrap around to its own.
 const MAX_OVERTAKING: u32 = 1 << 30;
 /// A longer gap between two ticks means that this rank was stopped or starved.
 const PAUSE_FROM: Duration = Duration::from_millis(100);
@@ -83,7 +83,7 @@ impl Faults {
         }
     }
 
-    /// All that has arrived must have had its turn before this.
+    /// The caller has first delivered all messages that have arrived, and given each task a turn.
     pub fn tick(&mut self, sub: &mut Subsystems, now: Instant) {
         sub.base.channel.probe_liveness(&mut sub.fabric);
         self.examine_unexpected(sub, EXAMINED_PER_TICK);
@@ -141,7 +141,7 @@ impl Faults {
         }
     }
 
-    /// Looks into why an operation has not ended. Returns how many probes that took.
+    /// Logs and probes for an operation that has stalled. Returns how many probes it sent.
     fn examine(&mut self, sub: &mut Subsystems, id: RequestId, now: Instant) -> usize {
         let is_healthy = !sub.base.is_revoked_for(id);
         let entry = &mut sub.base.requests[id];
@@ -267,8 +267,7 @@ impl Faults {
         let whom =
             if awaited.is_empty() { "its own work".into() } else { listed(awaited.iter().map(describe)) };
         let hint = matches!(subject, Subject::Transfer(_)).then(|| sub.p2p.hint(&sub.base, slot)).flatten();
-        let ranks =
-            awaited.iter().filter_map(|it| if let Awaits::Rank(rank) = *it { Some(rank) } else { None });
+        let ranks = awaited.iter().filter_map(|it| it.rank());
         whom + &hint.unwrap_or_default() + remark + &team.locate(ranks)
     }
 

@@ -90,7 +90,7 @@ impl Handlers {
         !self.installed.is_empty()
     }
 
-    /// Wakes the runner if there is work that nobody attends to.
+    /// Wakes the runner if calls are due and no thread is about to run them.
     #[inline(always)]
     pub fn alert(&mut self, requests: &mut Requests) {
         if !self.due.is_empty()

@@ -32,7 +32,7 @@ const HINTS: Hints =
 struct Active<T> {
     part: Part,
     state: T,
-    /// Once this is set, it only lets go of its buffer.
+    /// Once this is set, the message only waits until no transport uses its buffer.
     outcome: Option<Result<(), Cause>>,
 }
 
@@ -190,7 +190,7 @@ impl PointToPoint {
         }
     }
 
-    /// Passes a piece that a transport has in hand to its long message. Returns whether that took it.
+    /// Passes a piece in a transport's memory to its long message. Returns whether that took it.
     #[inline]
     pub fn deliver(&mut self, base: &mut Base, from: PeerId, header: &Header, piece: &[u8]) -> bool {
         self.open_receives(from)

@@ -91,7 +91,7 @@ pub(crate) struct PointToPoint {
     /// Where a packet's payload is put together.
     staging: Vec<u8>,
     /// The receives whose short message is on its way to CUDA memory.
-    landing: Vec<Part>,
+    copying_in: Vec<Part>,
 }
 
 impl PointToPoint {
@@ -127,7 +127,7 @@ impl PointToPoint {
         }
     }
 
-    /// Acts on a packet. This may run inside a transport, so it only copies and takes notes.
+    /// Acts on a packet. This may run inside a transport, so it only copies and queues events.
     #[inline]
     pub fn receive_packet(&mut self, base: &mut Base, from: PeerId, packet: &Packet, payload: &[u8]) {
         match packet.kind {
@@ -138,12 +138,12 @@ impl PointToPoint {
 
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.peers.has_work() | !self.landing.is_empty()
+        self.peers.has_work() | !self.copying_in.is_empty()
     }
 
     /// Gives each peer that has queued packets or long messages a turn. Returns whether anything happened.
     pub fn progress(&mut self, base: &mut Base, fabric: &mut Fabric) -> bool {
-        let (mut moved, mut position) = (!self.landing.is_empty() && self.land_short_messages(base), 0);
+        let (mut moved, mut position) = (!self.copying_in.is_empty() && self.write_short_messages(base), 0);
         while let Some(peer) = self.peers.active(position) {
             moved |= self.send_queued(base, fabric, peer);
             if !self.peers.get(peer).long.is_idle() {

@@ -16,7 +16,7 @@ use crate::teams::TeamSlot;
 use crate::transfer::{Destination, RecvArgs, Status};
 use crate::wire::{Header, Kind, LongRts, Packet};
 
-/// All about a message but its bytes.
+/// A message's envelope.
 #[derive(Clone, Copy)]
 pub(crate) struct Arrival {
     pub(super) team: u64,
@@ -53,7 +53,7 @@ pub(super) struct Message {
 }
 
 impl Message {
-    /// Gives up the room that it takes.
+    /// Frees its bytes, and returns their credit to the sender.
     #[inline]
     pub fn release(self, base: &mut Base) {
         if self.credited {
@@ -287,7 +287,7 @@ impl PointToPoint {
                 place,
             ),
             None if whole => place.write(0, bytes),
-            None => self.landing.push(base.parts.fork(part, Awaits::Nobody)),
+            None => self.copying_in.push(base.parts.fork(part, Awaits::Nobody)),
         }
         base.parts.end(part, Ok(()));
     }

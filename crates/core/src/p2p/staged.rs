@@ -56,13 +56,13 @@ impl Staged {
     }
 
     /// Writes a short message. True once it is in the buffer.
-    fn land(&mut self, channel: &mut Channel) -> Step<bool> {
+    fn write_short(&mut self, channel: &mut Channel) -> Step<bool> {
         let Some(inbound) = &mut self.inbound else { return Ok(true) };
         if !self.staging.is_ready(channel)? {
             return Ok(false);
         }
         self.short.take().map_or(Ok(()), |bytes| inbound.consume(0, &bytes))?;
-        inbound.has_landed(channel)
+        inbound.is_in_buffer(channel)
     }
 }
 
@@ -105,7 +105,7 @@ impl Record {
         match &mut self.staged {
             Some(staged) if staged.inbound.is_some() => Ok(staged.is_ready(receive.from, channel)?
                 && staged.inbound.as_ref().map_or(Ok(true), |it| it.advance(receive, channel, fabric))?
-                && staged.land(channel)?),
+                && staged.write_short(channel)?),
             _ => receive.advance(channel, fabric, into),
         }
     }
@@ -120,13 +120,13 @@ impl PointToPoint {
 
     /// Gives a turn to each short message that is on its way to its buffer. Returns whether any has ended.
     #[cold]
-    pub(super) fn land_short_messages(&mut self, base: &mut Base) -> bool {
+    pub(super) fn write_short_messages(&mut self, base: &mut Base) -> bool {
         let mut moved = false;
-        for part in std::mem::take(&mut self.landing) {
-            match self.land(base, part).transpose() {
+        for part in std::mem::take(&mut self.copying_in) {
+            match self.write_short(base, part).transpose() {
                 Some(outcome) => self.end_receive(base, part, outcome),
                 None => {
-                    self.landing.push(part);
+                    self.copying_in.push(part);
                     continue;
                 }
             }
@@ -135,12 +135,12 @@ impl PointToPoint {
         moved
     }
 
-    fn land(&mut self, base: &mut Base, part: Part) -> Result<Option<()>, Cause> {
+    fn write_short(&mut self, base: &mut Base, part: Part) -> Result<Option<()>, Cause> {
         if base.teams[base.requests[part.request].team].failure.is_some() {
             return Err(Cause::Revoked);
         }
         let staged = self.records[part.request.index()].staged.as_mut();
-        let has_landed = staged.map_or(Ok(true), |it| it.land(&mut base.channel));
-        has_landed.map(|it| it.then_some(())).map_err(|fault| super::long::cause_of(*fault, 0))
+        let is_in_buffer = staged.map_or(Ok(true), |it| it.write_short(&mut base.channel));
+        is_in_buffer.map(|it| it.then_some(())).map_err(|fault| super::long::cause_of(*fault, 0))
     }
 }

@@ -32,8 +32,8 @@ const PIECE: usize = 128 << 10;
 /// From how many ranks a slot gets a piece at a time.
 const BATCH: usize = 4;
 
-/// What a rank tells the others: the generations of its two regions, and its [`Call`].
-type Told = [u64; 5];
+/// A rank's arguments in the first stage: the generations of its two regions, and its [`Call`].
+type RankArgs = [u64; 5];
 
 #[derive(Clone, Copy)]
 pub(crate) struct AllreduceArgs<'a> {
@@ -69,7 +69,7 @@ pub(super) struct Slot {
     share: Rc<Share>,
     /// The sum and a widened operand, of two pieces' length each, and then a batch.
     scratch: Scratch,
-    /// The piece that it is at, and the places in the order of ranks that its last step has got it from.
+    /// The current piece, and the ranks that the last step has read it from, as positions in the order of reduction.
     piece: Range<usize>,
     batch: Range<usize>,
 }
@@ -109,20 +109,20 @@ pub(crate) fn check_allreduce(
 impl WindowCall {
     pub fn allreduce(base: &Base, slot: TeamSlot, whole: Part, allreduce: Allreduce) -> Self {
         let team = &base.teams[slot];
-        Self::new(team, whole, &[allreduce.told_by(team.rank as usize)], Work::Allreduce(allreduce))
+        Self::new(team, whole, &[allreduce.expected_from(team.rank as usize)], Work::Allreduce(allreduce))
     }
 }
 
 impl Allreduce {
-    /// What a rank tells if it agrees with this one.
-    fn told_by(&self, rank: usize) -> Told {
+    /// What a rank must send in the first stage to agree with this one.
+    fn expected_from(&self, rank: usize) -> RankArgs {
         let (bytes, first, second) = self.call.words();
         [self.input[rank].key().generation, self.output[rank].key().generation, bytes, first, second]
     }
 
-    pub(super) fn mismatch(&self, own: Rank, heard: &[Told]) -> Option<String> {
+    pub(super) fn mismatch(&self, own: Rank, received: &[RankArgs]) -> Option<String> {
         let (rank, &[.., bytes, first, second]) =
-            heard.iter().enumerate().find(|&(rank, told)| *told != self.told_by(rank))?;
+            received.iter().enumerate().find(|&(rank, theirs)| *theirs != self.expected_from(rank))?;
         Some(match bytemuck::cast::<_, Call>([bytes, first, second]) {
             call if call == self.call => {
                 format!("ranks {own} and {rank} passed different windows to an allreduce")
@@ -260,7 +260,7 @@ impl RemoteMemory {
         if has_all {
             let kind = AccessKind::Put { data: slot.result(), implicit: false };
             for rank in (1..=size).map(|distance| (own as usize + distance) % size) {
-                self.access_anyhow(
+                self.access_now_or_queue(
                     base,
                     fabric,
                     step,
@@ -273,7 +273,7 @@ impl RemoteMemory {
             for (index, place) in slot.batch.clone().enumerate() {
                 let (remote, [.., into]) =
                     (&share.allreduce.input[(share.first + place) % size], slot.places(index));
-                self.access_anyhow(
+                self.access_now_or_queue(
                     base,
                     fabric,
                     step,

@@ -87,7 +87,7 @@ impl RemoteMemory {
             let kind =
                 AccessKind::Put { data: input.slice(sent[rank].offset, sent[rank].len), implicit: false };
             let put = Access { remote: &window[rank], offset: places[rank][1] as usize, kind };
-            self.access_anyhow(base, fabric, whole, &put);
+            self.access_now_or_queue(base, fabric, whole, &put);
             self.signal(base, (whole, seq), rank as Rank);
         }
     }

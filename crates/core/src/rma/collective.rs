@@ -33,11 +33,11 @@ pub(crate) struct WindowCall {
     pub whole: Part,
     /// The sequence number of the first stage, which also names the signals.
     seq: u32,
-    /// What this rank tells the others, and then what each rank tells it.
+    /// The input of the first stage, and behind it the output.
     words: Owned<u64>,
-    /// The bytes that one rank tells another, and that this one tells in all.
+    /// The bytes in one rank's block, and in the whole input.
     block: usize,
-    told: usize,
+    sent: usize,
     work: Work,
 }
 
@@ -64,12 +64,12 @@ pub(super) fn check_window(team: &Team, window: &[Remote]) -> Result<(), String>
 }
 
 impl WindowCall {
-    /// `told` has blocks of `N` words: one for each rank in an alltoall, and one for all in an allreduce.
-    pub(super) fn new<const N: usize>(team: &Team, whole: Part, told: &[[u64; N]], work: Work) -> Self {
-        let mut words = told.as_flattened().to_vec();
+    /// `sent` has blocks of `N` words: one for each rank in an alltoall, and one for all in an allreduce.
+    pub(super) fn new<const N: usize>(team: &Team, whole: Part, sent: &[[u64; N]], work: Work) -> Self {
+        let mut words = sent.as_flattened().to_vec();
         words.resize(words.len() + N * team.members.len(), 0);
-        let (block, told) = (size_of::<[u64; N]>(), size_of_val(told));
-        Self { whole, seq: team.next_seq(), words: Owned::new(words), block, told, work }
+        let (block, sent) = (size_of::<[u64; N]>(), size_of_val(sent));
+        Self { whole, seq: team.next_seq(), words: Owned::new(words), block, sent, work }
     }
 
     /// The operation of the first stage, for [`arguments`](Self::arguments).
@@ -85,8 +85,8 @@ impl WindowCall {
         let all = self.words.raw();
         Arguments {
             operation,
-            input: all.slice(0, self.told).as_const(),
-            output: all.skip(self.told),
+            input: all.slice(0, self.sent).as_const(),
+            output: all.skip(self.sent),
             user: None,
         }
     }
@@ -129,12 +129,13 @@ impl RemoteMemory {
         (base, fabric, p2p): (&mut Base, &mut Fabric, &mut PointToPoint),
         call: WindowCall,
     ) -> Option<(TeamSlot, Failure)> {
-        let WindowCall { whole, seq, words, told, work, .. } = call;
-        let (slot, heard) = (base.requests[whole.request].team, &words.into_vec()[told / size_of::<u64>()..]);
+        let WindowCall { whole, seq, words, sent, work, .. } = call;
+        let (slot, received) =
+            (base.requests[whole.request].team, &words.into_vec()[sent / size_of::<u64>()..]);
         let team = &base.teams[slot];
         let mismatch = match &work {
-            Work::Alltoall(alltoall) => alltoall.mismatch(team.rank, heard.as_chunks().0),
-            Work::Allreduce(allreduce) => allreduce.mismatch(team.rank, heard.as_chunks().0),
+            Work::Alltoall(alltoall) => alltoall.mismatch(team.rank, received.as_chunks().0),
+            Work::Allreduce(allreduce) => allreduce.mismatch(team.rank, received.as_chunks().0),
         };
         let mismatch = mismatch.map(|text| (slot, FailureKind::Mismatch.of(team.rank, text)));
         if team.failure.is_some() || !team.left.is_empty() || base.channel.departures > 0 {
@@ -147,7 +148,7 @@ impl RemoteMemory {
         }
         match work {
             Work::Alltoall(alltoall) => {
-                self.put_blocks(base, fabric, (whole, seq), &alltoall, heard.as_chunks().0)
+                self.put_blocks(base, fabric, (whole, seq), &alltoall, received.as_chunks().0)
             }
             Work::Allreduce(allreduce) => self.start_slots((base, fabric, p2p), (whole, seq), allreduce),
         }
@@ -156,7 +157,7 @@ impl RemoteMemory {
     }
 
     /// Does a put or a get at once if its region is mapped, and otherwise adds it to an operation.
-    pub(super) fn access_anyhow(
+    pub(super) fn access_now_or_queue(
         &mut self,
         base: &mut Base,
         fabric: &mut Fabric,

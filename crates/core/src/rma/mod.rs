@@ -87,7 +87,7 @@ impl RemoteMemory {
         Self { regions: Regions::new(seed), ..Self::default() }
     }
 
-    /// Acts on a packet. This may run inside a transport, so it only copies and takes notes.
+    /// Acts on a packet. This may run inside a transport, so it only copies and queues events.
     #[inline]
     pub fn receive_packet(&mut self, base: &mut Base, from: PeerId, packet: &Packet, payload: &[u8]) {
         match packet.kind {

@@ -109,7 +109,7 @@ fn run_deferred(mut state: MutexGuard<State>) {
                 // If a destructor has slept, it may have used up a wake-up that was meant for our caller.
                 std::thread::current().unpark();
             }
-            Deferred::Log(Level::Warn, line) => os::warn_aside(line),
+            Deferred::Log(Level::Warn, line) => os::warn_from_thread(line),
             Deferred::Log(level, line) => level.info(line),
         }
     }
@@ -212,7 +212,7 @@ impl Shared {
     }
 
     pub fn ring(&self) {
-        // A full counter has rung already.
+        // If the counter is full, the thread is woken anyway.
         let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
     }
 

@@ -68,7 +68,7 @@ pub(super) fn poll(first: BorrowedFd, others: &[RawFd], timeout: Duration) -> bo
 
 /// Logs a warning for the engine. A `tracing` subscriber may need a lock that a thread holds while it waits for the
 /// engine, such as that of standard output, so it is called from a thread of its own.
-pub(super) fn warn_aside(line: String) {
+pub(super) fn warn_from_thread(line: String) {
     if tracing::dispatcher::has_been_set() {
         drop(without_signals(|| std::thread::Builder::new().spawn(move || Level::Warn.warn(line))));
     } else {

@@ -27,7 +27,7 @@ const WATCH_CLOSELY: Duration = Duration::from_micros(250);
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 /// Once nothing has happened for this long, the thread sleeps from one tick to the next instead.
 const QUIET_AFTER: Duration = Duration::from_millis(100);
-/// The sleep after asking peers to ring. One that has just missed the request has published by its end.
+/// The sleep after asking peers for a wake-up. A peer that has just missed the request has sent its message by then.
 const SECOND_LOOK: Duration = Duration::from_micros(200);
 /// How long the progress thread goes on looking after something has happened, while a thread waits for it.
 const LINGER: Duration = Duration::from_micros(100);
@@ -51,7 +51,7 @@ impl ProgressThread {
         let (report, held) = mpsc::channel();
         let engine = Arc::clone(shared);
         let wait_for_it = liveness.is_some();
-        // A job runs just as well without it.
+        // If the status socket cannot be bound, only `allhands status` is lost.
         let mut status = StatusServer::bind(shared.lock().subsystems().fabric.id()).ok();
         let body = move || {
             let mut run = |result| {
@@ -100,12 +100,12 @@ fn serve(shared: &Shared, status: &mut Option<StatusServer>) {
             && rustix::io::read(&shared.doorbell, &mut [0; 8]).is_ok();
         needed |= shared.handed_over.swap(false, Relaxed);
         if let Some(left_at) = rung.then(|| shared.left_at.lock().take()).flatten() {
-            // If this thread has taken the application's core, the application has yet to show whether it stays.
+            // This thread may have preempted the application, which would then only seem to have stopped calling.
             thread::yield_now();
             calls = left_at;
         }
         let away = mem::replace(&mut calls, shared.calls.load(Relaxed)) == calls || needed;
-        // An application that starts operations and stays gets to ring only once in each long watch.
+        // An application that keeps making calls may wake this thread only once in each `WATCH`.
         if !rung && (away || timeout >= WATCH) {
             shared.listening.store(true, Relaxed);
         }

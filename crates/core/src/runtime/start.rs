@@ -153,8 +153,8 @@ impl Team {
         unsafe { self.start_then(operation, 0, true, |_, id| Ok(Request::new(&self.shared, id))) }
     }
 
-    /// Starts an operation whose end [`Context::progress`](crate::Context::progress) reports with `token`. True if it has ended
-    /// already; then, as after an error, there is no report. If the caller `will_wait` for it at once, this
+    /// Starts an operation whose end [`Context::progress`](crate::Context::progress) reports with `token`. True if it
+    /// has ended already; then, as after an error, there is no report. If the caller `will_wait` for it at once, this
     /// may itself wait for a moment.
     ///
     /// # Safety

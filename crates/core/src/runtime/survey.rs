@@ -76,7 +76,7 @@ fn attach_own_segment() -> Result<bool> {
 /// Whether two contexts with these settings do choose shared memory.
 fn check_chosen(settings: &Settings) -> Result<()> {
     let mut settings = settings.clone();
-    // They must leave no mark: a timeline of theirs would replace that of a real job.
+    // They must log and write nothing: a timeline of theirs would replace that of a real job.
     for (name, value) in [("LOG", "off"), ("TRACE", ""), ("PRECONNECT", "0"), ("THREADS", "1")] {
         settings.set(name, value)?;
     }

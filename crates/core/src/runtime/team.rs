@@ -59,7 +59,7 @@ impl Team {
         self.adopt(child_id(self.id, recipe, count), &format!("{kind} {count}{details}"), rank, group)
     }
 
-    /// How many teams have been derived from this one with this recipe, with one more.
+    /// Counts one more team that is derived from this one with this recipe, and returns the count.
     pub(crate) fn count_child(&self, recipe: u64) -> Result<u64> {
         Ok(self.shared.enter()?.update(|sub, _| sub.base.teams[self.slot].count_child(recipe)))
     }

@@ -173,7 +173,7 @@ impl Observer for Trace {
         if let Err(cause) = self.write()
             && self.log >= Level::Warn
         {
-            os::warn_aside(format!("the trace {} was not written: {cause}", self.path.display()));
+            os::warn_from_thread(format!("the trace {} was not written: {cause}", self.path.display()));
         }
     }
 }

@@ -61,7 +61,7 @@ pub struct Incoming {
 pub enum Transfer<'a> {
     /// Ends when the bytes are no longer needed.
     Send(Outgoing),
-    /// Ends when, besides, a receive has matched the message.
+    /// Ends when the bytes are no longer needed and a receive has matched the message.
     SynchronousSend(Outgoing),
     /// Ends when a message has been received or probed.
     Receive(Incoming),

@@ -143,7 +143,7 @@ impl Inbound {
     }
 
     /// Once the message is whole: whether all of it is in the buffer.
-    pub fn has_landed(&mut self, channel: &mut Channel) -> Step<bool> {
+    pub fn is_in_buffer(&mut self, channel: &mut Channel) -> Step<bool> {
         let chunks = self.chunks.get_mut();
         while let Some(chunk) = chunks.front_mut() {
             if !channel.poll_copies(&mut chunk.copies)? {

@@ -13,7 +13,7 @@ pub(crate) use self::flow::{Inbound, Outbound, Place};
 use crate::buffer::RawBuf;
 use crate::channel::{Channel, Fault, Step};
 
-/// What the caller knows about an operation's buffers. It is a rank's own affair: others may pass another kind.
+/// What the caller knows about an operation's buffers. Other ranks may pass another kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MemoryKind {
     /// They are in host memory.

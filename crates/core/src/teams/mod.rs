@@ -21,7 +21,7 @@ use crate::error::{Failure, FailureKind};
 const TOMBSTONES: usize = 4096;
 /// How many runs of consecutive ids are remembered of the teams that were retired before those.
 const FORGOTTEN_RUNS: usize = 1 << 16;
-/// What a rank calls itself in a team that it never made, and whose order it never learnt. Members know better.
+/// Stands for the sender's rank in a message about a team whose order it does not know. The receiver looks it up.
 pub(crate) const UNKNOWN_RANK: Rank = Rank::MAX;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -70,7 +70,7 @@ pub(crate) struct Teams {
     pub released: Vec<TeamSlot>,
     pub unmade: Vec<u64>,
     pub expired: Vec<u64>,
-    /// A mismatch that came to light when no call was left to report it.
+    /// A mismatch that was found when no call was left to report it.
     pub late_failure: Option<Rc<Failure>>,
 }
 

@@ -44,7 +44,7 @@ pub(crate) struct Team {
     pub is_connection: bool,
     /// When its last agreement began. If this rank has been stopped since, the others may have excluded it.
     pub agreed_at: Instant,
-    /// How many operations, handlers and open questions keep it from being retired.
+    /// How many operations, handlers and unanswered probes keep it from being retired.
     pub(super) holds: usize,
     /// Whether the application has dropped it.
     pub dropped: bool,
@@ -167,7 +167,7 @@ impl Team {
         }
     }
 
-    /// How many teams have been derived with this recipe, with one more.
+    /// Counts one more team that is derived with this recipe, and returns the count.
     pub fn count_child(&mut self, recipe: u64) -> u64 {
         let count = self.children.entry(recipe).or_default();
         *count += 1;

@@ -21,7 +21,7 @@ const FENCE: u8 = 11;
 const INQUIRY: u8 = 24;
 const REPORT: u8 = 25;
 
-/// How far a rank is with a call, or with a team if the probe named no call.
+/// A rank's state in a call, or in a team if the probe named no call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum CallState {
     NoTeam,

@@ -176,7 +176,7 @@ impl Direct {
         }
     }
 
-    /// Gives up. No launcher uses the buffers any more once no message is left.
+    /// Gives up. Once all its messages have ended, no launcher uses the buffers any more.
     pub fn stop(&mut self, job: &Job, channel: &mut Channel, fabric: &mut Fabric) {
         if self.phase < Phase::Outcomes {
             // They are short, so they stop at once.

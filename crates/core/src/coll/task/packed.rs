@@ -123,7 +123,7 @@ impl Packed {
     ) -> Step<bool> {
         for (number, slot) in slots.iter_mut().enumerate().take(self.running.len()) {
             for _ in 0..SEGMENTS_PER_TURN {
-                self.turn_over(job, channel)?;
+                self.advance_copies(job, channel)?;
                 if self.running[number].is_none() {
                     let Some(segment) = pop_copied(&mut self.loading, channel)? else { break };
                     slot.begin(channel, job, segment.stage, segment.index)?;
@@ -140,13 +140,13 @@ impl Packed {
                 }
             }
         }
-        self.turn_over(job, channel)?;
+        self.advance_copies(job, channel)?;
         channel.awaits_device |= !self.loading.is_empty() && self.running.iter().any(Option::is_none);
         Ok(self.in_flight() == 0)
     }
 
     /// Frees the segments that are back on the device, and starts to copy as many further ones as there is room for.
-    fn turn_over(&mut self, job: &Job, channel: &mut Channel) -> Step<()> {
+    fn advance_copies(&mut self, job: &Job, channel: &mut Channel) -> Step<()> {
         while pop_copied(&mut self.storing, channel)?.is_some() {}
         while let (stage, index) = self.next
             && let Some(of) = self.whole.schedule.stages.get(stage)

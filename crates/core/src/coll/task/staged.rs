@@ -16,10 +16,11 @@ use crate::fabric::Fabric;
 use crate::operation::Arguments;
 use crate::staging::Staging;
 
-enum Way {
+/// How the call runs.
+enum Method {
     /// The driver has refused the start.
     Failed(cuda::Error),
-    /// For the caller's stream.
+    /// It waits for the work on the caller's stream.
     Waiting(Option<Candidate>),
     Direct(Box<Direct>),
     Packed(Packed),
@@ -28,7 +29,7 @@ enum Way {
 
 pub(in crate::coll) struct Staged {
     /// Dropping it waits for its copies, which must come before `staging` lets the caller's stream go on.
-    way: Way,
+    method: Method,
     staging: Staging,
     /// Whether its last turn left it waiting for a device, so that it must not be parked.
     pub awaits_device: bool,
@@ -40,25 +41,27 @@ impl Staged {
     /// `None` if the call can run like any other.
     #[cold]
     pub fn new(arguments: &Arguments, candidate: Option<Candidate>) -> Option<Box<Self>> {
-        let (way, staging) = match Staging::new(arguments.operation.memory, arguments.addresses()) {
+        let (method, staging) = match Staging::new(arguments.operation.memory, arguments.addresses()) {
             // Its peers need its answer, even if it has only host memory.
-            Ok(staging) => (Way::Waiting(candidate), staging.or(candidate.map(|_| Staging::default()))?),
-            Err(error) => (Way::Failed(error), Staging::default()),
+            Ok(staging) => (Method::Waiting(candidate), staging.or(candidate.map(|_| Staging::default()))?),
+            Err(error) => (Method::Failed(error), Staging::default()),
         };
-        Some(Box::new(Self { way, staging, awaits_device: false, obstacle: None }))
+        Some(Box::new(Self { method, staging, awaits_device: false, obstacle: None }))
     }
 
     fn advance(&mut self, task: &mut Task, channel: &mut Channel, fabric: &mut Fabric) -> Step<bool> {
         let Some(job) = &mut task.job else { return Ok(true) };
         loop {
-            self.way = match &mut self.way {
-                Way::Failed(error) => return Err(error.clone().into()),
-                Way::Waiting(_) if !self.staging.is_ready(channel)? => return fail_after_crash(job, channel),
-                Way::Waiting(Some(candidate)) => {
-                    Way::Direct(Direct::new(*candidate, job, self.staging.devices))
+            self.method = match &mut self.method {
+                Method::Failed(error) => return Err(error.clone().into()),
+                Method::Waiting(_) if !self.staging.is_ready(channel)? => {
+                    return fail_after_crash(job, channel);
                 }
-                Way::Waiting(None) => self.choose_way(job)?,
-                Way::Direct(direct) => match direct.advance(job, channel, fabric)? {
+                Method::Waiting(Some(candidate)) => {
+                    Method::Direct(Direct::new(*candidate, job, self.staging.devices))
+                }
+                Method::Waiting(None) => self.choose_method(job)?,
+                Method::Direct(direct) => match direct.advance(job, channel, fabric)? {
                     None => return Ok(false),
                     Some(Ending::Done) => {
                         fabric.statistics.cuda_ipc_calls += 1;
@@ -66,41 +69,41 @@ impl Staged {
                     }
                     Some(Ending::Declined) => {
                         self.obstacle = direct.obstacle.take();
-                        Way::Waiting(None)
+                        Method::Waiting(None)
                     }
                 },
-                Way::Packed(packed) => return packed.advance(job, &mut task.slots, channel, fabric),
-                Way::Streamed(streamed) => return streamed.advance(job, channel, fabric),
+                Method::Packed(packed) => return packed.advance(job, &mut task.slots, channel, fabric),
+                Method::Streamed(streamed) => return streamed.advance(job, channel, fabric),
             }
         }
     }
 
-    fn choose_way(&self, job: &mut Job) -> Step<Way> {
+    fn choose_method(&self, job: &mut Job) -> Step<Method> {
         let devices = self.staging.devices;
         let plan = job.plan.packed(devices.map(|it| it.is_some()), [job.input.len(), job.output.len()])?;
         Ok(match plan.is_streamed {
-            true => Way::Streamed(Streamed::new(devices)),
+            true => Method::Streamed(Streamed::new(devices)),
             false => {
                 let whole = std::mem::replace(&mut job.plan, Rc::clone(&plan.compiled));
-                Way::Packed(Packed::new(whole, plan, devices))
+                Method::Packed(Packed::new(whole, plan, devices))
             }
         })
     }
 
     /// As [`Task::stop`].
     pub fn stop(&mut self, job: &Job, channel: &mut Channel, fabric: &mut Fabric) {
-        match &mut self.way {
-            Way::Direct(direct) => direct.stop(job, channel, fabric),
-            Way::Streamed(streamed) => streamed.stop(channel, fabric),
+        match &mut self.method {
+            Method::Direct(direct) => direct.stop(job, channel, fabric),
+            Method::Streamed(streamed) => streamed.stop(channel, fabric),
             _ => {}
         }
     }
 
-    /// The ways whose messages are in none of the task's slots.
+    /// The methods whose messages are in none of the task's slots.
     fn with_messages(&self) -> (Option<&Direct>, Option<&Streamed>) {
-        match &self.way {
-            Way::Direct(direct) => (Some(direct), None),
-            Way::Streamed(streamed) => (None, Some(streamed)),
+        match &self.method {
+            Method::Direct(direct) => (Some(direct), None),
+            Method::Streamed(streamed) => (None, Some(streamed)),
             _ => (None, None),
         }
     }

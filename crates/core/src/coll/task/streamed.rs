@@ -26,7 +26,7 @@ pub(super) struct Streamed {
     sends: Vec<(Send, Outbound)>,
     receives: Vec<(Receive, Inbound)>,
     /// Messages that are whole, but not yet on the device.
-    landing: Vec<Inbound>,
+    copying_in: Vec<Inbound>,
     copies: Vec<Copies>,
     /// It comes last, so that the copies have ended when it is dropped.
     scratch: Scratch,
@@ -43,10 +43,10 @@ impl Streamed {
             advance_all(&mut self.sends, |(send, from)| from.advance(send, channel, fabric))?;
             let whole =
                 advance_all(&mut self.receives, |(receive, into)| into.advance(receive, channel, fabric))?;
-            self.landing.extend(whole.into_iter().map(|(_, into)| into));
-            advance_all(&mut self.landing, |into| into.has_landed(channel))?;
+            self.copying_in.extend(whole.into_iter().map(|(_, into)| into));
+            advance_all(&mut self.copying_in, |into| into.is_in_buffer(channel))?;
             advance_all(&mut self.copies, |copies| channel.poll_copies(copies))?;
-            if self.sends.len() + self.receives.len() + self.landing.len() + self.copies.len() > 0 {
+            if self.sends.len() + self.receives.len() + self.copying_in.len() + self.copies.len() > 0 {
                 return Ok(false);
             }
             if self.next.0 == job.plan.schedule.stages.len() {

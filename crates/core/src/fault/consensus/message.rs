@@ -48,7 +48,7 @@ pub(crate) struct Decision {
 /// A ballot's number is its leader's rank, so messages need not carry it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Message {
-    /// To the rank that the sender takes for the leader: I am here, what do you want of me?
+    /// Asks the rank that the sender takes for the leader for its current request.
     Hello,
     /// The answer when there is nothing to ask yet.
     Wait,

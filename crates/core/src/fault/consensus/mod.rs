@@ -25,7 +25,7 @@ pub(crate) use self::message::{Decision, Message, RankSet};
 /// The largest team whose messages fit in one piece on every transport.
 pub(crate) const MAX_RANKS: usize = 32_000;
 
-/// What this rank holds of another. It only ever gets worse.
+/// The failure detector's view of another rank. It changes only from earlier to later variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Liveness {
     Trusted,
@@ -124,7 +124,7 @@ impl Consensus {
         self.outbox.extend(self.awaited().into_iter().chain(ranks).map(|to| (to, request.clone())));
     }
 
-    /// Takes the failure detector's word.
+    /// Records that the failure detector has lost a rank.
     pub fn lose(&mut self, rank: Rank, state: Liveness) {
         if rank != self.rank && self.liveness[rank as usize] < state {
             self.liveness[rank as usize] = state;

@@ -1,7 +1,7 @@
 //! Finishes closing dropped contexts on threads of their own.
 //!
 //! A drop cannot tell whether `main` is about to return an error, which waiting for the other ranks would hide.
-//! The process's exit can: with status 0 it waits for these threads, and with any other it hurries them.
+//! The process's exit can: with status 0 it waits for these threads, and with any other it makes them close by force.
 
 use std::ffi::{c_int, c_void};
 use std::pin::Pin;

@@ -23,13 +23,13 @@ use crate::{Oob, Result, fail_points, wait};
 const CONFIRM_WITHIN: Duration = Duration::from_secs(1);
 /// How long the barrier may still take once a peer has gone: it may have passed the barrier first.
 const AFTER_A_LOSS: Duration = Duration::from_millis(500);
-/// How long the barrier may take once ranks have given up on one that may live.
+/// How long the barrier may take once a rank that may be alive has timed out or been excluded.
 const AFTER_GIVING_UP: Duration = Duration::from_secs(1);
 /// How long the barrier waits before it connects to some silent peers, to notice if they die.
 const WATCH_AFTER: Duration = Duration::from_millis(250);
 /// How long a drop waits for the other ranks, before closing goes on in the background.
 const DROP_WAITS: Duration = Duration::from_millis(500);
-/// A drop that cannot do that may be hiding the program's error, so it says this soon whom it waits for.
+/// A drop that cannot close in the background may be delaying the program's error, so it logs its wait this soon.
 const DROP_LOGS_AFTER: Duration = Duration::from_secs(1);
 /// How long the network gets to close endpoints in each manner.
 const CLOSE_WITHIN: Duration = Duration::from_secs(2);

@@ -11,7 +11,7 @@ use super::listener::{CONNECT, socket_error};
 use crate::teams::Group;
 use crate::{Error, Result, Team};
 
-/// One call's dealings with a listener, under the bootstrap deadline.
+/// The state of one `connect` or `join`, under the bootstrap deadline.
 pub(super) struct Client<'a> {
     context: &'a Context,
     listener: &'a str,

@@ -2,8 +2,8 @@
 //!
 //! The surviving members make attempts until one is committed:
 //!
-//! 1. They gather their own and the newcomers' addresses, the *roster*, and agree that all of them have it.
-//! 2. Each makes the team of all *candidates* on the roster. Those with a listener send the roster to their newcomers,
+//! 1. They gather their own and the newcomers' addresses, the *address list*, and agree that all of them have it.
+//! 2. Each makes the team of all *candidates* on that list. Those with a listener send the list to their newcomers,
 //!    who make that team too and say so. The members agree that this has worked everywhere, which commits the attempt.
 //! 3. Every member tells every newcomer, so that it hears of the commit even if its listener's rank has died.
 //! 4. The candidates shrink their team, which gives all of them the same result whoever has died meanwhile.
@@ -29,7 +29,7 @@ use crate::{Error, Result, Team, fail_points};
 const COMMITTED: u64 = 0;
 
 /// All that is needed to make the candidates' team.
-struct Roster {
+struct AddressList {
     header: Header,
     tuning: String,
     /// The members' and then the newcomers'.
@@ -59,7 +59,7 @@ fn unpack(mut bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     })
 }
 
-impl Roster {
+impl AddressList {
     fn encode(&self) -> Vec<u8> {
         let head = [bytemuck::bytes_of(&self.header), self.tuning.as_bytes()];
         pack(head.into_iter().chain(self.addresses.iter().map(Vec::as_slice)))
@@ -75,7 +75,7 @@ impl Roster {
         self.header.members as usize
     }
 
-    /// Makes the candidates' team. It is a farm, so that a death does not cost anybody the news of the commit.
+    /// Makes the candidates' team. It is a farm, so that the commit messages still arrive after a death.
     fn candidates(&self, parent: &Team) -> Result<Team> {
         let tuning = Tuning::parse(&self.tuning).map_err(|cause| Error::settings(cause.to_string()))?;
         let (tuning, reproducible) = (Arc::new(tuning), self.header.reproducible != 0);
@@ -111,13 +111,13 @@ impl Team {
             loop {
                 let take = |it: &Listener| it.take_newcomers(count, began.elapsed() >= gather_for);
                 let newcomers = self.shared.repeat(|| Ok(listener.map_or(Some(Vec::new()), take))).await?;
-                let gathered = members.gather_roster(&newcomers, gather_for).await;
-                fail_points::reach("roster gathered");
+                let gathered = members.gather_addresses(&newcomers, gather_for).await;
+                fail_points::reach("addresses gathered");
                 let failure = match (members.agree(gathered.is_ok().into()).await?, gathered) {
                     (_, Err(error)) => Some(error),
                     (0, Ok(_)) => Some(Error::bootstrap("grow failed on another rank; see its output")),
-                    (_, Ok((_, hosts))) if hosts.is_empty() => return Ok(members),
-                    (_, Ok((roster, hosts))) => match members.admit(&roster, &hosts, newcomers).await? {
+                    (_, Ok((_, admitters))) if admitters.is_empty() => return Ok(members),
+                    (_, Ok((list, admitters))) => match members.admit(&list, &admitters, newcomers).await? {
                         Some(team) => return Ok(team),
                         None => None,
                     },
@@ -132,21 +132,21 @@ impl Team {
         }
     }
 
-    /// Returns the roster, and the members that have newcomers.
-    async fn gather_roster(
+    /// Returns the address list, and the members that have newcomers.
+    async fn gather_addresses(
         &self,
         newcomers: &[Newcomer],
         gather_for: Duration,
-    ) -> Result<(Roster, Vec<usize>)> {
+    ) -> Result<(AddressList, Vec<usize>)> {
         let own = self.context().full_address("grow")?;
         let own = pack([&*own].into_iter().chain(newcomers.iter().map(|it| &*it.address)));
         let timeout = self.timeout()?.map(|limit| limit.saturating_add(gather_for));
-        let (mut addresses, mut appended, mut hosts) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut addresses, mut appended, mut admitters) = (Vec::new(), Vec::new(), Vec::new());
         for (rank, packed) in self.exchange_unequal(&own, timeout).await?.iter().enumerate() {
             let (mut parts, before) = (unpack(packed), appended.len());
             addresses.extend(parts.next());
             appended.extend(parts);
-            hosts.extend((appended.len() > before).then_some(rank));
+            admitters.extend((appended.len() > before).then_some(rank));
         }
         addresses.append(&mut appended);
         let header = Header {
@@ -155,37 +155,42 @@ impl Team {
             is_farm: self.group.is_farm.into(),
             reproducible: self.group.reproducible.into(),
         };
-        Ok((Roster { header, tuning: self.group.tuning.to_string(), addresses }, hosts))
+        Ok((AddressList { header, tuning: self.group.tuning.to_string(), addresses }, admitters))
     }
 
     /// Runs the steps from the second on. Returns `None` if the attempt was not committed.
-    async fn admit(&self, roster: &Roster, hosts: &[usize], mut own: Vec<Newcomer>) -> Result<Option<Self>> {
-        let candidates = roster.candidates(self).inspect_err(|error| {
+    async fn admit(
+        &self,
+        list: &AddressList,
+        admitters: &[usize],
+        mut own: Vec<Newcomer>,
+    ) -> Result<Option<Self>> {
+        let candidates = list.candidates(self).inspect_err(|error| {
             if !matches!(error, Error::PeerFailed { .. }) {
                 self.context().settings().log().warn(format_args!("newcomers cannot be admitted: {error}"));
             }
         });
-        // A newcomer that cannot be admitted finds the cause in the roster too.
-        let is_ready = self.send_roster(roster, &mut own).await? && candidates.is_ok();
-        fail_points::reach("roster sent");
+        // A newcomer that cannot be admitted finds the cause in the list too.
+        let is_ready = self.send_addresses(list, &mut own).await? && candidates.is_ok();
+        fail_points::reach("addresses sent");
         let verdict = self.agreement(Purpose::Agree, is_ready.into()).await?;
-        if verdict.flags == 0 || hosts.iter().any(|host| verdict.members.binary_search(host).is_err()) {
+        if verdict.flags == 0 || admitters.iter().any(|rank| verdict.members.binary_search(rank).is_err()) {
             own.iter_mut().for_each(|newcomer| newcomer.connection.send(Vec::new()));
             return Ok(None);
         }
         let candidates = candidates?;
         fail_points::reach("growth agreed");
-        for to in roster.members()..candidates.size() {
+        for to in list.members()..candidates.size() {
             // This fails only if the newcomer is gone, which the shrink then finds.
             drop(candidates.start_empty_send(to, COMMITTED));
         }
-        roster.conclude(&candidates).await.map(Some)
+        list.conclude(&candidates).await.map(Some)
     }
 
     /// Returns whether all these newcomers have made the candidates' team.
-    async fn send_roster(&self, roster: &Roster, newcomers: &mut [Newcomer]) -> Result<bool> {
+    async fn send_addresses(&self, list: &AddressList, newcomers: &mut [Newcomer]) -> Result<bool> {
         let mut awaited: Vec<&mut Connection> = newcomers.iter_mut().map(|it| &mut it.connection).collect();
-        awaited.iter_mut().for_each(|connection| connection.send(roster.encode()));
+        awaited.iter_mut().for_each(|connection| connection.send(list.encode()));
         // The other members wait in the agreement, and would exclude this one after the team's timeout.
         let limit = self.context().settings().values.peer_timeout;
         let (limit, began) = (self.timeout()?.map_or(limit, |it| limit.min(it / 2)), Instant::now());
@@ -207,21 +212,21 @@ impl Context {
             // This ends the attempts at the deadline.
             client.check()?;
             let mut connection = client.request(JOIN, true).await?;
-            let Some(roster) = client.answer(&mut connection).await? else { continue };
+            let Some(list) = client.answer(&mut connection).await? else { continue };
             let garbled = || Error::bootstrap(format!("{} failed: the answer is garbled", client.subject));
-            let roster = Roster::decode(&roster).ok_or_else(garbled)?;
-            fail_points::reach("roster received");
-            let candidates = match roster.candidates(&self.world()) {
+            let list = AddressList::decode(&list).ok_or_else(garbled)?;
+            fail_points::reach("addresses received");
+            let candidates = match list.candidates(&self.world()) {
                 Err(Error::PeerFailed { .. }) => continue,
                 candidates => candidates?,
             };
             connection.send(Vec::new());
-            fail_points::reach("roster confirmed");
+            fail_points::reach("addresses confirmed");
             let mut member = 0;
-            let look = || Ok(is_committed(&candidates, roster.members(), &mut member, &mut connection));
+            let look = || Ok(is_committed(&candidates, list.members(), &mut member, &mut connection));
             if client.wait(look).await? {
                 allhands_oob::report_admission();
-                return roster.conclude(&candidates).await;
+                return list.conclude(&candidates).await;
             }
         }
     }

@@ -253,7 +253,7 @@ impl Clients for Admission {
         self.turned_away += 1;
         // A flood of strangers must not flood the log.
         if self.turned_away.is_power_of_two() && self.context.settings().log() >= Level::Warn {
-            os::warn_aside(format!(
+            os::warn_from_thread(format!(
                 "a listener has turned away {from}, because {cause} ({} so far)",
                 self.turned_away
             ));

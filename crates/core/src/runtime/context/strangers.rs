@@ -39,7 +39,7 @@ impl Context {
         address.find_link_speed(settings);
         let network = self.0.shared.enter()?.update(|sub, _| match sub.fabric.network_address() {
             Some((kind, network)) => {
-                // The ranks of its world may have outvoted this one.
+                // The ranks of its world may have chosen another transport than this one prefers.
                 address.set_network(Preference::naming(kind));
                 write_network_address(Ok(network))
             }
