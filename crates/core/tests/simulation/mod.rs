@@ -46,7 +46,7 @@ const SEEDS: Range<u64> = 0..20_000;
 /// Later seeds that have found a bug. They find it again as long as the programs and the fabric draw as they did.
 const REGRESSIONS: &[u64] = &[27_015];
 
-/// What those seeds must bring about, beside each kind of fault, for the simulation to be worth its name.
+/// What those seeds must bring about, beside each kind of fault. The test fails if one never happens.
 const COVERED: &[&str] = &[
     "active messages",
     "cancelled rendezvous",

@@ -32,7 +32,7 @@ pub struct Rank {
     /// Whether anything has happened in this turn.
     pub moved: Cell<bool>,
     /// Whether its operations get deadlines that they can hardly meet.
-    pub is_impatient: Cell<bool>,
+    pub has_short_deadlines: Cell<bool>,
     /// Set if it is to leave its program early, and how.
     pub departure: Cell<Option<Fault>>,
     /// Whether it may have dropped a team without making all the calls that the others made.
@@ -74,7 +74,7 @@ impl Rank {
             world: (slot, Arc::clone(group)),
             next_tick: first_tick.into(),
             moved: false.into(),
-            is_impatient: false.into(),
+            has_short_deadlines: false.into(),
             departure: None.into(),
             skips_calls: false.into(),
             doing: "starting".into(),
@@ -120,7 +120,7 @@ impl Rank {
 
     /// The time limit of the next operation, in place of its team's.
     pub fn timeout(&self) -> Option<Duration> {
-        let limit = self.is_impatient.get().then(|| self.random(Duration::from_micros(100)))?;
+        let limit = self.has_short_deadlines.get().then(|| self.random(Duration::from_micros(100)))?;
         self.tick_within(limit);
         Some(limit)
     }
@@ -152,7 +152,7 @@ impl Rank {
         result.inspect_err(|error| {
             self.skips_calls.set(true);
             world::with(|world| {
-                if matches!(error, crate::Error::Timeout { .. }) && self.is_impatient.take() {
+                if matches!(error, crate::Error::Timeout { .. }) && self.has_short_deadlines.take() {
                     world.count(Fault::TimeOut.name());
                 }
                 world.check_error(self.id, error);

@@ -50,7 +50,7 @@ async fn main(rank: &Rank, scenario: &Scenario, program: Program) {
     rank.departure.set(Some(Fault::Leave));
     drop(running);
     if departure.is_some() {
-        program::start_in_vain(&spare);
+        program::start_unmatched(&spare);
     }
     rank.skips_calls.set(rank.skips_calls.get() || !has_finished);
     world::with(|world| world.ledger.has_left_early |= !has_finished);
@@ -79,7 +79,7 @@ fn strike(fault: Fault, rank: &Rank) -> bool {
                 sides.contains(&false).then(|| world.partition(sides, length)).is_some()
             });
         }
-        Fault::TimeOut => rank.is_impatient.set(true),
+        Fault::TimeOut => rank.has_short_deadlines.set(true),
         Fault::Leave | Fault::Panic if is_running => rank.departure.set(Some(fault)),
         Fault::Revoke if is_running => rank.revoke_all(),
         Fault::Leave | Fault::Panic | Fault::Revoke => return false,

@@ -81,7 +81,7 @@ pub struct World {
     pub medium: Medium,
     pub ledger: Ledger,
     /// When ranks get their turns.
-    agenda: BinaryHeap<Reverse<(Time, u32)>>,
+    turns: BinaryHeap<Reverse<(Time, u32)>>,
     /// A digest of all events, with their times.
     pub digest: u64,
     pub counts: Counts,
@@ -97,7 +97,7 @@ impl World {
             processes: vec![Process::default(); scenario.hosts.len()],
             medium: Medium::new(scenario.hosts.len()),
             ledger: Ledger::default(),
-            agenda: BinaryHeap::new(),
+            turns: BinaryHeap::new(),
             digest: 0,
             counts: Counts::new(),
             prints_events: std::env::var_os("SIMULATION_EVENTS").is_some(),
@@ -110,13 +110,13 @@ impl World {
 
     /// Gives a rank a turn at this time.
     pub fn wake(&mut self, rank: u32, at: Time) {
-        self.agenda.push(Reverse((at, rank)));
+        self.turns.push(Reverse((at, rank)));
     }
 
     /// Moves the clock to the next turn, and returns whose it is.
     pub fn next_turn(&mut self) -> Option<u32> {
         loop {
-            let Reverse((at, rank)) = self.agenda.pop()?;
+            let Reverse((at, rank)) = self.turns.pop()?;
             let process = &self.processes[rank as usize];
             if !process.has_ended() && process.stopped_until <= now().max(at) {
                 NOW.set(now().max(at));

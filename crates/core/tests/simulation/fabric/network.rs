@@ -23,7 +23,7 @@ enum State {
     #[default]
     Unused,
     OpenSince(Time),
-    /// The other end is gone or has given up, and word of that is on its way. What is sent is lost.
+    /// The other end is gone or has given up, which this end has yet to notice. What is sent is lost.
     Reset,
     /// With when that was reported, and what the liveness probe has found.
     Failed(Time, PeerState),

@@ -166,7 +166,7 @@ pub async fn random(rank: &Rank, scenario: &Scenario) -> Result<()> {
 }
 
 /// What a rank that leaves early may have started just before: operations that no other rank will ever match.
-pub fn start_in_vain(team: &Team) {
+pub fn start_unmatched(team: &Team) {
     if team.rank.once_in(2) {
         drop(collectives::start(team, crate::Collective::Allreduce, 1, &mut Rng::with_seed(0)));
     }
