@@ -89,7 +89,7 @@ impl Context {
 
     /// What it has done so far.
     pub fn statistics(&self) -> Statistics {
-        Statistics::of(&self.inner)
+        Statistics(self.inner.statistics())
     }
 
     /// [Revokes](Team::revoke) every team of this context, on all their ranks.

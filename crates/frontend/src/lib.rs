@@ -5,6 +5,7 @@ pub mod devices;
 pub mod errors;
 pub mod linker;
 pub mod report;
+pub mod statistics;
 pub mod variables;
 
 use std::hash::{Hash, Hasher};

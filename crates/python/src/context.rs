@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use allhands_core::oob::{self, Rendezvous, Threads};
 use allhands_core::{self as core, Error, Oob, Settings};
+use allhands_frontend::statistics;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -103,7 +104,7 @@ impl Context {
     }
 
     fn statistics(&self, py: Python<'_>) -> PyResult<Vec<(&'static str, u64)>> {
-        self.0.with(py, |context| Ok(allhands::Statistics::of(context).iter().collect()))
+        self.0.with(py, |context| Ok(statistics::named(&context.statistics()).collect()))
     }
 
     fn team_from_addresses(&self, py: Python<'_>, addresses: Vec<Vec<u8>>) -> PyResult<Request> {
@@ -147,5 +148,5 @@ impl Context {
 /// Under `allhands run --respawn`: the address, the token, and the rank that this process replaces.
 #[pyfunction]
 pub fn respawn() -> Option<(String, String, Option<usize>)> {
-    allhands::Respawn::from_env().map(|it| (it.address, it.token, it.replaces))
+    oob::Respawn::from_env().map(|it| (it.address, it.token, it.replaces))
 }
