@@ -58,6 +58,11 @@ pub(crate) unsafe fn start<D: Describe>(
     })
 }
 
+pub(crate) fn check(operation: &mut impl Describe, team: &Team) -> Result<()> {
+    // SAFETY: a reduction belongs to the operation, which is borrowed during this call.
+    operation.describe(team, ptr::null_mut(), |transfer| unsafe { team.inner.check_transfer(transfer) })
+}
+
 /// The bytes may be on a device, so whoever passes them on also passes their kind of memory, or refuses it.
 #[inline(always)]
 pub(crate) fn bytes(buffer: &impl Buffer) -> *const [u8] {
@@ -113,8 +118,7 @@ macro_rules! operation {
             }
 
             fn check(&mut self, team: &$crate::Team) -> $crate::Result<Option<allhands_core::Prepared>> {
-                let check = |transfer: &allhands_core::Transfer| team.inner.check_transfer(transfer);
-                $crate::transfer::Describe::describe(self, team, std::ptr::null_mut(), check).map(|()| None)
+                $crate::transfer::check(self, team).map(|()| None)
             }
 
             fn buffers(&mut self) -> &mut $buffers {

@@ -313,8 +313,11 @@ impl Team {
     }
 
     /// Finds what would make a start fail, without counting as a call.
-    pub fn check_transfer(&self, transfer: &Transfer) -> Result<()> {
-        // SAFETY: the transfer is not started.
+    ///
+    /// # Safety
+    /// The reduction of an allreduce is valid. No buffer is accessed.
+    pub unsafe fn check_transfer(&self, transfer: &Transfer) -> Result<()> {
+        // SAFETY: the reduction is valid, and the transfer is not started.
         self.shared.enter()?.subsystems().check_transfer(self.slot, &unsafe { transfer.arguments() })
     }
 
