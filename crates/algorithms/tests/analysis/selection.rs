@@ -171,6 +171,26 @@ fn advice_gives_way_to_a_reductions_order() {
     assert_eq!(select(&shape(Allreduce, 8), &topology, &rules.advisory()).unwrap().name(), "ring");
 }
 
+/// A job on one host does not find out the speed of its link.
+#[test]
+fn on_one_host_the_link_has_no_effect() {
+    for (size, domain) in [(2, 2), (7, 7), (24, 8), (96, 16), (256, 256)] {
+        let domains: Vec<u32> = (0..size).map(|rank| rank / domain).collect();
+        let unknown = Topology::with_groups(&vec![0; domains.len()], &domains);
+        let slow = unknown.clone().link_speed(Some(1000));
+        for collective in Collective::ALL {
+            for (bytes, order) in [8, 4 << 10, 1 << 20]
+                .into_iter()
+                .flat_map(|bytes| [Order::Any, Order::Ranks, Order::Canonical].map(|order| (bytes, order)))
+            {
+                let order = if collective.is_reduction() { order } else { Order::Any };
+                let call = Shape { order, ..shape(collective, bytes) };
+                assert_eq!(choose("", &call, &unknown), choose("", &call, &slow), "{call:?} on {size} ranks");
+            }
+        }
+    }
+}
+
 #[test]
 fn on_a_slow_link_large_calls_send_little_more_than_they_must() {
     const BYTES: usize = 64 << 20;

@@ -14,7 +14,7 @@ pub(crate) use self::packet::{Kind, LongRts, Packet};
 pub use self::update::{Update, UpdateKind};
 
 /// Changes whenever ranks of different builds could misunderstand each other.
-pub(crate) const PROTOCOL: u32 = 2;
+pub(crate) const PROTOCOL: u32 = 3;
 
 const DATA: u8 = 0;
 /// The kinds from this one up are packets.
