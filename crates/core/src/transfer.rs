@@ -70,13 +70,18 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
+    pub const PUT: &str = "put";
+    pub const GET: &str = "get";
+    const ATOMIC: &str = "atomic";
+    const FLUSH: &str = "flush";
+
     pub fn named(name: &'static str) -> Self {
         Self { name, ..Self::default() }
     }
 
     /// Whether it ends without any call by its target.
     pub fn is_one_sided(&self) -> bool {
-        matches!(self.name, "put" | "get" | "atomic" | "flush")
+        matches!(self.name, Self::PUT | Self::GET | Self::ATOMIC | Self::FLUSH)
     }
 }
 
@@ -119,14 +124,14 @@ impl TransferArgs<'_> {
             ),
             Self::Access(Access { remote, offset, kind }) => {
                 let (name, role) = match kind {
-                    AccessKind::Put { .. } => ("put", "to"),
-                    AccessKind::Get(_) | AccessKind::Fetch { .. } => ("get", "from"),
-                    AccessKind::Atomic(..) => ("atomic", "at"),
+                    AccessKind::Put { .. } => (Summary::PUT, "to"),
+                    AccessKind::Get(_) | AccessKind::Fetch { .. } => (Summary::GET, "from"),
+                    AccessKind::Atomic(..) => (Summary::ATOMIC, "at"),
                 };
                 (name, (Some((role, remote.rank())), Some(("byte", *offset as u64))))
             }
             Self::Nothing => ("shift", (None, None)),
-            Self::Flush(rank) => ("flush", (rank.map(|rank| ("to", rank)), None)),
+            Self::Flush(rank) => (Summary::FLUSH, (rank.map(|rank| ("to", rank)), None)),
             Self::Alltoall { collective, .. } => (collective.name(), (None, None)),
             Self::Allreduce(_) => (Collective::Allreduce.name(), (None, None)),
         };

@@ -253,7 +253,8 @@ impl RemoteMemory {
         }
 
         let (share, offset, has_all) = (Rc::clone(&slot.share), slot.piece.start, slot.batch.end == size);
-        let step = base.open_parts(team, Summary::named(if has_all { "put" } else { "get" }), None);
+        let summary = Summary::named(if has_all { Summary::PUT } else { Summary::GET });
+        let step = base.open_parts(team, summary, None);
         p2p.open(step.request, false);
         base.parts.set_collective(step.request);
         base.requests.notify(step.request, Notify::Continue);
