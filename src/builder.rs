@@ -7,6 +7,7 @@ use std::{fmt, panic, thread};
 
 use allhands_core::wait::block_on;
 use allhands_core::{self as core, Settings};
+use allhands_frontend::errors::ranks_not_found;
 
 use crate::{Context, Error, Oob, Rendezvous, Result, Team, Threads};
 
@@ -126,12 +127,9 @@ impl Builder {
         let (channel, ours) = match self.bootstrap {
             Bootstrap::None => return core::Context::without_oob(settings).map(|inner| Context { inner }),
             Bootstrap::Channel(channel, ours) => (channel, ours),
-            Bootstrap::Launcher => match core::oob::from_env(settings.bootstrap_timeout()) {
-                Ok(channel) => (channel, true),
-                Err(cause) => {
-                    return Err(Error::bootstrap(format!("the other ranks could not be found: {cause}")));
-                }
-            },
+            Bootstrap::Launcher => {
+                (core::oob::from_env(settings.bootstrap_timeout()).map_err(ranks_not_found)?, true)
+            }
         };
         let inner = core::Context::new(settings, channel).await?;
         if ours {

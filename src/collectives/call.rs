@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use allhands_core::{self as core, Collective, Extent, Extents, Pieces};
+use allhands_frontend::errors::{indivisible, no_such_root};
 
 use super::Layout;
 use crate::transfer::as_bytes;
@@ -272,20 +273,8 @@ fn same_length(input: Option<usize>, output: usize) -> Checked<usize> {
 }
 
 #[cold]
-fn no_such_root(root: usize, size: usize) -> String {
-    format!("the root is {root}, but the team's ranks are 0 to {}", size - 1)
-}
-
-#[cold]
 fn unequal(input: usize, output: usize) -> String {
     format!("the input has {input} elements and the output {output}; give them the same length")
-}
-
-#[cold]
-fn indivisible(length: usize, size: usize) -> String {
-    format!(
-        "{length} elements do not make {size} equal blocks; make the length a multiple of the team's size"
-    )
 }
 
 #[cold]

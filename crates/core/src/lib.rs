@@ -72,7 +72,7 @@ pub use call::Irregular;
 pub use error::{Error, Result};
 pub use fabric::{NetworkChoice, NetworkKind, Path, Statistics, ucp};
 pub use irregular::{Block, Edge, Graph, NeighbourPlan, Strided, complete_shape};
-pub use operation::{Operation, Reduction};
+pub use operation::{Operation, Reduction, no_such_root};
 pub use rma::Remote;
 pub use runtime::{
     Context, Finished, Handler, Incoming, Listener, Memory, Notice, Outgoing, Pieces, Prepared, RecvBuffer,

@@ -75,6 +75,12 @@ impl Arguments<'_> {
     }
 }
 
+/// Why a call is refused whose root is not one of the `size` ranks of its team.
+#[cold]
+pub fn no_such_root(root: usize, size: usize) -> String {
+    format!("the root is {root}, but the team's ranks are 0 to {}", size - 1)
+}
+
 impl Operation<'_> {
     /// A call with no data, to be filled in.
     #[inline]
@@ -131,7 +137,7 @@ impl Operation<'_> {
     pub(crate) fn validate(&self, rank: usize, size: usize, element: usize) -> Result<(), String> {
         use Collective::*;
         if self.root >= size {
-            return Err(format!("the root is {}, but the team's ranks are 0 to {}", self.root, size - 1));
+            return Err(no_such_root(self.root, size));
         }
         if self.collective.is_reduction() == matches!(self.reduction, Reduction::None) {
             return Err("only reductions take an operation, and they all need one".into());

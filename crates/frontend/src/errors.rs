@@ -1,6 +1,7 @@
-//! The core's errors, worded for a program that calls MPI or UCC.
+//! The messages that several front ends give, and the core's errors worded for a program that calls MPI or UCC.
 
 use allhands_core::Error;
+pub use allhands_core::no_such_root;
 
 /// How the core's messages advise `Team::shrink`, which neither interface has.
 const SHRINK_ADVICE: [&str; 2] =
@@ -9,6 +10,19 @@ const SHRINK_ADVICE: [&str; 2] =
 /// The error's message, without the advice that such a program cannot follow.
 pub fn message(error: &Error) -> String {
     SHRINK_ADVICE.iter().fold(error.to_string(), |message, advice| message.replace(advice, ""))
+}
+
+/// Why a buffer of `length` elements is refused where it must hold one equal block for each of `size` ranks.
+#[cold]
+pub fn indivisible(length: usize, size: usize) -> String {
+    format!(
+        "{length} elements do not make {size} equal blocks; make the length a multiple of the team's size"
+    )
+}
+
+/// The error when no out-of-band channel can be made from the launcher's environment.
+pub fn ranks_not_found(cause: std::io::Error) -> Error {
+    Error::bootstrap(format!("the other ranks could not be found: {cause}"))
 }
 
 #[cfg(test)]

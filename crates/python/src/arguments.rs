@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use allhands_core::Extent;
+use allhands_frontend::errors::indivisible;
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods};
 
@@ -80,8 +81,6 @@ pub fn bounds(range: &Bound<'_, PyRange>) -> Option<(usize, usize)> {
 pub fn block_of(buffer: &Buffer, size: usize) -> PyResult<usize> {
     match buffer.count() {
         count if count.is_multiple_of(size) => Ok(buffer.len / size),
-        count => Err(invalid(format!(
-            "{count} elements do not make {size} equal blocks; make the length a multiple of the team's size"
-        ))),
+        count => Err(invalid(indivisible(count, size))),
     }
 }

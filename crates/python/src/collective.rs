@@ -2,6 +2,7 @@
 
 use allhands_core::Collective::{self, *};
 use allhands_core::{Datatype, Extent, Extents, Operation};
+use allhands_frontend::errors::no_such_root;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
@@ -134,10 +135,7 @@ impl Call {
     fn set_root(&mut self, root: Argument) -> PyResult<()> {
         let root = natural("root", root.ok_or_else(|| invalid("the root is None"))?)?;
         if root >= self.size {
-            return Err(invalid(format!(
-                "the root is {root}, but the team's ranks are 0 to {}",
-                self.size - 1
-            )));
+            return Err(invalid(no_such_root(root, self.size)));
         }
         self.operation.root = root;
         Ok(())

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use allhands_core::oob::{self, Rendezvous, Threads};
-use allhands_core::{self as core, Error, Oob, Settings};
+use allhands_core::{self as core, Oob, Settings};
+use allhands_frontend::errors::ranks_not_found;
 use allhands_frontend::statistics;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -79,8 +80,7 @@ impl Context {
         Ok(Request::spawn(py, async move {
             if launcher {
                 let found = oob::from_env(settings.bootstrap_timeout());
-                let lost = |cause| Error::bootstrap(format!("the other ranks could not be found: {cause}"));
-                channel = Some(found.map_err(lost)?);
+                channel = Some(found.map_err(ranks_not_found)?);
             }
             let context = match channel {
                 Some(channel) => core::Context::new(settings, channel).await?,

@@ -4,6 +4,7 @@ mod pool;
 mod state;
 
 use allhands_core::{Collective, MemoryKind, Reduction, Team as CoreTeam};
+use allhands_frontend::errors::no_such_root;
 use allhands_frontend::report;
 
 pub use self::pool::{Pool, destroy_team};
@@ -93,7 +94,7 @@ fn root_out_of_range(root: usize, info: &TeamInfo) -> Result {
     if info.client == Client::OpenShmem {
         unsupported!("OpenSHMEM named the root by its number in the world, not in the team");
     }
-    invalid!("the root is {root}, but the team's ranks are 0 to {}", info.size - 1)
+    invalid!("{}", no_such_root(root, info.size))
 }
 
 /// What init returns for a call that it could not prepare.
