@@ -42,13 +42,31 @@
 //! # Ok::<(), allhands::Error>(())
 //! ```
 
+/// The pages of the manual that have Rust snippets.
 #[cfg(doctest)]
-#[doc = include_str!("../docs/guide.md")]
-struct Guide;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
 
-#[cfg(all(doctest, feature = "serde"))]
-#[doc = include_str!("../docs/irregular.md")]
-struct Irregular;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+
+    #[doc = include_str!("../docs/messages.md")]
+    struct Messages;
+
+    #[cfg(feature = "serde")]
+    #[doc = include_str!("../docs/irregular.md")]
+    struct Irregular;
+
+    #[doc = include_str!("../docs/elastic.md")]
+    struct Elastic;
+
+    #[doc = include_str!("../docs/failures.md")]
+    struct Failures;
+
+    #[doc = include_str!("../docs/gpu.md")]
+    struct Gpu;
+}
 
 mod buffer;
 mod builder;
