@@ -11,7 +11,7 @@ use allhands::{Context, Respawn, Result, Sum, Team};
 const SAMPLES: usize = 1000;
 const STEPS: f64 = 40.0;
 /// How long the survivors wait for a replacement, before they go on without one.
-const PATIENCE: Duration = Duration::from_secs(60);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// This rank of the world is killed at this step.
 const CRASH: (usize, f64) = (2, 15.0);
@@ -64,7 +64,7 @@ pub fn main() -> Result<()> {
         state = descend(state, total);
         if team.size() < before {
             let listener = (team.rank() == 0).then(|| context.listen(&respawn.address, &respawn.token));
-            team = team.grow(listener.transpose()?.as_ref(), before - team.size(), PATIENCE)?;
+            team = team.grow(listener.transpose()?.as_ref(), before - team.size(), JOIN_TIMEOUT)?;
             state = share(&mut team, state)?;
         }
     }

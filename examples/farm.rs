@@ -13,7 +13,7 @@ const TASKS: u64 = 100;
 const NUMBERS_PER_TASK: u64 = 1000;
 const PRIMES_BELOW_100_000: u64 = 9592;
 /// How long the farm waits for replacements, before it goes on without them.
-const PATIENCE: Duration = Duration::from_secs(60);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// These ranks of the world are killed in their first task.
 const CRASHING: [usize; 2] = [1, 3];
@@ -35,7 +35,7 @@ fn work(mut farm: Team, crashes: bool) -> Result<()> {
             // SAFETY: it takes no pointers.
             TASK if crashes => _ = unsafe { libc::raise(libc::SIGKILL) },
             TASK => farm.send(&[count_primes(task[0])], 0, TASK).map(|()| done += 1)?,
-            GROW => farm = farm.grow(None, 0, PATIENCE)?,
+            GROW => farm = farm.grow(None, 0, JOIN_TIMEOUT)?,
             _ => break,
         }
     }
@@ -101,7 +101,7 @@ pub fn main() -> Result<()> {
             break;
         }
         let lost = farm.failed();
-        farm = farm.grow(Some(&listener), lost.len(), PATIENCE)?;
+        farm = farm.grow(Some(&listener), lost.len(), JOIN_TIMEOUT)?;
         println!("lost the workers {lost:?}, and goes on with {}", farm.size() - 1);
     }
     assert_eq!(primes, PRIMES_BELOW_100_000);

@@ -43,6 +43,13 @@ pub struct Outcome {
     pub outputs: Vec<String>,
 }
 
+/// Runs `body` on this rank's world, and then closes its context, which must succeed.
+pub fn in_world(body: impl FnOnce(&Team)) {
+    let context = Context::from_env().unwrap();
+    body(&context.world());
+    context.close().unwrap();
+}
+
 impl Job {
     pub fn new(size: usize, net: Net) -> Self {
         let limit = Duration::from_secs(150);
@@ -98,11 +105,7 @@ impl Job {
     /// It returns the outcome in the test's own process, and `None` in the ranks of later jobs.
     #[track_caller]
     pub fn run(self, body: impl FnOnce(&Team)) -> Option<Outcome> {
-        self.run_bare(|_| {
-            let context = Context::from_env().unwrap();
-            body(&context.world());
-            context.close().unwrap();
-        })
+        self.run_bare(|_| in_world(body))
     }
 
     /// As [`run`](Self::run), but `body` gets only its rank, and creates any context itself.
@@ -150,6 +153,16 @@ impl Job {
             cases.len(),
             failed.join("\n")
         );
+    }
+
+    /// Runs the jobs of all cases at once, each as [`run`](Self::run) does. That suits a few jobs that mostly sleep.
+    #[track_caller]
+    pub fn all_at_once<C: Debug + Sync>(
+        cases: &[C],
+        job: impl Fn(&C) -> Self + Sync,
+        body: impl Fn(&C, &Team) + Sync,
+    ) {
+        Self::side_by_side(cases, cases.len(), job, |case, _| in_world(|world| body(case, world)), |_, _| ());
     }
 
     #[track_caller]

@@ -24,12 +24,13 @@ mod processes;
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allhands::{Context, Listener, Team, Transport};
+use rustix::time::{ClockId, clock_gettime};
 #[allow(unused_imports, reason = "as above")]
 pub use {
-    job::{Job, Outcome},
+    job::{Job, Outcome, in_world},
     processes::Processes,
 };
 
@@ -100,7 +101,7 @@ pub fn shared_file(name: &str) -> PathBuf {
     PathBuf::from(std::env::var_os(FOLDER).expect("only ranks have a folder")).join(name)
 }
 
-/// Tells the job's other ranks something, behind the library's back.
+/// Tells the job's other ranks something, without using the library.
 pub fn publish(name: &str, data: impl AsRef<[u8]>) {
     let draft = shared_file(&format!("{name}.{}", std::process::id()));
     std::fs::write(&draft, data).unwrap();
@@ -109,10 +110,35 @@ pub fn publish(name: &str, data: impl AsRef<[u8]>) {
 
 /// Sleeps, outside the library, until a rank has published `name`.
 pub fn lookup(name: &str) -> Vec<u8> {
+    wait_until(|| shared_file(name).exists());
+    std::fs::read(shared_file(name)).unwrap()
+}
+
+/// Sleeps, outside the library, until `rank` has printed a line that has all these parts.
+pub fn await_line(rank: usize, parts: &[&str]) {
+    wait_until(|| {
+        let output = std::fs::read(shared_file(&processes::log_name(rank))).unwrap_or_default();
+        String::from_utf8_lossy(&output).lines().any(|line| parts.iter().all(|part| line.contains(part)))
+    });
+}
+
+/// Polls a condition. If it never holds, the job's time limit ends the wait.
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    while !condition() {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Repeats a measurement until it is acceptable, for at most ten seconds. The error is the last one.
+///
+/// It suits resources that a background thread frees a moment after their last use.
+pub fn settle<T>(mut measure: impl FnMut() -> T, is_acceptable: impl Fn(&T) -> bool) -> Result<T, T> {
+    let start = Instant::now();
     loop {
-        match std::fs::read(shared_file(name)) {
-            Ok(data) => return data,
-            Err(_) => std::thread::sleep(Duration::from_millis(2)),
+        match measure() {
+            value if is_acceptable(&value) => return Ok(value),
+            value if start.elapsed() > Duration::from_secs(10) => return Err(value),
+            _ => std::thread::sleep(Duration::from_millis(20)),
         }
     }
 }
@@ -142,11 +168,48 @@ pub fn count(team: &Team, name: &str) -> u64 {
     team.context().statistics().get(name).unwrap_or_else(|| panic!("there is no count named {name}"))
 }
 
+/// Asserts that each rank sends exactly `expected` messages in `work`, which gets a new duplicate of the team.
+///
+/// A rank that waits long for a peer probes it, and probes and their answers count as messages too. So on a busy
+/// machine `work` may be repeated, until a run has had none.
+#[track_caller]
+pub fn assert_sends(team: &Team, expected: u64, work: impl Fn(&Team)) {
+    let total =
+        || ["shm_messages", "ucx_messages", "tcp_messages"].map(|name| count(team, name)).iter().sum::<u64>();
+    let mut sent = vec![0; team.size()];
+    for _ in 0..10 {
+        let fresh = team.duplicate().unwrap();
+        let before = total();
+        work(&fresh);
+        team.allgather(&[total() - before], &mut sent).unwrap();
+        assert!(sent.iter().all(|&it| it >= expected), "the ranks sent {sent:?} messages, not {expected}");
+        if sent.iter().all(|&it| it == expected) {
+            return;
+        }
+    }
+    panic!("the ranks sent {sent:?} messages, not {expected}");
+}
+
 /// A size from a file such as `/proc/meminfo`.
 pub fn kibibytes(file: &str, field: &str) -> usize {
     let text = std::fs::read_to_string(file).unwrap();
     let line = text.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim().trim_end_matches(" kB").parse().unwrap()
+}
+
+/// How many descriptors this process has open, with the one that lists them.
+pub fn descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// How many System V segments this process has attached, its own and its peers'.
+pub fn segments() -> usize {
+    std::fs::read_to_string("/proc/self/maps").unwrap().matches("/SYSV").count()
+}
+
+/// The processor time that this process has used so far.
+pub fn processor_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
 /// The number in one of `scripts/soak`'s variables, or else the one for a short run.

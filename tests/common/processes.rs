@@ -71,7 +71,7 @@ impl Processes {
     }
 
     fn log(&self, index: usize) -> PathBuf {
-        self.folder.join(format!("output-{index}"))
+        self.folder.join(log_name(index))
     }
 }
 
@@ -79,6 +79,11 @@ impl Drop for Processes {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+/// The name of the file that takes a process's output.
+pub fn log_name(index: usize) -> String {
+    format!("output-{index}")
 }
 
 /// The status of a child that has ended, without reaping it.

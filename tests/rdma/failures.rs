@@ -16,10 +16,10 @@ use crate::strikes::*;
 const LENGTH: usize = 1 << 20;
 /// Starts a line of a rank's output that the test shows.
 const MEASURED: &str = "measured: ";
-const PATIENCE: Duration = Duration::from_secs(200);
+const PEER_TIMEOUT: Duration = Duration::from_secs(200);
 
-fn patient(size: usize) -> Job {
-    job(size).env("ALLHANDS_PEER_TIMEOUT", PATIENCE.as_secs())
+fn job_with_long_timeout(size: usize) -> Job {
+    job(size).env("ALLHANDS_PEER_TIMEOUT", PEER_TIMEOUT.as_secs())
 }
 
 /// Makes the endpoints for messages and for rendezvous.
@@ -59,7 +59,7 @@ fn stamp_exits(world: &Team) {
 fn assert_killed(result: Result<()>, victim: usize, what: &str) {
     let error = result.as_ref().err().map(Error::to_string).unwrap_or_default();
     let delay = assert_lost(result, victim, &format!("exit-{victim}"), what);
-    assert!(delay < PATIENCE / 2, "{error}");
+    assert!(delay < PEER_TIMEOUT / 2, "{error}");
 }
 
 fn show_measurements(outcome: Option<Outcome>) {
@@ -73,7 +73,7 @@ fn ranks_that_are_killed_in_mid_transfer_are_named_and_the_rest_go_on() {
     if !has_device() {
         return;
     }
-    show_measurements(patient(3).dies(1).dies(2).run(|world| {
+    show_measurements(job_with_long_timeout(3).dies(1).dies(2).run(|world| {
         stamp_exits(world);
         connect_all(world);
         let mut data = vec![1u8; LENGTH];
@@ -102,7 +102,7 @@ fn a_rank_that_is_killed_before_first_contact_is_named() {
     if !has_device() {
         return;
     }
-    show_measurements(patient(3).dies(2).run(|world| {
+    show_measurements(job_with_long_timeout(3).dies(2).run(|world| {
         stamp_exits(world);
         // The first endpoint costs the emulator seconds.
         if world.rank() != 2 {
@@ -128,7 +128,7 @@ fn a_buffer_that_was_taken_back_is_neither_written_nor_read() {
     if !has_device() {
         return;
     }
-    show_measurements(patient(2).run(|world| {
+    show_measurements(job_with_long_timeout(2).run(|world| {
         let (rank, teams) = (world.rank(), [(); 2].map(|()| world.duplicate().unwrap()));
         connect_all(world);
         for (late, team) in teams.iter().enumerate() {

@@ -1,12 +1,11 @@
 //! Active messages and their handlers.
 
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
 
 use allhands::{SendActive, wait_all};
 
 use crate::assert_fails;
-use crate::common::{Job, Net, count, lookup, publish};
+use crate::common::{Job, Net, count, lookup, publish, wait_until};
 use crate::messages::{LONG, SIZES, each_way, pattern};
 
 #[test]
@@ -69,9 +68,7 @@ fn messages_wait_in_bounded_memory_for_a_handler_that_may_remove_itself() {
                     .for_each(|number| world.send_active(&[], &pattern(1000, number), 1, 0).unwrap());
                 return world.barrier().unwrap();
             }
-            while count(world, "most_early_bytes") < 40_000 {
-                std::thread::sleep(Duration::from_millis(5));
-            }
+            wait_until(|| count(world, "most_early_bytes") >= 40_000);
             let (handled, payloads) = mpsc::channel();
             let (first, own) = (handled.clone(), Arc::new(Mutex::new(None)));
             let (mut slot, itself) = (own.lock().unwrap(), Arc::clone(&own));

@@ -5,19 +5,14 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use allhands::{Allreduce, Context, Sum};
-use rustix::time::{ClockId, clock_gettime};
 use tokio::time::{sleep, timeout};
 
-use crate::common::{Job, Net, lookup, publish, shared_file};
+use crate::common::{Job, Net, lookup, processor_time, publish, shared_file};
 
 const TICK: Duration = Duration::from_millis(10);
 
 fn on_tokio<T>(future: impl Future<Output = allhands::Result<T>> + Send) -> T {
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(future).unwrap()
-}
-
-fn processor_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
 /// Awaits a step that rank 1 takes only after timers have fired on rank 0, which must not block in it.

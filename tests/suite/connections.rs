@@ -2,14 +2,15 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use allhands::{Context, Sum, Team, Threads, Transport};
 
 use crate::assert_fails;
 use crate::common::{
-    Job, Net, TOKEN, count, kibibytes, listen, listener_address, lookup, publish, stranger, wanted,
+    Job, Net, TOKEN, count, descriptors, kibibytes, listen, listener_address, lookup, publish, segments,
+    stranger, wanted,
 };
 
 fn connect(context: &Context) -> Team {
@@ -188,8 +189,7 @@ fn memory_and_descriptors_stay_flat_over_many_clients() {
                     thread::sleep(Duration::from_millis(5));
                 }
                 let memory = kibibytes("/proc/self/status", "RssAnon:");
-                let descriptors = fs::read_dir("/proc/self/fd").unwrap().count();
-                let maps = fs::read_to_string("/proc/self/maps").unwrap().matches("SYSV").count();
+                let (descriptors, maps) = (descriptors(), segments());
                 println!(
                     "{net:?}, {served} clients: {memory} KiB, {descriptors} descriptors, {maps} segments"
                 );

@@ -3,16 +3,12 @@
 use std::time::{Duration, Instant};
 
 use allhands::{Barrier, Context, Sum, Team, Transport};
-use allhands_core::faults::{self, Hooks};
 
-use crate::common::{Job, Net, by_network, count, lookup, over_ucx, publish, shared_file};
+use crate::common::{
+    Job, Net, by_network, count, descriptors, lookup, over_ucx, publish, shared_file, wait_until,
+};
+use crate::failures::strikes::{meet, on_fail_points};
 use crate::model::{Case, Collective};
-
-/// A barrier that makes no endpoint.
-fn meet_in_files(name: &str, rank: usize, size: usize) {
-    publish(&format!("{name}-{rank}"), "");
-    (0..size).for_each(|rank| drop(lookup(&format!("{name}-{rank}"))));
-}
 
 /// Closes the context, and returns whether this is rank 0. The others keep their endpoints until it is done, since
 /// it would otherwise find some of its own gone, and have fewer to close.
@@ -23,7 +19,7 @@ fn close_rank_0_first(world: &Team) -> bool {
             lookup("closed");
         }
     };
-    faults::install(Hooks { reach: Box::new(reach), holds: Box::new(|_| false) });
+    on_fail_points(reach);
     world.context().close().unwrap();
     publish("closed", "");
     is_first
@@ -35,9 +31,7 @@ fn endpoints(team: &Team) -> u64 {
 
 /// Waits for this many. A socket counts only once its handshake is over.
 fn assert_endpoints(team: &Team, expected: u64) {
-    while !over_ucx() && endpoints(team) < expected {
-        std::thread::sleep(Duration::from_millis(2));
-    }
+    wait_until(|| over_ucx() || endpoints(team) >= expected);
     assert_eq!(endpoints(team), expected);
 }
 
@@ -50,23 +44,22 @@ pub fn team_from_addresses(rank: usize, size: usize) -> Team {
 
 #[test]
 fn there_are_none_after_creation_and_few_after_a_barrier() {
-    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;
     for size in [8, 16, 32] {
         Job::new(size, Net::Tcp).run(|world| {
             assert_eq!(endpoints(world), 0);
             let (open, exchanged) = (descriptors(), count(world, "oob_bytes"));
             assert!(open < 40, "{open} descriptors are open among {size} ranks");
             assert!((1..1024 * size as u64).contains(&exchanged), "{size} ranks exchanged {exchanged} bytes");
-            meet_in_files("counted", world.rank(), size);
+            meet(world, "counted");
             world.barrier().unwrap();
             // In each round a rank may talk to one peer and hear from another.
             let endpoints = endpoints(world);
             let algorithm = world.last_algorithm().unwrap();
             assert!((1..=2 * u64::from(size.ilog2())).contains(&endpoints), "{endpoints} after {algorithm}");
             // Either end may connect, and a slow answer adds a connection that watches the peer.
-            assert!(descriptors() <= open + 8 + 4 * endpoints, "{} after {open}", descriptors());
+            assert!(descriptors() <= open + 8 + 4 * endpoints as usize, "{} after {open}", descriptors());
             assert_eq!(count(world, "oob_bytes"), exchanged);
-            meet_in_files("counted-again", world.rank(), size);
+            meet(world, "counted-again");
         });
     }
 }
@@ -75,14 +68,14 @@ fn there_are_none_after_creation_and_few_after_a_barrier() {
 fn only_teams_below_the_limit_preconnect() {
     Job::new(4, Net::Tcp).env("ALLHANDS_PRECONNECT", 5).run(|world| {
         assert_endpoints(world, 3);
-        meet_in_files("counted", world.rank(), 4);
+        meet(world, "counted");
     });
     Job::new(4, Net::Tcp).env("ALLHANDS_PRECONNECT", 4).run(|world| {
         assert_eq!(endpoints(world), 0);
-        meet_in_files("counted", world.rank(), 4);
+        meet(world, "counted");
         let pair = world.subset(&[world.rank() & 2, world.rank() | 1]).unwrap();
         assert_endpoints(&pair, 1);
-        meet_in_files("counted-again", world.rank(), 4);
+        meet(world, "counted-again");
     });
 }
 
@@ -93,7 +86,7 @@ fn sockets_are_closed_gracefully_with_a_channel_and_by_force_without() {
             let team =
                 if has_channel { Context::from_env().unwrap().world() } else { team_from_addresses(rank, 4) };
             Case::new(Collective::Alltoall, 10_000).check(&team);
-            meet_in_files("done", rank, 4);
+            meet(&team, "done");
             if close_rank_0_first(&team) {
                 let counts = ["tcp_closes_started", "tcp_closes_forced"].map(|name| count(&team, name));
                 assert_eq!(counts, [3, if has_channel { 0 } else { 3 }]);
@@ -125,7 +118,7 @@ fn without_a_channel_they_are_kept_by_hash_and_closed_by_force_at_once() {
     Job::new(4, Net::Tcp).env("ALLHANDS_NETWORK", "ucx").run_bare(|rank| {
         let team = team_from_addresses(rank, 4);
         Case::new(Collective::Alltoall, 10_000).check(&team);
-        meet_in_files("done", rank, 4);
+        meet(&team, "done");
         // The others are still there when rank 0 closes.
         if rank != 0 {
             lookup("closed");

@@ -8,7 +8,7 @@ use std::time::Duration;
 use allhands::{Allreduce, Barrier, Context, Custom, RecvFrom, wait_any};
 
 use crate::assert_fails;
-use crate::common::{Job, Net, lookup, publish, shared_file};
+use crate::common::{Job, Net, lookup, publish, shared_file, wait_until};
 
 #[test]
 fn a_closure_cannot_take_the_buffer_of_a_running_operation() {
@@ -79,9 +79,7 @@ fn a_dropped_operation_may_hold_the_last_handle_of_its_context() {
                 drop(world);
                 assert_eq!(wait_any(&mut barrier), Some(0));
             }
-            while library_runs() {
-                std::thread::sleep(Duration::from_millis(2));
-            }
+            wait_until(|| !library_runs());
         });
     }
 }

@@ -3,7 +3,7 @@
 use allhands::Team;
 
 use crate::assert_fails;
-use crate::common::{Job, Net, count};
+use crate::common::{Job, Net, assert_sends};
 
 /// Runs an alltoallv whose block from one rank to another is `len(from, to)` long, and checks the result.
 fn exchange(team: &Team, len: impl Fn(usize, usize) -> usize) {
@@ -21,10 +21,7 @@ fn exchange(team: &Team, len: impl Fn(usize, usize) -> usize) {
 #[test]
 fn sixteen_ranks_send_four_messages_each() {
     Job::new(16, Net::Mixed).env("ALLHANDS_LINK_SPEED", 10_000).run(|world| {
-        let sent = || ["shm_messages", "ucx_messages", "tcp_messages"].map(|name| count(world, name));
-        let before = sent();
-        exchange(world, |from, to| (from * 17 + to * 29) % 257);
-        assert_eq!(sent().iter().sum::<u64>() - before.iter().sum::<u64>(), 4);
+        assert_sends(world, 4, |team| exchange(team, |from, to| (from * 17 + to * 29) % 257));
         exchange(world, |from, to| [0, 1, 256, 257, 70_000][(from + 2 * to) % 5]);
     });
 }

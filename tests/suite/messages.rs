@@ -5,10 +5,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use allhands::{ANY_RANK, ANY_TAG, Probe, RecvFrom, RecvVec, SendRecv, SendTo, Sum, Team, wait_all};
-use rustix::process::{Signal, getpid, kill_process};
 
 use crate::assert_fails;
 use crate::common::{Job, Net, count, lookup, publish};
+use crate::failures::strikes::{die, meet};
 
 #[path = "../../examples/halo.rs"]
 mod halo;
@@ -36,10 +36,6 @@ pub fn each_way(size: usize) -> [Job; 4] {
         Job::new(size, Net::Tcp),
         Job::new(size, Net::Tcp).env("ALLHANDS_ZERO_COPY", "on"),
     ]
-}
-
-pub fn die() {
-    kill_process(getpid(), Signal::KILL).unwrap();
 }
 
 pub fn neighbours(team: &Team) -> (usize, usize) {
@@ -236,10 +232,11 @@ fn a_death_fails_whoever_needs_the_rank_and_whoever_waits_for_them() {
         job.dies(2).run(|world| {
             let teams = [(); 4].map(|()| world.duplicate().unwrap());
             world.barrier().unwrap();
+            meet(world, "past the barrier");
             if world.rank() == 2 {
                 let _never_received = teams[3].start(SendTo::new(pattern(LONG, 0), 0, 0));
                 lookup("waiting");
-                return die();
+                die();
             }
             if world.rank() == 1 {
                 assert_fails!(teams[0].recv(&mut [0], 0, 0), PeerFailed, "rank 2");

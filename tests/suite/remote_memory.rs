@@ -11,8 +11,9 @@ use allhands::{
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::assert_fails;
-use crate::common::{Job, Net, count, lookup, publish, wanted};
-use crate::messages::{SIZES, die, neighbours, pattern};
+use crate::common::{Job, Net, count, kibibytes, lookup, publish, wait_until, wanted};
+use crate::failures::strikes::{die, meet};
+use crate::messages::{SIZES, neighbours, pattern};
 
 const NETS: [Net; 2] = [Net::Shm, Net::Tcp];
 
@@ -38,7 +39,7 @@ fn puts_and_gets_of_every_size_and_form_reach_any_rank_and_this_one() {
     for net in Net::ALL {
         Job::new(3, net).run(|world| {
             let (rank, (next, previous), most) = (world.rank(), neighbours(world), SIZES[9] + 3);
-            let landing = world.allocate_region::<u8>(most).unwrap();
+            let destination = world.allocate_region::<u8>(most).unwrap();
             for (region, remotes) in both_kinds::<u8>(world, most) {
                 for (to, from) in [(next, previous), (rank, rank)] {
                     let remote = &remotes[to];
@@ -55,9 +56,9 @@ fn puts_and_gets_of_every_size_and_form_reach_any_rank_and_this_one() {
 
                         remote.put_implicit(0, &pattern(len, rank)).unwrap();
                         world.fence().unwrap();
-                        remote.get_implicit(0..len, &landing, 1).unwrap();
+                        remote.get_implicit(0..len, &destination, 1).unwrap();
                         if len % 2 == 0 { world.flush(to) } else { world.flush_all() }.unwrap();
-                        assert!(contents(&landing, 1, len) == pattern(len, rank), "{len}");
+                        assert!(contents(&destination, 1, len) == pattern(len, rank), "{len}");
                         world.barrier().unwrap();
                         assert!(contents(&region, 0, len) == pattern(len, from), "{len}");
                         world.barrier().unwrap();
@@ -88,6 +89,8 @@ fn a_window_within_a_host_sends_nothing() {
         world.flush_all().unwrap();
         assert_eq!(other.atomic(0, Update::Add(1)).unwrap(), 5);
         assert_eq!(count(world, "shm_messages"), before);
+        // A rank that waited in the library would probe this one, whose answer is a message.
+        meet(world, "counted");
         world.barrier().unwrap();
     });
 }
@@ -115,7 +118,7 @@ fn exercise_atomics<T: Word + From<u8> + PartialEq + std::fmt::Debug>(world: &Te
         let drawn: Vec<T> = requests.into_iter().map(|request| request.wait().unwrap()).collect();
         let mut all = vec![ones; drawn.len() * world.size()];
         world.allgather(&drawn, &mut all).unwrap();
-        assert!((0..4 * EACH).all(|ticket| all.contains(&number(ticket))), "{all:?}");
+        assert!((0..4 * EACH).all(|value| all.contains(&number(value))), "{all:?}");
         if world.rank() == 1 {
             assert_eq!(region.into_vec().unwrap(), [4 * EACH, 7, 7, 7, 7].map(number));
         }
@@ -168,7 +171,7 @@ fn bad_keys_and_bounds_are_errors_that_spare_the_team() {
     for net in NETS {
         Job::new(2, net).run(|world| {
             let (other, stranger) = (1 - world.rank(), world.duplicate().unwrap());
-            let landing = world.allocate_region::<u32>(4).unwrap();
+            let destination = world.allocate_region::<u32>(4).unwrap();
             for (region, remotes) in both_kinds::<u32>(world, 4) {
                 let (key, remote) = (region.key(), &remotes[other]);
                 for len in 0..key.len() {
@@ -191,7 +194,7 @@ fn bad_keys_and_bounds_are_errors_that_spare_the_team() {
                     assert_fails!(remote.put_implicit(index, &[1]), InvalidArgument, "out of bounds");
                     assert_fails!(remote.get(index, &mut [0]), InvalidArgument, "out of bounds");
                     assert_fails!(
-                        remote.get_implicit(0..1, &landing, index),
+                        remote.get_implicit(0..1, &destination, index),
                         InvalidArgument,
                         "out of bounds"
                     );
@@ -210,7 +213,7 @@ fn bad_keys_and_bounds_are_errors_that_spare_the_team() {
                     assert_fails!(stale.atomic(0, Update::Add(1)), InvalidArgument, "stale");
                     stale.put_implicit(0, &[1]).unwrap();
                     assert_fails!(world.flush(stale.rank()), InvalidArgument, "lost", "stale");
-                    stale.get_implicit(0..1, &landing, 0).unwrap();
+                    stale.get_implicit(0..1, &destination, 0).unwrap();
                     assert_fails!(world.flush_all(), InvalidArgument, "lost", "stale");
                     world.flush_all().unwrap();
                 }
@@ -226,9 +229,7 @@ fn bad_keys_and_bounds_are_errors_that_spare_the_team() {
 }
 
 fn peak_memory() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
+    kibibytes("/proc/self/status", "VmHWM:") << 10
 }
 
 #[test]
@@ -272,13 +273,11 @@ fn a_flush_never_vouches_for_a_put_to_a_rank_that_died() {
             if world.rank() == 1 {
                 publish("pid", getpid().as_raw_nonzero().to_string());
                 lookup("ready");
-                return die();
+                die();
             }
             let threads = format!("/proc/{}/task", String::from_utf8(lookup("pid")).unwrap());
             publish("ready", "");
-            while std::fs::read_dir(&threads).is_ok_and(|threads| threads.count() > 1) {
-                sleep(Duration::from_millis(1));
-            }
+            wait_until(|| !std::fs::read_dir(&threads).is_ok_and(|threads| threads.count() > 1));
             for (team, remotes) in teams.iter().zip([allocated, registered]) {
                 let result = remotes[1].put_implicit(0, &[1u8]).and_then(|()| team.flush_all());
                 assert_fails!(result, PeerFailed, "rank 1");
@@ -389,7 +388,7 @@ fn a_onesided_alltoall_reports_bad_counts_other_windows_and_deaths() {
             publish(&format!("ready-{}", world.rank()), "");
             if world.rank() == 2 {
                 drop(["ready-0", "ready-1"].map(lookup));
-                return die();
+                die();
             }
             assert_fails!(run(2, 3, 3), PeerFailed, "rank 2");
         });

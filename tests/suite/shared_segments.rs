@@ -6,16 +6,11 @@ use allhands::Sum;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::assert_fails;
-use crate::common::{Job, Net, kibibytes};
-
-/// The segments that this process has attached, its own and its peers'.
-fn mappings() -> usize {
-    fs::read_to_string("/proc/self/maps").unwrap().matches("/SYSV").count()
-}
+use crate::common::{Job, Net, kibibytes, segments};
 
 /// Asserts that few segments were attached, before a fault could use up those of the host.
 fn assert_few(before: usize) {
-    assert!(mappings() < before + 40, "{} segments are attached", mappings());
+    assert!(segments() < before + 40, "{} segments are attached", segments());
 }
 
 /// KiB of memory in the segments that this process has made, whoever has touched it.
@@ -28,7 +23,7 @@ fn resident() -> usize {
 #[test]
 fn thousands_of_windows_take_a_few_segments() {
     Job::new(2, Net::Shm).run(|world| {
-        let (before, other) = (mappings(), 1 - world.rank());
+        let (before, other) = (segments(), 1 - world.rank());
         let create = |number: usize| {
             let window = world.window::<usize>(2).unwrap();
             window.at(other).unwrap().put(1, &[number]).unwrap();
@@ -43,14 +38,14 @@ fn thousands_of_windows_take_a_few_segments() {
             window.local().read(0, &mut elements).unwrap();
             assert_eq!(elements, [0, number]);
         }
-        assert_eq!(mappings(), before);
+        assert_eq!(segments(), before);
     });
 }
 
 #[test]
 fn thousands_of_buffers_take_a_few_segments_and_are_read_in_place() {
     Job::new(2, Net::Shm).run(|world| {
-        let before = mappings();
+        let before = segments();
         let create = |number: usize| {
             number.is_multiple_of(100).then(|| assert_few(before));
             world.alloc::<u32>(4096).unwrap()
@@ -70,7 +65,7 @@ fn thousands_of_buffers_take_a_few_segments_and_are_read_in_place() {
 fn dropped_parts_give_their_memory_back_while_their_segments_live_on() {
     const LEN: usize = 256 << 10;
     Job::new(2, Net::Shm).run(|world| {
-        let (mut kept, segments) = (Vec::new(), mappings());
+        let (mut kept, before) = (Vec::new(), segments());
         for _ in 0..200 {
             kept.push((world.window::<u8>(1).unwrap(), world.alloc::<u8>(5000).unwrap()));
             let (window, mut buffer) = (world.window::<u8>(LEN).unwrap(), world.alloc::<u8>(LEN).unwrap());
@@ -81,7 +76,7 @@ fn dropped_parts_give_their_memory_back_while_their_segments_live_on() {
             remote.put(0, &buffer).unwrap();
             world.barrier().unwrap();
         }
-        assert_few(segments);
+        assert_few(before);
         assert!(resident() < 8 << 10, "{} KiB are left of the 100 MiB that were written", resident());
     });
 }

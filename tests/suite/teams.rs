@@ -5,7 +5,7 @@ use std::time::Duration;
 use allhands::{Bcast, Context, Sum, Team, Threads, Transport};
 
 use crate::assert_fails;
-use crate::common::{Job, Net, count, lookup, publish};
+use crate::common::{Job, Net, count, descriptors, kibibytes, lookup, publish};
 use crate::model::{Case, Collective};
 
 /// Asserts the team's world ranks, both as it tells them and as its members do.
@@ -97,11 +97,7 @@ fn a_team_keeps_its_context_alive_unless_that_is_closed() {
 
 #[test]
 fn teams_and_contexts_that_come_and_go_leave_nothing_behind() {
-    let entries = |folder| std::fs::read_dir(folder).unwrap().count();
-    let resident = || {
-        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
-        pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4096
-    };
+    let resident = || kibibytes("/proc/self/status", "VmRSS:") << 10;
     Job::new(2, Net::Shm).run(|world| {
         let churn = || (0..10_000).for_each(|_| world.duplicate().unwrap().allreduce(&mut [1], Sum).unwrap());
         churn();
@@ -113,7 +109,7 @@ fn teams_and_contexts_that_come_and_go_leave_nothing_behind() {
         Job::new(2, net).run_bare(|_| {
             let cycle = || {
                 Context::from_env().unwrap().world().barrier().unwrap();
-                entries("/proc/self/fd")
+                descriptors()
             };
             let first = cycle();
             assert_eq!([(); 10].map(|()| cycle())[9], first);

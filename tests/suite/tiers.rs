@@ -2,7 +2,7 @@
 
 use allhands::{Allgather, Allreduce, Alltoall, ReduceScatter, Sum, Team};
 
-use crate::common::{Job, Net, count, skip};
+use crate::common::{Job, Net, assert_sends, count, segments, skip, wait_until};
 
 fn value(rank: usize, index: usize) -> u32 {
     (index as u32).wrapping_mul(2_654_435_761) ^ rank as u32
@@ -82,19 +82,22 @@ fn shared_buffers_are_read_in_place_and_freed_everywhere() {
     let core = (0..).find(|&core| allowed.is_set(core)).unwrap().to_string();
     let job = (0..3).fold(Job::new(3, Net::Shm), |job, rank| job.wrap(rank, &["taskset", "-c", &core]));
     job.env("ALLHANDS_SINGLE_COPY", "off").run(|world| {
-        let segments = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("/SYSV").count();
         let before = segments();
-        for len in [0, 1, 10_001, 300_001, 800_001] {
-            let (mut input, mut output) = (world.alloc(3 * len).unwrap(), world.alloc(3 * len).unwrap());
+        let run = |team: &Team, len| {
+            let (mut input, mut output) = (team.alloc(3 * len).unwrap(), team.alloc(3 * len).unwrap());
             assert!(output.iter().all(|&it| it == 0));
-            let staged = count(world, "shm_messages");
-            exercise(world, &mut input, &mut output, len);
-            assert_eq!(count(world, "shm_messages") == staged, len > 10_000, "{len}");
+            exercise(team, &mut input, &mut output, len);
+        };
+        for len in [0, 1] {
+            let sent = count(world, "shm_messages");
+            run(world, len);
+            assert!(count(world, "shm_messages") > sent, "{len}");
+        }
+        for len in [10_001, 300_001, 800_001] {
+            assert_sends(world, 0, |team| run(team, len));
         }
         assert!(count(world, "single_copies") > 0);
-        while segments() > before {
-            std::thread::sleep(std::time::Duration::from_millis(5));
-        }
+        wait_until(|| segments() <= before);
         crate::assert_fails!(world.alloc::<u64>(usize::MAX / 4), InvalidArgument, "ask for fewer");
         crate::assert_fails!(world.alloc::<u8>(usize::MAX / 4), InvalidArgument, "ask for less");
     });

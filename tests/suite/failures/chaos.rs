@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use allhands::{Allreduce, Sum};
+use allhands_core::faults::{self, Hooks};
 use fastrand::Rng;
 
 use super::*;
@@ -16,7 +17,7 @@ use crate::model::{Case, Collective, Form};
 
 const ROUNDS: usize = 16;
 /// The team's timeout in the jobs that exclude a stopped rank.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 
 const STATES: [&str; 15] = [
     "message sent",
@@ -48,7 +49,7 @@ enum Harm {
 struct Fault {
     rank: usize,
     harm: Harm,
-    /// From this round on, it lies in wait.
+    /// It is armed from this round on.
     round: usize,
     /// It strikes in this state, or else after `wait`.
     state: &'static str,
@@ -77,20 +78,20 @@ struct Script {
     size: usize,
     faults: Vec<Fault>,
     /// Whether the team has a timeout, which the first fault outlasts.
-    impatient: bool,
+    has_timeout: bool,
 }
 
 impl Script {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let (size, impatient) = (random.usize(2..=6), seed % 8 == 7);
+        let (size, has_timeout) = (random.usize(2..=6), seed % 8 == 7);
         let mut ranks: Vec<usize> = (0..size).collect();
         random.shuffle(&mut ranks);
-        let kills = if impatient { 0 } else { random.usize(1..size) };
+        let kills = if has_timeout { 0 } else { random.usize(1..size) };
         let fault = |index: usize| {
             let time = Duration::from_millis(if random.u8(..8) == 0 { 300 } else { random.u64(1..40) });
             let (rank, harm) = match index {
-                0 if impatient => (ranks[0], Harm::Stop(PATIENCE * 3)),
+                0 if has_timeout => (ranks[0], Harm::Stop(TIMEOUT * 3)),
                 _ if index < kills => (ranks[index], Harm::Kill),
                 _ => (random.usize(..size), if random.bool() { Harm::Stop(time) } else { Harm::Delay(time) }),
             };
@@ -98,7 +99,7 @@ impl Script {
             let wait = Duration::from_micros(random.u64(..3000));
             Fault { rank, harm, round: random.usize(..ROUNDS - 2), state, wait }
         };
-        Self { seed, size, faults: (0..kills + 2).map(fault).collect(), impatient }
+        Self { seed, size, faults: (0..kills + 2).map(fault).collect(), has_timeout }
     }
 
     fn is_victim(&self, rank: usize) -> bool {
@@ -130,9 +131,9 @@ impl Script {
             let due: Vec<_> = waiting.lock().unwrap().extract_if(.., |fault| fault.state == state).collect();
             due.into_iter().for_each(|fault| fault.strike(state));
         };
-        faults::install(Hooks { reach: Box::new(reach), holds: Box::new(|_| false) });
+        on_fail_points(reach);
         meet(world, "start");
-        world.set_timeout(self.impatient.then_some(PATIENCE));
+        world.set_timeout(self.has_timeout.then_some(TIMEOUT));
         let mut timers = Vec::new();
         let outcome = self.run_rounds(world, |round| {
             for &fault in self.faults.iter().filter(|it| it.rank == world.rank() && it.round == round) {
@@ -148,7 +149,7 @@ impl Script {
         });
         match outcome {
             Ok(history) => println!("history: {history:?}"),
-            Err(error) => assert!(self.impatient && matches!(error, Error::Excluded { .. }), "{error}"),
+            Err(error) => assert!(self.has_timeout && matches!(error, Error::Excluded { .. }), "{error}"),
         }
         timers.into_iter().for_each(|timer| timer.join().unwrap());
         world.context().close().unwrap();
@@ -166,7 +167,7 @@ impl Script {
             let result = exercise(&team, &mut Rng::with_seed(self.seed << 8 | round as u64));
             let is_fair = |error: &Error| match *error {
                 Error::PeerFailed { rank, .. } if self.is_victim(members(&team)[rank]) => true,
-                _ => self.impatient && !matches!(error, Error::Mismatch { .. }),
+                _ => self.has_timeout && !matches!(error, Error::Mismatch { .. }),
             };
             assert!(result.as_ref().err().is_none_or(is_fair), "round {round}: {result:?}\n{self:?}");
             let worked = team.agree(result.is_ok())?;
@@ -176,7 +177,7 @@ impl Script {
                 history.push((round, members(&team)));
                 let is_kept = |rank| self.is_victim(rank) || members(&team).contains(&rank);
                 assert!(
-                    self.impatient || (0..self.size).all(is_kept),
+                    self.has_timeout || (0..self.size).all(is_kept),
                     "a living rank was left out: {history:?}"
                 );
             }

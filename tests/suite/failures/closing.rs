@@ -94,23 +94,22 @@ fn after_a_deadline_closing_does_not_wait_for_a_stopped_rank() {
 
 #[test]
 fn what_a_root_sent_before_it_closed_arrives_whole_or_not_at_all() {
-    for net in [Net::Shm, Net::Tcp] {
-        for (length, forced) in [(8, false), (8, true), (3 << 20, true), (64 << 20, true)] {
-            Job::new(2, net).run_bare(|rank| {
-                let builder = if forced { Context::builder().without_oob() } else { Context::builder() };
-                let context = builder.build().unwrap();
-                publish(&format!("address-{rank}"), context.address());
-                let team = context.team_from_addresses(&[lookup("address-0"), lookup("address-1")]).unwrap();
-                pause([0, if length == 8 { 1000 } else { 200 }][rank]);
-                let mut data = vec![1 - rank as u8; length];
-                match team.bcast(&mut data, 0) {
-                    Ok(()) => assert!(data == vec![1; length]),
-                    Err(error) => {
-                        assert!(forced && matches!(error, Error::PeerFailed { rank: 0, .. }), "{error}")
-                    }
-                }
-                context.close().unwrap();
-            });
+    let cases = [Net::Shm, Net::Tcp]
+        .map(|net| [(net, 8, false), (net, 8, true), (net, 3 << 20, true), (net, 64 << 20, true)]);
+    let body = |&(_, length, forced): &(Net, usize, bool), rank: usize| {
+        let builder = if forced { Context::builder().without_oob() } else { Context::builder() };
+        let context = builder.build().unwrap();
+        publish(&format!("address-{rank}"), context.address());
+        let team = context.team_from_addresses(&[lookup("address-0"), lookup("address-1")]).unwrap();
+        pause([0, if length == 8 { 1000 } else { 200 }][rank]);
+        let mut data = vec![1 - rank as u8; length];
+        match team.bcast(&mut data, 0) {
+            Ok(()) => assert!(data == vec![1; length]),
+            Err(error) => {
+                assert!(forced && matches!(error, Error::PeerFailed { rank: 0, .. }), "{error}")
+            }
         }
-    }
+        context.close().unwrap();
+    };
+    Job::side_by_side(&cases.concat(), 4, |&(net, ..)| Job::new(2, net), body, |_, _| ());
 }

@@ -12,16 +12,18 @@ const LENGTH: usize = 32 << 20;
 
 #[test]
 fn a_stopped_rank_is_waited_for() {
-    for net in Net::ALL {
-        Job::new(3, net).run(|world| {
+    Job::all_at_once(
+        &Net::ALL,
+        |&net| Job::new(3, net),
+        |_, world| {
             if world.rank() == 1 {
                 strike_at(RECEIVING, 1, || freeze(Duration::from_millis(1300)));
             }
             let mut values = vec![1u32; 4 << 20];
             world.allreduce(&mut values, Sum).unwrap();
             assert!(values == vec![3; 4 << 20]);
-        });
-    }
+        },
+    );
 }
 
 /// The sender stops with its message half out, and goes on after the receiver has taken its buffer back.
@@ -57,23 +59,23 @@ fn a_late_sender_writes_nothing_after_the_deadline() {
 /// The receiver stops with the message half in, and goes on after the sender has reused its buffer.
 #[test]
 fn a_late_receiver_builds_no_result_from_a_buffer_that_was_taken_back() {
-    for job in each_way(2).into_iter().take(4) {
-        job.run(|world| {
-            let (team, mut data) = (world.duplicate().unwrap(), vec![1 - world.rank() as u8; LENGTH]);
-            world.barrier().unwrap();
-            meet(world, "connected");
-            if world.rank() == 1 {
-                strike_at(RECEIVING, 1, stop);
-                assert_fails!(team.bcast(&mut data, 0), Timeout, "rank 0 gave up");
-            } else {
-                team.set_timeout(Some(DEADLINE));
-                assert_fails!(team.bcast(&mut data, 0), Timeout, "rank 1");
-                data.fill(7);
-                wake();
-            }
-            assert_works(world, &[0, 1]);
-        });
-    }
+    let job = |&way: &usize| each_way(2).into_iter().nth(way).unwrap();
+    Job::all_at_once(&[0, 1, 2, 3], job, |_, world| {
+        let (team, mut data) = (world.duplicate().unwrap(), vec![1 - world.rank() as u8; LENGTH]);
+        world.barrier().unwrap();
+        meet(world, "connected");
+        if world.rank() == 1 {
+            strike_at(RECEIVING, 1, stop);
+            assert_fails!(team.bcast(&mut data, 0), Timeout, "rank 0 gave up");
+        } else {
+            // Rank 1 stops only if it has begun to receive by then.
+            team.set_timeout(Some(PROMPTLY));
+            assert_fails!(team.bcast(&mut data, 0), Timeout, "rank 1");
+            data.fill(7);
+            wake();
+        }
+        assert_works(world, &[0, 1]);
+    });
 }
 
 #[test]

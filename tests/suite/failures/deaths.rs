@@ -6,6 +6,7 @@ use allhands::{Allreduce, Bcast, Context, Sum};
 
 use super::*;
 use crate::assert_fails;
+use crate::common::over_ucx;
 
 #[test]
 fn a_rank_that_dies_before_first_contact_is_named() {
@@ -56,12 +57,13 @@ fn a_death_is_named_without_an_out_of_band_channel_too() {
 fn a_death_reaches_ranks_that_wait_for_others_and_spares_other_teams() {
     for net in Net::ALL {
         Job::new(6, net).dies(4).run(|world| {
-            meet(world, "start");
             if world.rank() == 4 {
+                meet(world, "start");
                 pause(50);
                 die();
             }
             let others = world.subset(&[0, 1, 2, 3, 5]).unwrap();
+            meet(world, "start");
             let pending = world.start(Allreduce::new(vec![1u8; 100_000], Sum));
             assert_lost(world.barrier(), 4);
             assert_lost(pending.and_then(|it| it.wait()).map_err(Error::from), 4);
@@ -169,7 +171,8 @@ fn a_child_process_does_not_hide_its_parents_death() {
                 }
                 // The harness ends the children with the rank's process group.
                 if !forks {
-                    pause(300);
+                    // UCX's connections are marked close-on-exec only within half a second.
+                    pause(if net == Net::Tcp && over_ucx() { 600 } else { 0 });
                     mem::forget(Command::new("sleep").arg("20").spawn().unwrap());
                 // SAFETY: the child only sleeps and exits.
                 } else if unsafe { libc::fork() } == 0 {

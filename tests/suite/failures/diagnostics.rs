@@ -13,9 +13,15 @@ fn a_long_wait_logs_one_line_that_says_for_whom() {
         let outcome = Job::new(2, net).rank_env(0, "ALLHANDS_LONG_WAIT", "700ms").run(|world| {
             let _the_library_must_not_need_this = std::io::stderr().lock();
             world.allreduce(&mut [1u16; 3], Sum).unwrap();
-            pause(1600 * world.rank() as u64);
+            if world.rank() == 1 {
+                await_line(0, &["barrier()", "has waited"]);
+                // A second line would come within this time.
+                pause(900);
+            }
             world.barrier().unwrap();
-            pause(1000 * world.rank() as u64);
+            if world.rank() == 1 {
+                await_line(0, &["agree()", "has waited"]);
+            }
             world.agree(true).unwrap();
         });
         let Some(outcome) = outcome else { continue };
@@ -55,10 +61,12 @@ fn a_stuck_message_points_to_one_that_nobody_receives() {
     let outcome = Job::new(2, Net::Shm).env("ALLHANDS_LONG_WAIT", "100ms").run(|world| {
         let other = 1 - world.rank();
         world.barrier().unwrap();
+        // The line is written only once, so rank 1's message must be there before rank 0's begins to wait.
+        if world.rank() == 0 {
+            world.probe(1, 7).unwrap();
+        }
         let request = world.start(allhands::SendTo::new(vec![0u8; 8 << 20], other, 7)).unwrap();
-        meet(world, "sent");
-        pause(600);
-        meet(world, "logged");
+        await_line(0, &["send(to rank 1", "has waited"]);
         world.recv_vec::<u8>(other, 7).unwrap();
         request.wait().unwrap();
     });

@@ -14,40 +14,38 @@ use crate::common::Outcome;
 const LONG: usize = 8 << 20;
 /// How long a scope whose body has failed waits for its operations.
 const SCOPE_GRACE: Duration = Duration::from_millis(500);
+/// A line that is logged after a second would be logged again within this time, if it were repeated.
+const REPEAT_WITHIN_MS: u64 = 1200;
 /// Part of the error of [`refused_send`].
 const OWN_ERROR: &str = "there is no rank 99";
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Way {
-    Close,
-    Drop,
-    QuestionMark,
-    Panic,
-    Exit,
+/// Defines an enum, and `ALL`, which lists its variants.
+macro_rules! listed_enum {
+    ($(#[$doc:meta])* $name:ident: $($variant:ident),+) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        enum $name { $($variant),+ }
+
+        impl $name {
+            const ALL: &[Self] = &[$(Self::$variant),+];
+        }
+    };
 }
 
-/// What the leaving rank has in flight.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Pending {
-    Nothing,
-    Collective,
-    CollectiveOnAnotherTeam,
-    ShortSend,
-    LongSend,
-    Receive,
-    LongActiveMessage,
-    PutAndGet,
-    OneSidedAlltoall,
-    Agreement,
-    ScopedBorrow,
+listed_enum! {
+    /// How a rank leaves.
+    Way: Close, Drop, QuestionMark, Panic, Exit
 }
 
-/// Where the other rank waits for it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Blocked {
-    Collective,
-    Receive,
-    Agreement,
+listed_enum! {
+    /// What the leaving rank has in flight.
+    Pending: Nothing, Collective, CollectiveOnAnotherTeam, ShortSend, LongSend, Receive, LongActiveMessage,
+        PutAndGet, OneSidedAlltoall, Agreement, ScopedBorrow
+}
+
+listed_enum! {
+    /// Where the other rank waits for it.
+    Blocked: Collective, Receive, Agreement
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,23 +53,10 @@ struct Case(Way, Pending, Blocked, Net);
 
 impl Case {
     fn all() -> Vec<Self> {
-        use Pending::*;
         let mut cases = Vec::new();
-        for way in [Way::Close, Way::Drop, Way::QuestionMark, Way::Panic, Way::Exit] {
-            for pending in [
-                Nothing,
-                Collective,
-                CollectiveOnAnotherTeam,
-                ShortSend,
-                LongSend,
-                Receive,
-                LongActiveMessage,
-                PutAndGet,
-                OneSidedAlltoall,
-                Agreement,
-                ScopedBorrow,
-            ] {
-                for blocked in [Blocked::Collective, Blocked::Receive, Blocked::Agreement] {
+        for &way in Way::ALL {
+            for &pending in Pending::ALL {
+                for &blocked in Blocked::ALL {
                     // Two ranks talk over TCP under both of these nets, so they take turns.
                     let remote = [Net::Tcp, Net::Mixed][cases.len() / 2 % 2];
                     cases.extend([Net::Shm, remote].map(|net| Self(way, pending, blocked, net)));
@@ -79,7 +64,7 @@ impl Case {
             }
         }
         // A scope borrows its team, so no program can drop the context inside one.
-        cases.retain(|case| (case.0, case.1) != (Way::Drop, ScopedBorrow));
+        cases.retain(|case| (case.0, case.1) != (Way::Drop, Pending::ScopedBorrow));
         cases
     }
 
@@ -152,9 +137,7 @@ fn run_as_main(limit: Duration, main: impl FnOnce() -> Result<()>) {
 /// Waits, outside the library, until the process that published "pid" has ended.
 fn outlive_the_leaver() {
     let stat = format!("/proc/{}/stat", String::from_utf8(lookup("pid")).unwrap());
-    while fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z ")) {
-        pause(5);
-    }
+    wait_until(|| !fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z ")));
 }
 
 fn leave(Case(way, pending, ..): Case) -> Result<()> {
@@ -263,6 +246,7 @@ fn an_error_from_main_is_shown_while_the_others_compute() {
             run_as_main(PROMPTLY, || {
                 let world = Context::from_env()?.world();
                 world.barrier()?;
+                meet(&world, "connected");
                 if rank == 1 {
                     publish("pid", std::process::id().to_string());
                     stamp("leaving");
@@ -286,12 +270,15 @@ fn a_close_that_waits_logs_for_whom_and_still_delivers() {
         .flatten()
         .collect();
     let job = |&(net, ..): &(Net, Way, usize)| brief(Job::new(2, net)).env("ALLHANDS_LONG_WAIT", "1s");
+    // A close first waits for the rank's operations.
+    let line_about =
+        |len| [if len == LONG { "send(to rank 1" } else { "closing" }, "has waited", "for rank 1"];
     let body = |&(_, way, len): &(Net, Way, usize), rank| {
         let world = Context::from_env().unwrap().world();
         world.barrier().unwrap();
         if rank == 1 {
-            lookup("leaving");
-            pause(2500);
+            await_line(0, &line_about(len));
+            pause(REPEAT_WITHIN_MS);
             return assert!(world.recv_vec::<u8>(0, 0).unwrap().0 == vec![7; len]);
         }
         drop(world.start(SendTo::new(vec![7u8; len], 1, 0)).unwrap());
@@ -304,10 +291,7 @@ fn a_close_that_waits_logs_for_whom_and_still_delivers() {
     };
     Job::side_by_side(&cases, cases.len(), job, body, |case, outcome| {
         let lines = warnings(&outcome.outputs[..1]);
-        // A close first waits for the rank's operations.
-        let subject = if case.2 == LONG { "send(to rank 1" } else { "closing" };
-        let is_right =
-            |line: &&&str| [subject, "has waited", "for rank 1"].iter().all(|it| line.contains(it));
+        let is_right = |line: &&&str| line_about(case.2).iter().all(|it| line.contains(it));
         assert_eq!(lines.iter().filter(is_right).count(), 1, "{case:?}: {lines:?}");
     });
 }
@@ -320,7 +304,10 @@ fn a_drop_with_a_channel_of_the_application_waits_and_soon_logs_for_whom() {
         let world = Context::builder().oob(channel).build().unwrap().world();
         world.barrier().unwrap();
         meet(&world, "connected");
-        pause(2500 * rank as u64);
+        if rank == 1 {
+            await_line(0, &["closing", "for rank 1"]);
+            pause(REPEAT_WITHIN_MS);
+        }
         stamp(&format!("dropping-{rank}"));
         drop(world);
         assert!(fs::exists(crate::common::shared_file("dropping-1")).unwrap());
@@ -367,6 +354,9 @@ fn a_scope_that_fails_lets_operations_end_or_else_revokes_the_team() {
     for job in each_net(2) {
         job.run(|world| {
             let (team, mut sum) = (world.duplicate().unwrap(), [1]);
+            // The first allreduce has only `SCOPE_GRACE`, so no time may go into connecting.
+            world.barrier().unwrap();
+            meet(world, "connected");
             if world.rank() == 1 {
                 team.allreduce(&mut sum, Sum).unwrap();
                 lookup("returned");

@@ -27,10 +27,9 @@ use std::time::Duration;
 use std::{fs, mem, thread};
 
 use allhands::{Error, Result, Team};
-use allhands_core::faults::{self, Hooks};
 
 use self::strikes::*;
-use crate::common::{Job, Net, lookup, publish};
+use crate::common::{Job, Net, await_line, lookup, publish, wait_until};
 
 /// The time within which a failure is promised to be known.
 const PROMPTLY: Duration = Duration::from_secs(1);

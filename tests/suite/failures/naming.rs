@@ -64,7 +64,9 @@ fn long_waits_and_timeouts_name_the_process_and_the_team() {
             let (half, identity) = upper_half(world);
             for (name, call) in WAITS {
                 meet(world, name);
-                pause(if world.rank() == 3 { 600 } else { 0 });
+                if world.rank() == 3 {
+                    await_line(2, &[name, SPLIT]);
+                }
                 call(&half).unwrap();
             }
             if world.rank() == 2 {
@@ -107,9 +109,7 @@ fn any_long_wait_writes_the_trace_with_the_stuck_call() {
                 let is_it = |span: &Value| span["name"] == name && span["args"]["outcome"] == outcome;
                 spans().into_iter().find(is_it)
             };
-            while find(BEFORE, "done").is_none() {
-                pause(20);
-            }
+            wait_until(|| find(BEFORE, "done").is_some());
             assert_eq!(find(BEFORE, "done").unwrap()["args"]["team"], SPLIT);
             assert_eq!(find(name, "running").unwrap()["args"]["team"], SPLIT);
         }

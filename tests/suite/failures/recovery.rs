@@ -10,6 +10,10 @@ mod example;
 #[path = "../../released/recover.rs"]
 mod released_example;
 
+/// How long a rank may be silent in an agreement before it is left out. A rank that is only short of processor time
+/// must answer sooner.
+const SILENCE: Duration = PROMPTLY;
+
 #[test]
 fn the_example_loses_a_rank_and_finds_the_weights() {
     for net in Net::ALL {
@@ -137,13 +141,15 @@ fn survivors_get_one_team_wherever_a_second_rank_dies_in_the_shrink() {
 
 #[test]
 fn a_stopped_rank_is_excluded_by_a_majority_and_stays_out() {
-    for net in Net::ALL {
-        for (victim, outlives_the_others) in [(0, false), (2, true)] {
-            Job::new(3, net).run(|world| {
+    for (victim, outlives_the_others) in [(0, false), (2, true)] {
+        Job::all_at_once(
+            &Net::ALL,
+            |&net| Job::new(3, net),
+            |_, world| {
                 let others: Vec<usize> = (0..3).filter(|&rank| rank != victim).collect();
                 world.barrier().unwrap();
                 meet(world, "start");
-                world.set_timeout(Some(Duration::from_millis(400)));
+                world.set_timeout(Some(SILENCE));
                 if world.rank() == victim {
                     stop();
                     assert_fails!(world.shrink(), Excluded, "cannot rejoin");
@@ -166,16 +172,18 @@ fn a_stopped_rank_is_excluded_by_a_majority_and_stays_out() {
                 if !outlives_the_others {
                     assert_works(&world.shrink().unwrap(), &others);
                 }
-            });
-        }
+            },
+        );
     }
 }
 
 #[test]
 fn a_rank_that_was_excluded_before_it_made_the_team_stays_out() {
-    for net in Net::ALL {
-        Job::new(3, net).run(|world| {
-            world.set_timeout(Some(Duration::from_millis(400)));
+    Job::all_at_once(
+        &Net::ALL,
+        |&net| Job::new(3, net),
+        |_, world| {
+            world.set_timeout(Some(SILENCE));
             if world.rank() == 2 {
                 lookup("closed-0");
                 lookup("closed-1");
@@ -184,17 +192,19 @@ fn a_rank_that_was_excluded_before_it_made_the_team_stays_out() {
             assert_works(&world.duplicate().unwrap().shrink().unwrap(), &[0, 1]);
             world.context().close().unwrap();
             stamp(&format!("closed-{}", world.rank()));
-        });
-    }
+        },
+    );
 }
 
 #[test]
 fn a_rank_that_was_stopped_in_one_shrink_does_not_go_on_alone_after_the_next() {
-    for net in Net::ALL {
-        Job::new(3, net).run(|world| {
+    Job::all_at_once(
+        &Net::ALL,
+        |&net| Job::new(3, net),
+        |_, world| {
             world.barrier().unwrap();
             meet(world, "start");
-            world.set_timeout(Some(Duration::from_millis(400)));
+            world.set_timeout(Some(SILENCE));
             if world.rank() == 2 {
                 strike_at(&["agreement accepted"], 1, stop);
                 return assert_fails!(world.shrink().and_then(|team| team.shrink()), Excluded);
@@ -206,8 +216,8 @@ fn a_rank_that_was_stopped_in_one_shrink_does_not_go_on_alone_after_the_next() {
                 lookup("closed-1");
                 wake();
             }
-        });
-    }
+        },
+    );
 }
 
 #[test]

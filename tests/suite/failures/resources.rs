@@ -1,10 +1,9 @@
 //! Memory, descriptors, call numbers and processor time stay within bounds.
 
 use allhands::{Allreduce, Context, Sum};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::*;
-use crate::common::count;
+use crate::common::{count, descriptors, kibibytes, processor_time, segments, settle};
 
 /// Asserts that this process holds about as much after `work` as before.
 #[track_caller]
@@ -13,19 +12,13 @@ fn assert_flat(work: impl FnOnce()) {
         // What the allocator merely keeps of freed memory varies by megabytes.
         // SAFETY: it takes no pointers.
         unsafe { libc::malloc_trim(0) };
-        let entries = |folder| fs::read_dir(folder).unwrap().count();
-        let pages: usize =
-            fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(1).unwrap().parse().unwrap();
-        let segments = fs::read_to_string("/proc/self/maps").unwrap().matches("SYSV").count();
-        (pages * 4096, entries("/proc/self/fd"), segments)
+        (kibibytes("/proc/self/status", "VmRSS:"), descriptors(), segments())
     };
     let before = measure();
     work();
-    let after = measure();
-    assert!(
-        after.0 < before.0 + (2 << 20) && after.1 <= before.1 && after.2 <= before.2,
-        "{before:?} to {after:?}"
-    );
+    let after =
+        settle(measure, |after| after.0 < before.0 + 2048 && after.1 <= before.1 && after.2 <= before.2);
+    assert!(after.is_ok(), "KiB, descriptors and segments went from {before:?} to {after:?}");
 }
 
 #[test]
@@ -121,11 +114,10 @@ fn call_numbers_wrap_while_a_call_is_pending() {
     }
 }
 
-fn processor_time(work: impl FnOnce()) -> Duration {
-    let read = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
-    let before = read();
+fn time_used(work: impl FnOnce()) -> Duration {
+    let before = processor_time();
     work();
-    read() - before
+    processor_time() - before
 }
 
 /// Rank 0 comes late to `call`, in which the others must use under a twentieth of a core.
@@ -133,7 +125,7 @@ fn assert_idle(world: &Team, milliseconds: u64, call: impl FnOnce()) {
     if world.rank() == 0 {
         pause(milliseconds);
     }
-    let used = processor_time(call);
+    let used = time_used(call);
     assert!(used < Duration::from_millis(milliseconds) / 20, "it used {used:?} in {milliseconds} ms");
 }
 
@@ -142,7 +134,7 @@ fn oversubscribed_ranks_lose_no_time_slices_and_blocked_ones_are_idle() {
     for (net, late) in [(Net::Shm, 2000), (Net::Mixed, 5000)] {
         Job::new(8, net).run(|world| {
             // A rank that spun away its slice at each step would use a millisecond or more for each.
-            let used = processor_time(|| (0..1000).for_each(|_| world.barrier().unwrap()));
+            let used = time_used(|| (0..1000).for_each(|_| world.barrier().unwrap()));
             assert!(used < Duration::from_secs(1), "1000 barriers used {used:?}");
             assert_idle(world, late, || world.barrier().unwrap());
         });

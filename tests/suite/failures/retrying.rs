@@ -42,6 +42,7 @@ fn a_step_that_fails_though_nobody_dies_ends_with_its_error() {
 fn a_step_is_repeated_for_each_death_and_then_ends_with_its_own_error() {
     for job in each_net(4) {
         job.dies(2).dies(3).run(|world| {
+            meet(world, "start");
             let mut sizes = Vec::new();
             let outcome = world.clone().retry(|team| -> Result<(), Box<dyn std::error::Error>> {
                 sizes.push(team.size());

@@ -8,7 +8,7 @@ use allhands::Team;
 use allhands_core::faults::{self, Hooks};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
-use crate::common::{lookup, publish};
+use crate::common::{lookup, publish, wait_until};
 
 pub fn pause(milliseconds: u64) {
     thread::sleep(Duration::from_millis(milliseconds));
@@ -58,9 +58,7 @@ pub fn stopped() -> Pid {
     let is_stopped = |task: std::io::Result<fs::DirEntry>| {
         fs::read_to_string(task.unwrap().path().join("stat")).is_ok_and(|stat| stat.contains(") T "))
     };
-    while !fs::read_dir(format!("/proc/{id}/task")).unwrap().all(is_stopped) {
-        pause(2);
-    }
+    wait_until(|| fs::read_dir(format!("/proc/{id}/task")).unwrap().all(is_stopped));
     Pid::from_raw(id).unwrap()
 }
 
@@ -87,6 +85,11 @@ pub fn freeze(time: Duration) {
     }
 }
 
+/// Calls `reach` with the name of each fail point that this process comes to.
+pub fn on_fail_points(reach: impl Fn(&'static str) + Send + Sync + 'static) {
+    faults::install(Hooks { reach: Box::new(reach), holds: Box::new(|_| false) });
+}
+
 /// Calls `strike` when this rank is in one of these states for the `nth` time from now, counted from one.
 pub fn strike_at(states: &'static [&str], nth: usize, strike: fn()) {
     let seen = AtomicUsize::new(0);
@@ -95,7 +98,7 @@ pub fn strike_at(states: &'static [&str], nth: usize, strike: fn()) {
             strike();
         }
     };
-    faults::install(Hooks { reach: Box::new(reach), holds: Box::new(|_| false) });
+    on_fail_points(reach);
 }
 
 /// The states in the middle of sending a large message, and of receiving one.

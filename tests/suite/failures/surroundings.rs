@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
 use crate::assert_fails;
-use crate::common::{Outcome, by_network, count, shared_file, skip};
+use crate::common::{Outcome, by_network, count, descriptors, shared_file, skip};
 use crate::model::{Case, Collective};
 
 const UNSHARE: [&str; 3] = ["unshare", "--user", "--map-root-user"];
@@ -155,7 +155,7 @@ fn too_few_descriptors_end_in_an_error_that_says_so() {
             let outcome = job.run_bare(|rank| {
                 let before = getrlimit(Resource::Nofile);
                 if rank == 1 {
-                    let open = fs::read_dir("/proc/self/fd").unwrap().count() as u64 - 1;
+                    let open = descriptors() as u64 - 1;
                     setrlimit(Resource::Nofile, Rlimit { current: Some(open + spare), ..before }).unwrap();
                 }
                 let mut ranks = [1];

@@ -23,7 +23,7 @@ fn panic_at(states: &'static [&str]) {
             pause(300);
         }
     };
-    faults::install(Hooks { reach: Box::new(reach), holds: Box::new(|_| false) });
+    on_fail_points(reach);
 }
 
 /// Has `call` move a buffer from rank 0 to rank 1, while the engine panics under one of the two.
@@ -33,12 +33,12 @@ fn assert_unwinds_cleanly(call: fn(&Team, &mut [u8]) -> Result<()>) {
             job.run(|world| {
                 let (team, mut buffer) = (world.duplicate().unwrap(), vec![[7, 0][world.rank()]; LONG]);
                 world.barrier().unwrap();
-                if world.rank() == 0 {
-                    stamp("sending");
-                } else {
+                if world.rank() == 1 {
                     // With data on its way, the receiver's own thread takes some before it would sleep.
                     lookup(["unwound", "sending"][victim]);
                     pause(100);
+                } else if victim == 1 {
+                    strike_at(SENDING, 1, || stamp("sending"));
                 }
                 if world.rank() == victim {
                     panic_at([SENDING, RECEIVING][victim]);

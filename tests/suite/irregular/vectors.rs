@@ -6,7 +6,7 @@ use allhands::{
 
 use super::*;
 use crate::assert_fails;
-use crate::common::{count, kibibytes, lookup, publish};
+use crate::common::{assert_sends, kibibytes, lookup, publish};
 
 /// Lengths from nothing up to `scale`.
 fn uneven(from: usize, to: usize, scale: usize) -> Vec<u32> {
@@ -62,17 +62,18 @@ fn a_sparse_exchange_finds_the_sources() {
 fn a_sparse_exchange_sends_messages_for_its_neighbours_and_one_for_each_round() {
     const SIZE: usize = 16;
     let run = |world: &Team| {
-        let (rank, before) = (world.rank(), count(world, "shm_messages"));
-        let received = world.sparse_exchange([((rank + 7) % SIZE, [rank])])?;
-        assert_eq!(received.elements(), [(rank + SIZE - 7) % SIZE]);
-        let sent = count(world, "shm_messages") - before;
+        let rank = world.rank();
+        assert_sends(world, u64::from(SIZE.ilog2()) + 1, |team| {
+            let received = team.sparse_exchange([((rank + 7) % SIZE, [rank])]).unwrap();
+            assert_eq!(received.elements(), [(rank + SIZE - 7) % SIZE]);
+        });
         // More lengths than a round's first message holds.
         let all = world.sparse_exchange((0..SIZE).map(|to| (to, [rank + to])))?;
         assert_eq!(all.elements(), Vec::from_iter(rank..rank + SIZE));
-        Ok(sent)
+        Ok(())
     };
     Job::new(1, Net::Shm).run_bare(|_| {
-        assert_eq!(allhands::threads(SIZE, run).unwrap(), [u64::from(SIZE.ilog2()) + 1; SIZE]);
+        assert_eq!(allhands::threads(SIZE, run).unwrap().len(), SIZE);
     });
 }
 

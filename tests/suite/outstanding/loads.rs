@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use allhands::{Allreduce, RecvFrom, Request, SendTo, Sum, Team};
-use rustix::time::{ClockId, clock_gettime};
+
+use crate::common::{by_network, processor_time};
 
 /// The tag of a message that only says how far its sender is.
 const MARKER: u64 = u64::MAX;
@@ -123,10 +124,9 @@ pub fn unexpected_messages(world: &Team, count: u64, order: Order) {
 
 /// How much of a core this process uses while `work` runs.
 pub fn share_of_a_core(work: impl FnOnce()) -> f64 {
-    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
-    let (start, before) = (Instant::now(), used());
+    let (start, before) = (Instant::now(), processor_time());
     work();
-    (used() - before).div_duration_f64(start.elapsed())
+    (processor_time() - before).div_duration_f64(start.elapsed())
 }
 
 /// The share of a core that this rank uses while it is blocked for `time` in a receive that nothing matches.
@@ -159,7 +159,7 @@ pub fn blocked_with_work_pending(world: &Team, teams: &[Team], count: usize, tim
     let_rank_1_go(world);
     let mut sent = None;
     let traffic = || {
-        ["shm_messages", crate::common::by_network("ucx_messages", "tcp_messages")]
+        ["shm_messages", by_network("ucx_messages", "tcp_messages")]
             .map(|name| world.context().statistics().get(name).unwrap())
     };
     while sent.replace(traffic()) != sent {

@@ -5,15 +5,17 @@
 mod loads;
 
 use std::time::Duration;
-use std::{fs, thread};
 
 use allhands::{ANY_RANK, ANY_TAG, Allreduce, Alltoallv, Context, Error, RecvFrom, SendTo, Sum, Team};
-use rustix::process::{Signal, getpid, kill_process};
 
 use self::loads::{
     Order, await_sends, await_sums, duplicates, let_rank_1_go, start_receives, start_sends, start_sums,
 };
-use crate::common::{Job, Net, count, kibibytes, lookup, publish};
+use crate::common::{
+    Job, Net, await_line, count, descriptors, in_world, kibibytes, lookup, publish, segments, settle,
+    wait_until,
+};
+use crate::failures::strikes::{die, pause};
 
 const MANY: u64 = 100_000;
 /// Two ranks have no third way to be connected.
@@ -23,21 +25,15 @@ fn job(size: usize, net: Net) -> Job {
     Job::new(size, net).limit(Duration::from_secs(60))
 }
 
-fn in_world(body: impl FnOnce(&Team)) {
-    let context = Context::from_env().unwrap();
-    body(&context.world());
-    context.close().unwrap();
-}
-
 #[test]
 fn thousands_of_collectives_wait_for_a_late_rank_and_log_one_line() {
     let body = |world: &Team| {
         if world.rank() == 1 {
-            lookup("started-0");
-            thread::sleep(Duration::from_secs(5));
+            await_line(0, &[" has waited "]);
+            // A second line would come within this time.
+            pause(2300);
         }
         let requests = start_sums(world, 0..4000);
-        publish(&format!("started-{}", world.rank()), "");
         await_sums(requests, 4, Order::Forward);
     };
     Job::side_by_side(
@@ -97,7 +93,7 @@ fn a_death_fails_the_operations_of_thousands_of_teams() {
             let teams = duplicates(world, 3000);
             if world.rank() == 2 {
                 (0..2).for_each(|rank| drop(lookup(&format!("started-{rank}"))));
-                kill_process(getpid(), Signal::KILL).unwrap();
+                die();
             }
             let order = [Order::Forward, Order::Reversed][world.rank()];
             let receive = |team: &Team| team.start(RecvFrom::new(vec![0u8], 2, ANY_TAG)).unwrap();
@@ -230,21 +226,15 @@ fn a_blocked_rank_is_idle_however_much_is_pending() {
     };
     // Most of the sends need a round trip for credit, which takes a time slice on a busy machine.
     let job = |&net: &Net| job(2, net).limit(Duration::from_secs(240));
-    Job::side_by_side(&PAIRS, 2, job, |_, _| in_world(body), |_, _| {});
+    Job::all_at_once(&PAIRS, job, |_, world| body(world));
 }
 
 /// What a context holds once all its peers have gone: address space in KiB, segments and descriptors.
 fn footprint(context: &Context) -> [usize; 3] {
-    // The watchdog frees them. The job's time limit ends this wait if it does not.
-    while count(&context.world(), "peers") > 1 {
-        thread::sleep(Duration::from_millis(5));
-    }
-    thread::sleep(Duration::from_millis(100));
-    [
-        kibibytes("/proc/self/status", "VmSize:"),
-        fs::read_to_string("/proc/self/maps").unwrap().matches("SYSV").count(),
-        fs::read_dir("/proc/self/fd").unwrap().count(),
-    ]
+    // The watchdog frees them.
+    wait_until(|| count(&context.world(), "peers") <= 1);
+    pause(100);
+    [kibibytes("/proc/self/status", "VmSize:"), segments(), descriptors()]
 }
 
 /// Rank 0 keeps one context, and rank 1 makes a new one for each meeting. The world only passes their addresses on.
@@ -269,13 +259,15 @@ fn meet_one_after_another(world: &Team, peers: usize) {
         return world.barrier().unwrap();
     }
     let context = create();
-    let [before, after] = [0..peers / 10, peers / 10..peers].map(|numbers| {
-        numbers.for_each(|number| meet(&context, number));
-        footprint(&context)
-    });
+    (0..peers / 10).for_each(|number| meet(&context, number));
+    let before = footprint(&context);
+    (peers / 10..peers).for_each(|number| meet(&context, number));
     // A peer's segment takes 8 MiB. The allocator may add one arena of 64 MiB.
-    let is_flat = after[0] < before[0] + (80 << 10) && after[1] <= before[1] && after[2] <= before[2];
-    assert!(is_flat, "KiB, segments and descriptors went from {before:?} to {after:?}");
+    let is_flat = |after: &[usize; 3]| {
+        after[0] < before[0] + (80 << 10) && after[1] <= before[1] && after[2] <= before[2]
+    };
+    let after = settle(|| footprint(&context), is_flat);
+    assert!(after.is_ok(), "KiB, segments and descriptors went from {before:?} to {after:?}");
     world.barrier().unwrap();
 }
 

@@ -14,6 +14,11 @@ pub fn rank_program(scenario: &str, rank: usize) -> String {
     format!("env TEST_SCENARIO={scenario} TEST_RANK={rank} {} failures::program --nocapture", tests.display())
 }
 
+/// Checks all cases at once, which suits jobs that mostly sleep.
+fn all_at_once<C: Send>(cases: impl IntoIterator<Item = C>, check: impl Fn(C) + Sync) {
+    thread::scope(|scope| cases.into_iter().for_each(|case| drop(scope.spawn(|| check(case)))));
+}
+
 /// Stops the process before this thread runs on, which a signal to the whole process does not ensure.
 fn stop() {
     // SAFETY: it takes no pointers.
@@ -70,7 +75,7 @@ fn program() -> Result<(), Box<dyn std::error::Error>> {
 
 #[test]
 fn a_rank_that_returns_an_error_is_named_while_the_others_compute() {
-    for (failing, options) in [(1, ""), (0, ""), (1, "--nodes 2"), (0, "--nodes 2")] {
+    all_at_once([(1, ""), (0, ""), (1, "--nodes 2"), (0, "--nodes 2")], |(failing, options)| {
         let (other, program) = (1 - failing, rank_program("error", failing));
         let mut job = Shell::start(&format!("allhands run -n 2 --grace 3 {options} {program}"));
         job.await_lines(&["returning"]);
@@ -87,7 +92,7 @@ fn a_rank_that_returns_an_error_is_named_while_the_others_compute() {
                 &format!("rank {failing} failed first: it exited with status 101; rank {other} had to be"),
             )
             .says(0, "computed");
-    }
+    });
 }
 
 #[test]
@@ -100,7 +105,7 @@ fn a_rank_that_fails_because_another_left_is_not_blamed_for_exiting_sooner() {
 
 #[test]
 fn a_stopped_rank_is_ended_once_those_that_left_it_out_have_finished() {
-    for (stopped, options) in [(2, ""), (0, "--nodes 3")] {
+    all_at_once([(2, ""), (0, "--nodes 3")], |(stopped, options)| {
         sh(&format!(
             "allhands run -n 3 --keep-going --grace 0.1 {options} {}",
             rank_program("shrink", stopped)
@@ -109,7 +114,7 @@ fn a_stopped_rank_is_ended_once_those_that_left_it_out_have_finished() {
         .says(2, "2 ranks are left")
         .says(1, &format!("ending rank {stopped}, which the others left out"))
         .says(1, &format!("finished without rank {stopped}"));
-    }
+    });
 }
 
 #[test]

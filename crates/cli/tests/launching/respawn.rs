@@ -57,8 +57,10 @@ fn a_farm_loses_and_gains_workers() {
 
 #[test]
 fn a_rank_that_keeps_failing_is_given_up() {
-    let rank = "if [ ${ALLHANDS_REPLACES:-$ALLHANDS_RANK} = 1 ]; then echo try >> $SCRATCH/tries; exit 7; fi; \
-                until [ $(cat $SCRATCH/tries | wc -l) = 3 ]; do sleep 0.05; done";
+    // Rank 0 stays until the launcher has reaped the last replacement, which it would otherwise end as unwanted.
+    let rank = "if [ ${ALLHANDS_REPLACES:-$ALLHANDS_RANK} = 1 ]; then echo $$ >> $SCRATCH/tries; exit 7; fi; \
+                until [ $(cat $SCRATCH/tries | wc -l) = 3 ]; do sleep 0.05; done; \
+                while [ -e /proc/$(tail -n 1 $SCRATCH/tries) ]; do sleep 0.05; done";
     sh(&format!("touch $SCRATCH/tries; allhands run -n 2 --respawn=2 --grace 60 sh -c '{rank}'"))
         .exits(7)
         .says(2, "rank 1 exited with status 7; starting a replacement")
