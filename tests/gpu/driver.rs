@@ -57,7 +57,7 @@ unsafe fn status(name: &str, arguments: &[usize]) -> c_int {
 /// # Safety
 /// As for [`status`].
 pub unsafe fn call(name: &str, arguments: &[usize]) {
-    // SAFETY: the caller makes the same promise.
+    // SAFETY: the arguments suit the function of this name, as the caller guarantees.
     assert_eq!(unsafe { status(name, arguments) }, 0, "{name} failed");
 }
 
@@ -65,7 +65,7 @@ pub unsafe fn call(name: &str, arguments: &[usize]) {
 /// As for [`status`], with a place for the result before the arguments.
 pub unsafe fn get(name: &str, arguments: &[usize]) -> usize {
     let mut result = 0usize;
-    // SAFETY: the caller makes the same promise.
+    // SAFETY: `result` outlives the call, and the caller guarantees that the other arguments suit the function.
     unsafe { call(name, &[&[(&raw mut result).expose_provenance()], arguments].concat()) };
     result
 }
@@ -133,7 +133,7 @@ impl HeldStream {
     /// # Safety
     /// Both are CUDA memory of that length, until the copy has run.
     pub unsafe fn copy(&self, into: usize, from: usize, len: usize) {
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the stream is never destroyed, and both addresses have `len` bytes until the copy has run.
         on_gpu(0, || unsafe { call("cuMemcpyAsync", &[into, from, len, self.handle]) });
     }
 

@@ -27,7 +27,8 @@ fn contents<T: Element>(region: &Region<T>, len: usize) -> Vec<T> {
 
 /// Rank 1 is stopped, and rank 0 accesses its window in every way for the first time.
 fn access_a_stopped_target(world: &Team) {
-    let (window, landing) = (world.window::<u32>(MOST + 1).unwrap(), world.allocate_region(MOST).unwrap());
+    let (window, destination) =
+        (world.window::<u32>(MOST + 1).unwrap(), world.allocate_region(MOST).unwrap());
     world.barrier().unwrap();
     if world.rank() == 1 {
         stop();
@@ -45,9 +46,9 @@ fn access_a_stopped_target(world: &Team) {
         assert!(got == pattern(len, 1), "{len}");
         remote.put_implicit(0, &pattern(len, 2)).unwrap();
         world.fence().unwrap();
-        remote.get_implicit(0..len, &landing, 0).unwrap();
+        remote.get_implicit(0..len, &destination, 0).unwrap();
         world.flush_all().unwrap();
-        assert!(contents(&landing, len) == pattern(len, 2), "{len}");
+        assert!(contents(&destination, len) == pattern(len, 2), "{len}");
     }
     (0..200).try_for_each(|_| remote.put_implicit(MOST, &[200])).unwrap();
     world.flush(1).unwrap();

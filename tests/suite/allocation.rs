@@ -19,18 +19,18 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
-        // SAFETY: the caller's promises are the same.
+        // SAFETY: the layout's size is not zero, as `GlobalAlloc` requires of the caller.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
-        // SAFETY: as above.
+        // SAFETY: as in `alloc`.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: the memory came from `System` with this layout, through one of the methods above.
         unsafe { System.dealloc(memory, layout) }
     }
 }
@@ -58,8 +58,8 @@ fn repeated_calls_allocate_nothing() {
                 20
             );
             // Each series is long enough for the progress thread to sleep, and to run the watchdog.
-            let leisurely = || world.barrier().map(|()| std::thread::sleep(Duration::from_millis(2)));
-            assert_eq!(allocations(leisurely), 0);
+            let with_pauses = || world.barrier().map(|()| std::thread::sleep(Duration::from_millis(2)));
+            assert_eq!(allocations(with_pauses), 0);
             for length in [1, 40_000] {
                 let (mut one, mut other) = (vec![1u32; 3 * length], vec![1u32; 3 * length]);
                 let mut owned = Some(one.clone());

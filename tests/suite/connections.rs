@@ -251,11 +251,11 @@ fn mistakes_in_listening_and_connecting_name_their_cause() {
         assert_fails!(checking.connect(&address, TOKEN), Bootstrap, "ALLHANDS_CHECK differs");
         assert_fails!(checking.join(&address, TOKEN), Bootstrap, "ALLHANDS_CHECK differs");
 
-        let hasty = builder().bootstrap_timeout(Duration::from_millis(300)).build().unwrap();
-        assert_fails!(hasty.join(&address, TOKEN), Bootstrap, "ALLHANDS_BOOTSTRAP_TIMEOUT");
+        let short_timeout = builder().bootstrap_timeout(Duration::from_millis(300)).build().unwrap();
+        assert_fails!(short_timeout.join(&address, TOKEN), Bootstrap, "ALLHANDS_BOOTSTRAP_TIMEOUT");
         let other = TcpListener::bind("127.0.0.1:0").unwrap();
         let elsewhere = other.local_addr().unwrap().to_string();
-        assert_fails!(hasty.connect(&elsewhere, TOKEN), Bootstrap, "no listener has answered");
+        assert_fails!(short_timeout.connect(&elsewhere, TOKEN), Bootstrap, "no listener has answered");
         thread::spawn(move || {
             other.incoming().take(2).for_each(|it| drop(it.unwrap().write_all(b"SSH-2.0\r\n")))
         });

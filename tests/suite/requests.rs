@@ -22,10 +22,10 @@ fn one_then_the_other(world: &Team, name: &str, early: impl FnOnce(), late: impl
 }
 
 /// A buffer that tells what it held when it was dropped.
-struct Witness(Vec<u8>, mpsc::Sender<Vec<u8>>);
+struct ReportsOnDrop(Vec<u8>, mpsc::Sender<Vec<u8>>);
 
 // SAFETY: the elements are in a vector that only this value reaches.
-unsafe impl Buffer for Witness {
+unsafe impl Buffer for ReportsOnDrop {
     type Element = u8;
 
     fn elements(&self) -> &[u8] {
@@ -34,13 +34,13 @@ unsafe impl Buffer for Witness {
 }
 
 // SAFETY: as above.
-unsafe impl BufferMut for Witness {
+unsafe impl BufferMut for ReportsOnDrop {
     fn elements_mut(&mut self) -> &mut [u8] {
         &mut self.0
     }
 }
 
-impl Drop for Witness {
+impl Drop for ReportsOnDrop {
     fn drop(&mut self) {
         self.1.send(std::mem::take(&mut self.0)).expect("nobody listens");
     }
@@ -66,7 +66,7 @@ fn a_dropped_request_runs_on_and_keeps_its_buffer_until_the_end() {
     for net in [Net::Shm, Net::Tcp] {
         Job::new(2, net).run(|world| {
             let (sender, dropped) = mpsc::channel();
-            let bcast = || Bcast::new(Witness(vec![0; LONG], sender.clone()), 1);
+            let bcast = || Bcast::new(ReportsOnDrop(vec![0; LONG], sender.clone()), 1);
             let abandon = || {
                 drop(world.start(bcast()).unwrap());
                 world.prepare(bcast()).unwrap().start().unwrap();
@@ -93,7 +93,7 @@ fn a_scope_waits_for_dropped_and_forgotten_requests() {
             let (mut dropped, mut forgotten) = (vec![0u8; LONG], vec![0u8; LONG]);
             let outcome = world.scope(|s| {
                 drop(s.start(Bcast::new(&mut dropped, 1))?);
-                drop(s.start(Bcast::new(Witness(vec![0; LONG], sender), 1))?);
+                drop(s.start(Bcast::new(ReportsOnDrop(vec![0; LONG], sender), 1))?);
                 std::mem::forget(s.start(Bcast::new(&mut forgotten, 1))?);
                 publish("abandoned", "");
                 Ok(())
@@ -149,7 +149,7 @@ fn a_panic_in_a_scope_revokes_the_team_and_frees_the_buffer() {
 fn a_buffer_whose_destructor_panics_disturbs_no_other_call() {
     Job::new(2, Net::Shm).run(|world| {
         let send = || world.bcast(&mut [7u8], 1).unwrap();
-        let abandon = || drop(world.start(Bcast::new(Witness(vec![0], mpsc::channel().0), 1)).unwrap());
+        let abandon = || drop(world.start(Bcast::new(ReportsOnDrop(vec![0], mpsc::channel().0), 1)).unwrap());
         one_then_the_other(world, "abandoned", abandon, send);
         assert!(world.run(Allreduce::new(vec![1u8; LONG], Sum)).unwrap() == vec![2; LONG]);
     });

@@ -68,10 +68,10 @@ fn a_root_that_runs_out_of_ping_pong_buffers_goes_on_and_gets_them_back() {
             assert!(values.iter().all(|&it| it == round));
         };
         (1..=20).for_each(|round| bcast(0, round));
-        let lent = count(world, "single_copies");
+        let copies = count(world, "single_copies");
         (1..=20).for_each(|round| bcast(round as usize % 2, round));
-        assert_eq!(count(world, "single_copies"), lent, "alternating roots need no single copy");
-        assert_eq!(lent > 0, world.rank() == 0);
+        assert_eq!(count(world, "single_copies"), copies, "alternating roots need no single copy");
+        assert_eq!(copies > 0, world.rank() == 0);
     });
 }
 

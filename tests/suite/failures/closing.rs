@@ -10,9 +10,9 @@ use crate::assert_fails;
 use crate::common::wanted;
 
 /// A channel that never reports a failure, as an MPI library's would not.
-struct Deaf(Box<dyn Oob>);
+struct HidesFailures(Box<dyn Oob>);
 
-impl Oob for Deaf {
+impl Oob for HidesFailures {
     fn rank(&self) -> usize {
         self.0.rank()
     }
@@ -30,9 +30,9 @@ impl Oob for Deaf {
     }
 }
 
-fn deaf_context() -> Context {
+fn context_that_hides_failures() -> Context {
     let channel = allhands_core::oob::from_env(Duration::from_secs(60)).unwrap();
-    Context::builder().oob(Deaf(channel)).build().unwrap()
+    Context::builder().oob(HidesFailures(channel)).build().unwrap()
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn survivors_close_without_a_rank_that_dies_before_or_while_closing() {
     for net in Net::ALL {
         for state in [&[][..], &["FIN sent"], &["barrier passed"]] {
             Job::new(5, net).dies(3).run_bare(|rank| {
-                let context = deaf_context();
+                let context = context_that_hides_failures();
                 meet(&context.world(), "start");
                 match (rank, state) {
                     (3, []) => die(),
@@ -73,7 +73,7 @@ fn survivors_close_without_a_rank_that_dies_before_or_while_closing() {
 fn after_a_deadline_closing_does_not_wait_for_a_stopped_rank() {
     for net in [Net::Shm, Net::Tcp] {
         Job::new(2, net).run_bare(|rank| {
-            let context = deaf_context();
+            let context = context_that_hides_failures();
             let team = context.world().duplicate().unwrap();
             team.barrier().unwrap();
             meet(&team, "connected");

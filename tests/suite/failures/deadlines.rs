@@ -36,7 +36,7 @@ fn a_late_sender_writes_nothing_after_the_deadline() {
             meet(world, "connected");
             if world.rank() == 0 {
                 strike_at(SENDING, 1, stop);
-                // A receiver can read all of a lent buffer by itself.
+                // With a single copy, the receiver can read the whole buffer by itself.
                 let result = team.bcast(&mut data, 0).and_then(|()| team.barrier());
                 assert!(matches!(result, Ok(()) | Err(Error::Timeout { .. })), "{result:?}");
                 return world.barrier().unwrap();

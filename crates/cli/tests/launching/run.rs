@@ -55,8 +55,8 @@ fn a_closed_or_full_output_ends_the_job() {
 #[test]
 fn the_first_failure_sets_the_status_and_the_others_are_stopped() {
     let rank = "case $ALLHANDS_RANK in
-        0) trap \"\" TERM; touch $SCRATCH/deaf; exec sleep 1000;;
-        1) until [ -e $SCRATCH/deaf ]; do sleep 0.01; done; exit 7;;
+        0) trap \"\" TERM; touch $SCRATCH/ignoring; exec sleep 1000;;
+        1) until [ -e $SCRATCH/ignoring ]; do sleep 0.01; done; exit 7;;
         2) exec sleep 1000;; esac";
     sh(&format!("allhands run -n 3 --grace 0.1 sh -c '{rank}'"))
         .exits(7)
