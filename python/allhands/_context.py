@@ -237,7 +237,7 @@ def _on_uncaught(kind: type[BaseException], error: BaseException, traceback: Tra
 
 
 @atexit.register
-def _on_exit() -> None:
+def on_exit() -> None:
     """Stops all that could call Python from the library's threads, while the interpreter still works."""
     stop_callbacks()
     for handler in list(Handler._installed):

@@ -3,7 +3,9 @@
     cluster = LocalCluster(protocol="allhands")
 """
 
+import atexit
 import logging
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -17,12 +19,18 @@ from distributed.protocol.utils import host_array
 from distributed.utils import ensure_memoryview, nbytes
 
 from . import BootstrapError, SettingsError, aio
+from ._context import on_exit
 
 __all__ = ["Backend"]
 
 PREFIX = "allhands://"
 
 logger = logging.getLogger(__name__)
+
+# Dask's exit handlers close its clients and clusters, which needs their connections. So our contexts must close after
+# those handlers have run. Dask arranges for finalizers to run then.
+atexit.unregister(on_exit)
+weakref.finalize(aio, on_exit)
 
 
 class Comm(core.Comm):

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -100,6 +102,17 @@ async def test_a_cluster_in_one_process() -> None:
         array = client.submit(np.arange, 1_000_000, workers=[first.address])
         assert await client.submit(np.sum, array, workers=[second.address]) == np.arange(1_000_000).sum()
         assert second.address.startswith("allhands://") and len(second.transfer_incoming_log) == 1
+
+
+def test_a_program_may_exit_with_its_cluster_open() -> None:
+    program = """
+from distributed import Client, LocalCluster
+client = Client(LocalCluster(protocol="allhands", n_workers=1, dashboard_address="127.0.0.1:0"))
+print(client.submit(sum, [20, 22]).result())
+"""
+    job = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=WATCHDOG, check=False)
+    assert (job.returncode, job.stdout) == (0, "42\n"), job.stderr
+    assert "Traceback" not in job.stderr, job.stderr
 
 
 @pytest.fixture
