@@ -26,6 +26,7 @@ use bytemuck::{Pod, Zeroable};
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not plain data, so it cannot be sent",
     note = "use numbers, or a `#[repr(C)]` struct with no padding that derives `bytemuck::Pod`",
+    note = "for a `String` or another serde type, enable the feature `serde` and call `bcast_value` or the like",
     note = "for `bool`, or `Located` with a `usize` index, call `allreduce_one` or `allreduce_each`"
 )]
 pub trait Element: Pod + Send + Sync {}

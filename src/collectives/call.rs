@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use allhands_core::{self as core, Collective, Extent, Extents, Pieces};
+use allhands_frontend::counted;
 use allhands_frontend::errors::{indivisible, no_such_root};
 
 use super::Layout;
@@ -240,7 +241,8 @@ impl Call<'_> {
     fn own_block<B: Buffers>(&mut self, own: usize, buffer: Option<usize>, name: &str) -> Checked {
         match buffer {
             Some(length) if length != own => Err(format!(
-                "the {name} has {length} elements, but entry {}, this rank's own, has {own}; make them equal",
+                "the {name} has {}, but entry {}, this rank's own, has {own}; make them equal",
+                counted(length, "element"),
                 self.rank
             )),
             _ => self.count::<B>(own),
@@ -274,13 +276,14 @@ fn same_length(input: Option<usize>, output: usize) -> Checked<usize> {
 
 #[cold]
 fn unequal(input: usize, output: usize) -> String {
-    format!("the input has {input} elements and the output {output}; give them the same length")
+    format!("the input has {} and the output {output}; give them the same length", counted(input, "element"))
 }
 
 #[cold]
 fn not_a_block_each(one: usize, all: usize, size: usize, [single, whole]: [&str; 2]) -> String {
     let wanted = one as u128 * size as u128;
     format!(
-        "the {single} has {one} elements, so with {size} ranks the {whole} needs {wanted}, but it has {all}"
+        "the {single} has {}, so with {size} ranks the {whole} needs {wanted}, but it has {all}",
+        counted(one, "element")
     )
 }

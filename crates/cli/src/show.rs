@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use allhands::{Team, Transport};
+pub use allhands_frontend::counted;
 use comfy_table::{CellAlignment, Table, presets};
 
 use crate::Fallible;
@@ -39,11 +40,6 @@ pub fn bytes(bytes: usize) -> String {
         10.. => format!("{} KiB", bytes >> 10),
         _ => format!("{bytes} B"),
     }
-}
-
-/// A count with its noun.
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// How data reaches a member of a team.

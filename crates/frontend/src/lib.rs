@@ -8,7 +8,7 @@ pub mod report;
 pub mod statistics;
 pub mod variables;
 
-use std::hash::{Hash, Hasher};
+use std::hash::Hasher;
 use std::io::Write;
 
 /// Writes a line to stderr in one piece, so that those of several ranks do not mix.
@@ -17,9 +17,14 @@ pub fn print(line: &str) {
     let _ = std::io::stderr().write_all(format!("allhands: {line}\n").as_bytes());
 }
 
-/// A hash that is the same in every process.
-pub fn digest(value: &impl Hash) -> u64 {
+/// A count with its noun.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A hash that is the same in every process. It avoids the trait `Hash`, whose results may differ between compilers.
+pub fn digest(numbers: impl IntoIterator<Item = u64>) -> u64 {
     let mut hasher = siphasher::sip::SipHasher13::new();
-    value.hash(&mut hasher);
+    numbers.into_iter().for_each(|number| hasher.write(&number.to_le_bytes()));
     hasher.finish()
 }

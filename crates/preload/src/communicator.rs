@@ -115,7 +115,7 @@ impl Communicator {
 
     /// The same for a call that only `ranks` make.
     pub fn next_child_of(&self, ranks: &[usize], tag: u32) -> Lineage {
-        let key = digest(&(ranks, tag));
+        let key = digest(ranks.iter().map(|&rank| rank as u64).chain([tag.into()]));
         self.lineage
             .child(key, *self.children_by_group.lock().entry(key).and_modify(|it| *it += 1).or_insert(1))
     }
@@ -173,7 +173,10 @@ impl Communicator {
 
 impl Lineage {
     fn child(self, key: u64, count: usize) -> Self {
-        Self { id: self.id.map(|id| digest(&(id, key, count))), generation: self.generation + count as u64 }
+        Self {
+            id: self.id.map(|id| digest([id, key, count as u64])),
+            generation: self.generation + count as u64,
+        }
     }
 }
 

@@ -229,5 +229,6 @@ pub fn team(members: Members, id: Option<u64>) -> Status<Result<Team, Reason>> {
 /// A number that no other communicator of the same ranks has, in whatever order threads create them.
 fn agree_on_id(members: Members) -> Status<u64> {
     static COUNTER: AtomicU64 = AtomicU64::new(0);
-    Ok(digest(&members.allgather(&COUNTER.fetch_add(1, Relaxed).to_le_bytes())?))
+    let counters = members.allgather(&COUNTER.fetch_add(1, Relaxed).to_le_bytes())?;
+    Ok(digest(counters.into_iter().map(u64::from)))
 }

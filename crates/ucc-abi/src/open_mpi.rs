@@ -59,7 +59,7 @@ impl Communicator {
             let print = function!(self.library, c"ompi_comm_print_cid", fn(Object) -> *const c_char);
             CStr::from_ptr(print(self.handle))
         };
-        Some(digest(&name.to_bytes()))
+        Some(digest(name.to_bytes().iter().map(|&byte| byte.into())))
     }
 
     /// Whether its members are these ranks of `MPI_COMM_WORLD`, or `None` if Open MPI cannot say.

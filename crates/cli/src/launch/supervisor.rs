@@ -100,6 +100,9 @@ pub fn supervise(job: &Job, command: &[OsString], launcher: i32) -> io::Result<E
 /// Prints why the program could not be started, and returns the status that a shell would.
 fn explain_failed_start(program: &OsString, error: &io::Error) -> u8 {
     let (status, remedy) = match error.raw_os_error() {
+        Some(libc::ENOENT) if program.as_encoded_bytes().contains(&b'/') => {
+            (127, "check the path, and that the program has been built")
+        }
         Some(libc::ENOENT) => (127, "check the name, and write ./NAME for a program in this directory"),
         Some(libc::EMFILE | libc::EAGAIN | libc::ENOMEM) => {
             (126, "use fewer ranks, or raise `ulimit -n` and `-u`")

@@ -195,6 +195,7 @@ fn many_ranks_fit_a_low_descriptor_limit_and_keep_it() {
 #[test]
 fn mistakes_are_explained() {
     sh("allhands run -n 2 no-such-program").exits(127).says(1, "cannot start no-such-program");
+    sh("allhands run -n 2 target/release/none").exits(127).says(1, "check the path");
     sh("allhands run -n 2 /dev/null").exits(126).says(1, "executable file");
     sh("allhands run -n 0 true").exits(2).says(1, "from 1 to");
     sh("allhands run -np 2 true").exits(2).says(1, "write -n, not -np");
