@@ -24,12 +24,14 @@ test:
 lint:
 	scripts/lint
 
-# These share the build of the tests, which has debug assertions.
+# These share the build of the tests, which has debug assertions. QUICK=1 runs fewer of mpi4py's tests.
+# rsmpi changes the features of other crates, so its tests need a build of their own, and get a fast one.
 interop:
-	@scripts/need build-essential
+	@scripts/need build-essential pkg-config openmpi-bin libopenmpi-dev libclang-dev iproute2
+	CARGO_PROFILE_DEV_OPT_LEVEL=0 cargo test -p allhands-mpi --features rsmpi
 	cargo build --workspace --lib --bins --examples
-	scripts/interop --built target/debug $(FLAGS)
-	scripts/interop-preload --built target/debug
+	scripts/interop --built target/debug $(if $(QUICK),--quick) $(FLAGS)
+	scripts/interop-preload --built target/debug $(if $(QUICK),--quick)
 	scripts/interop-torch
 	scripts/interop-dask
 
