@@ -83,8 +83,10 @@ static ucc_coll_req_h post(ucc_coll_args_t *args) {
 }
 
 static void complete(ucc_coll_req_h request, int oversubscribed) {
-    while (ucc_collective_test(request) > 0)
-        if (UCC(context_progress)(context), oversubscribed) sched_yield();
+    while (ucc_collective_test(request) > 0) {
+        UCC(context_progress)(context);
+        if (oversubscribed) sched_yield();
+    }
     OK(ucc_collective_test(request));
     UCC(collective_finalize)(request);
 }
@@ -93,6 +95,7 @@ static void repeat(ucc_coll_args_t args, int times, int oversubscribed) {
     while (times--) complete(post(&args), oversubscribed);
 }
 
+/* The time once all ranks have arrived. */
 static double start(void) { MPI_Barrier(MPI_COMM_WORLD); return MPI_Wtime(); }
 
 /* The seconds since `began` on the slowest rank. */

@@ -1,4 +1,4 @@
-/* The time to make a communicator, use it for some allreduces and free it, with the preload and past it.
+/* The time to make a communicator, use it for some allreduces and free it, with the preload and bypassing it.
  * The two take turns in one process. Prints the constructor, the calls, and both times in microseconds. */
 #define _GNU_SOURCE
 #include <dlfcn.h>

@@ -17,7 +17,7 @@ const COUNTS: [usize; 2] = [10_000, 100_000];
 const ROUNDS: usize = 3;
 /// How many teams the collectives are spread over, if they are to be started in reverse.
 const TEAMS: usize = 1000;
-/// The watchdog takes five seconds to look at 200,000 operations.
+/// How long a rank stays blocked. It exceeds the five seconds in which the watchdog checks 200,000 operations.
 const BLOCKED: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, Debug)]
@@ -119,7 +119,7 @@ fn idle(ranks: usize, teams: usize) {
     println!("{}", 100.0 * loads::share_of_a_core(|| std::thread::sleep(Duration::from_secs(2))));
 }
 
-/// Plays all other ranks of a job during the start and the close. Each answers as rank 0 does, but has another
+/// An out-of-band channel that simulates all other ranks of a job. Each answers as rank 0 does, but has another
 /// context id, and so another host. They are known to the context, which never has a reason to contact them.
 struct Absent {
     ranks: usize,

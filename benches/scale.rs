@@ -25,7 +25,7 @@ fn main() {
         }
     }
     for (size, net) in [(2, Net::Shm), (4, Net::Shm), (6, Net::Tcp), (6, Net::Mixed)] {
-        show(Job::new(size, net).run(|world| cost_of_reproducing(world, net)));
+        show(Job::new(size, net).run(|world| cost_of_reproducible_sums(world, net)));
     }
 }
 
@@ -46,7 +46,7 @@ fn huge_allreduce(world: &Team, net: Net) {
     );
 }
 
-fn cost_of_reproducing(world: &Team, net: Net) {
+fn cost_of_reproducible_sums(world: &Team, net: Net) {
     let teams = [world.clone(), world.reproducible().unwrap()];
     for (bytes, calls) in [(8, 200), (64 << 10, 40), (4 << 20, 2)] {
         let mut values = vec![0f32; bytes / size_of::<f32>()];

@@ -202,7 +202,8 @@ async def test_a_failing_callback_is_logged_and_ends_only_its_own_client() -> No
 
 async def send_and_hang(address: str) -> None:
     endpoint = await aio.connect(address)
-    await endpoint.send(b"first", "text has the same tag here")
+    # A text tag must map to the same number in both processes.
+    await endpoint.send(b"first", "a text tag")
     await endpoint.send(b"ready")
     await asyncio.Event().wait()
 
@@ -221,7 +222,7 @@ async def test_a_killed_peer_fails_its_own_connection_alone() -> None:
         for error in await waiting:
             assert isinstance(error, aio.ConnectionClosed) and not error.orderly
         await called.wait()
-        assert await victim.recv_bytes("text has the same tag here") == b"first"
+        assert await victim.recv_bytes("a text tag") == b"first"
         assert victim.at_eof()
     await client.send(b"unharmed")
     assert await server.recv_bytes() == b"unharmed"

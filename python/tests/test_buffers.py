@@ -76,7 +76,7 @@ def test_anything_with_the_buffer_protocol(world):
 
 @pytest.mark.parametrize("kind", [Tensor, OldTensor])
 @threads(2)
-def test_dlpack_lends_without_a_copy_and_returns_the_tensor(world, kind):
+def test_a_dlpack_tensor_is_used_in_place_and_released(world, kind):
     for dtype in ("i2", "u8", "f2", "f4", "c16", "?"):
         data = np.ones((4, 1, 3), dtype)[1:]
         references = sys.getrefcount(data)

@@ -80,10 +80,10 @@ class Described(Device):
 
 
 class Exported(Device):
-    """Offers it by `__dlpack__`, and notes the stream that it is to make wait."""
+    """Offers it by `__dlpack__`, and records the stream that the consumer passes."""
 
     def __dlpack__(self, stream=None):
-        self.asked, capsule = stream, self.array.__dlpack__()
+        self.consumer_stream, capsule = stream, self.array.__dlpack__()
         self.patched(capsule, b"dltensor", 0)
         return capsule
 
@@ -125,7 +125,7 @@ def calls(world):
         assert received.read() == [peer, peer + 1, peer + 2]
         world.allreduce(data if world.rank else values.copy(), received, op="max")
         assert received.read() == [1, 2, 3]
-        assert kind is not Exported or data.asked == 1
+        assert kind is not Exported or data.consumer_stream == 1
     for kind in Described, Exchanged:
         late = kind(values, held=True)
         request = world.allreduce(late, wait=False)

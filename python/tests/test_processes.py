@@ -1,4 +1,4 @@
-"""Being a good citizen: signals, uncaught exceptions, deaths, exit and fork."""
+"""Signals, uncaught exceptions, deaths, exit and fork."""
 
 import multiprocessing
 import os
@@ -16,17 +16,17 @@ from jobs import execute, processes, run
 
 
 def interrupt_soon():
-    """Presses Ctrl-C from another thread, which can only run if the wait has released the interpreter's lock."""
+    """Sends SIGINT from another thread, which can only run if the wait has released the interpreter's lock."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.setswitchinterval(1000)
     calling = threading.Lock()
     calling.acquire()
 
-    def press():
+    def interrupt():
         calling.acquire()
         os.kill(os.getpid(), signal.SIGINT)
 
-    threading.Thread(target=press).start()
+    threading.Thread(target=interrupt).start()
     calling.release()
 
 
@@ -108,11 +108,11 @@ def test_survivors_shrink_and_go_on():
 
 @processes(2)
 def test_exit_with_everything_still_under_way(world):
-    global left_over
+    global kept_until_exit
     other, signals = 1 - world.rank, world.duplicate()
     window = world.window(100)
-    left_over = [world.recv_bytes(tag=1, wait=False), window, window.local.view(), world.alloc(1 << 20)]
-    left_over[0].add_done_callback(print)
+    kept_until_exit = [world.recv_bytes(tag=1, wait=False), window, window.local.view(), world.alloc(1 << 20)]
+    kept_until_exit[0].add_done_callback(print)
     world.on_message(1, lambda source, *_: world.send_active(b"", source, 1))
     world.send_active(b"", other, 1)
     threading.Thread(target=world.recv_bytes, args=[other, 2], daemon=True).start()

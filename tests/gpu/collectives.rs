@@ -136,7 +136,7 @@ fn every_collective_has_the_same_bits_on_every_kind_of_memory() {
 
 /// Reductions have many segments here, and the others' messages are streamed. Each job has half of the cases.
 #[test]
-fn so_has_every_long_collective() {
+fn long_collectives_have_the_same_bits_as_on_the_host() {
     for (size, net, single_copy) in [(2, Net::Shm, "on"), (3, Net::Mixed, "off")] {
         job(size, net).env("ALLHANDS_SINGLE_COPY", single_copy).env("ALLHANDS_WINDOW", "256 KiB").run(
             |world| {
@@ -152,7 +152,7 @@ fn so_has_every_long_collective() {
 }
 
 #[test]
-fn so_has_every_algorithm_in_short_segments() {
+fn every_algorithm_in_short_segments_has_the_same_bits_as_on_the_host() {
     job(5, Net::Mixed).env("ALLHANDS_CHECK", "on").run(|world| {
         for (turn, case) in cases(700).enumerate() {
             for algorithm in case.collective.algorithms().iter().skip(turn % 2).step_by(2) {
@@ -192,7 +192,7 @@ fn a_collective_waits_for_its_stream_and_holds_up_no_other() {
 }
 
 #[test]
-fn many_collectives_end_in_any_order_while_the_program_is_away() {
+fn many_collectives_end_in_any_order_while_a_rank_stays_outside_the_library() {
     job(2, Net::Shm).run(|world| {
         let start =
             |index| world.start(Allreduce::new(Memory::new(Kind::Device, &[index; 300]), Sum)).unwrap();
@@ -216,7 +216,7 @@ fn staging_is_pipelined_and_takes_little_memory() {
     job(2, Net::Shm).run(|world| {
         let (peer, mut data) = (1 - world.rank(), Memory::new(Kind::Device, &vec![1u64; LEN / 8]));
         let counts = || ["pageable bytes", "copied bytes", "copies behind another"].map(driver::count);
-        // The copies of each byte: down and up for an allreduce, and one of those for the others.
+        // An allreduce copies each byte to the host and back. The others copy it one way.
         for (operation, copies) in [("allreduce", 2), ("bcast", 1), ("message", 1)] {
             let before = counts();
             match (operation, world.rank()) {

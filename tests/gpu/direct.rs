@@ -1,4 +1,4 @@
-//! Calls that go from device to device by CUDA IPC, and their way back to staging.
+//! Calls that go from device to device by CUDA IPC, and when they fall back to staging.
 
 use std::process::Command;
 use std::time::Duration;
@@ -26,7 +26,7 @@ fn job(size: usize) -> Job {
     driver::job(size, Net::Shm).env("ALLHANDS_CUDA_IPC", "on")
 }
 
-/// How many calls go from device to device meanwhile.
+/// How many calls go from device to device while `calls` runs.
 fn direct_calls(team: &Team, calls: impl FnOnce()) -> u64 {
     let before = count(team, "cuda_ipc_calls");
     calls();
@@ -38,7 +38,7 @@ fn small_sum(team: &Team, kind: Kind) {
 }
 
 #[test]
-fn it_is_off_by_default_and_between_hosts() {
+fn cuda_ipc_is_off_by_default_and_between_hosts() {
     for job in [driver::job(2, Net::Shm), driver::job(2, Net::Tcp).env("ALLHANDS_CUDA_IPC", "on")] {
         job.run(|world| assert_eq!(direct_calls(world, || small_sum(world, Kind::Device)), 0));
     }
@@ -230,7 +230,7 @@ fn a_deadline_ends_a_call_and_a_late_peer_writes_nothing() {
 
 /// Each rank has a GPU of its own, so all launch.
 #[test]
-fn a_launcher_that_fails_or_dies_ends_the_call_everywhere() {
+fn a_rank_that_fails_or_dies_in_a_launch_ends_the_call_everywhere() {
     if !driver::has_standin() {
         return;
     }

@@ -1,4 +1,4 @@
-//! The tests' own calls into the driver, which play the application's.
+//! The tests' own calls into the driver, which an application would make.
 
 use std::ffi::{CString, c_char, c_int, c_long, c_void};
 use std::process::Command;
@@ -87,7 +87,7 @@ pub fn on_gpu<T>(gpu: usize, calls: impl FnOnce() -> T) -> T {
 /// One of the stand-in's counts.
 pub fn count(name: &str) -> usize {
     let name = CString::new(name).unwrap();
-    // SAFETY: that is its type.
+    // SAFETY: `contexts.c` defines it with this signature.
     let count = unsafe { library().get::<extern "C" fn(*const c_char) -> c_long>(b"standin_count") }.unwrap();
     count(name.as_ptr()) as usize
 }
@@ -126,7 +126,7 @@ impl HeldStream {
     }
 
     pub fn stream(&self) -> allhands::cuda::Stream {
-        // SAFETY: it is never destroyed.
+        // SAFETY: the handle is a `CUstream`, which is never destroyed.
         unsafe { allhands::cuda::Stream::from_raw(self.handle as *mut c_void) }
     }
 

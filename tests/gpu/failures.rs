@@ -105,7 +105,7 @@ fn an_error_of_the_driver_names_its_call_on_all_ranks_and_no_copy_outlives_it() 
 fn a_buffer_that_leaves_its_allocation_is_an_error() {
     job(2, Net::Shm).run(|world| {
         let data = Memory::new(Kind::Device, &[1u32]);
-        // SAFETY: it is not, but only the driver touches device memory, and it checks the range.
+        // SAFETY: the length is wrong on purpose. Only the driver touches device memory, and it checks the range.
         let beyond = unsafe {
             cuda::DeviceBuffer::from_raw_parts(data.address() as *mut u32, LONG, cuda::Stream::DEFAULT)
         };

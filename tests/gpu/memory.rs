@@ -103,13 +103,13 @@ impl<T: Element> Drop for Memory<T> {
         let free = if self.kind == Kind::Pinned { "cuMemFreeHost" } else { "cuMemFree_v2" };
         // Freeing waits for all streams, and a test that fails may have left one held.
         if self.kind != Kind::Host && !std::thread::panicking() {
-            // SAFETY: it was allocated so.
+            // SAFETY: `whole` starts an allocation of the kind that `free` takes, and nothing uses it afterwards.
             on_gpu(0, || unsafe { call(free, &[self.whole.as_ptr().expose_provenance()]) });
         }
     }
 }
 
-// SAFETY: the elements lie behind a pointer, and are owned.
+// SAFETY: this value owns the allocation, which stays in place when the value moves.
 unsafe impl<T: Element> Buffer for Memory<T> {
     type Element = T;
 
@@ -122,7 +122,7 @@ unsafe impl<T: Element> Buffer for Memory<T> {
     }
 }
 
-// SAFETY: as above.
+// SAFETY: as for `Buffer`, and only this value can read the allocation.
 unsafe impl<T: Element> BufferMut for Memory<T> {
     fn elements_mut(&mut self) -> &mut [T] {
         self.inner.elements_mut()
@@ -194,10 +194,10 @@ fn operations_that_need_host_memory_refuse_a_device_buffer() {
     });
 }
 
-/// A word of which the library is not told where it is, as under MPI.
+/// One word whose kind of memory the library has to find out, as it must under MPI.
 struct Unknown(*mut u32);
 
-// SAFETY: the library must not touch a word that the host cannot read, and any other is owned.
+// SAFETY: the word outlives the blocking call. If the host cannot read it, the library must not touch it.
 unsafe impl Buffer for Unknown {
     type Element = u32;
 
@@ -210,7 +210,7 @@ unsafe impl Buffer for Unknown {
     }
 }
 
-// SAFETY: as above.
+// SAFETY: as for `Buffer`, and nothing else reads the word during the call.
 unsafe impl BufferMut for Unknown {
     fn elements_mut(&mut self) -> &mut [u32] {
         unreachable!()
@@ -222,7 +222,7 @@ unsafe impl BufferMut for Unknown {
 }
 
 #[test]
-fn memory_of_another_makers_runtime_that_is_loaded_late_fails_the_call_on_all_ranks() {
+fn memory_of_another_vendors_runtime_that_is_loaded_late_fails_the_call_on_all_ranks() {
     job(2, Net::Shm).run(|world| {
         let path = shared_file(&format!("libamdhip64.so.{}", world.rank()));
         let mut cc = std::process::Command::new("cc");

@@ -5,8 +5,8 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::assert_fails;
 use crate::common::{Job, Outcome, count, shared_file};
+use crate::guest::{assert_lanes, has_device, job};
 use crate::model::{Case, Collective};
-use crate::rig::{assert_lanes, has_device, job};
 use crate::strikes::{die, meet, stamp, stop, stopped, strike_at, wake};
 
 /// A job that is told neither the network nor a device.

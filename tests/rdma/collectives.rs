@@ -4,8 +4,8 @@ use allhands::{Context, SendTo, Sum, Team, Update};
 
 use crate::assert_fails;
 use crate::common::{Net, count, lookup, publish};
+use crate::guest::{assert_lanes, has_device, job, job_on};
 use crate::model::{Case, Collective};
-use crate::rig::{assert_lanes, has_device, job, job_on};
 use crate::strikes::meet;
 
 /// In elements of four bytes: one eager piece, two, and a rendezvous.

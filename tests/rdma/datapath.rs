@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use allhands::{Bcast, SendTo, Sum, Team, Transport};
 
 use crate::common::{count, lookup, publish};
-use crate::rig::{assert_lanes, has_device, job};
+use crate::guest::{assert_lanes, has_device, job};
 
 const TAG: u64 = 1;
 /// The test's `ALLHANDS_ZERO_COPY_FROM`, which is not the default.
@@ -19,7 +19,7 @@ struct Counts {
 
 /// What this process does during `work`.
 fn counted(work: impl FnOnce()) -> Counts {
-    // SAFETY: the name is a C string, and in `counters.c` it names such an array.
+    // SAFETY: the name is a C string, and `counters.c` defines it as a static array of three atomic `size_t`.
     let counters = unsafe {
         libc::dlsym(libc::RTLD_DEFAULT, c"allhands_counters".as_ptr()).cast::<[AtomicUsize; 3]>().as_ref()
     };

@@ -9,8 +9,8 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
 use crate::assert_fails;
 use crate::common::{Job, Outcome, lookup, publish, shared_file};
+use crate::guest::{assert_lane, assert_lanes, has_device, job};
 use crate::model::{Case, Collective};
-use crate::rig::{assert_lane, assert_lanes, has_device, job};
 use crate::strikes::*;
 
 const LENGTH: usize = 1 << 20;
@@ -40,7 +40,7 @@ fn assert_lost(result: Result<()>, victim: usize, event: &str, what: &str) -> Du
     delay
 }
 
-/// Stamps `exit-N` once the kernel has done away with rank N, which takes the emulator seconds after a kill.
+/// Stamps `exit-N` once the process of rank N has exited, which takes the emulator seconds after a kill.
 fn stamp_exits(world: &Team) {
     publish(&format!("process-{}", world.rank()), std::process::id().to_le_bytes());
     for rank in (1..world.size()).filter(|_| world.rank() == 0) {
@@ -54,7 +54,7 @@ fn stamp_exits(world: &Team) {
     meet(world, "observed");
 }
 
-/// The same for a death, which must be named long before any time-out.
+/// Asserts that a call has failed for the death of `victim`, and long before the peer timeout.
 #[track_caller]
 fn assert_killed(result: Result<()>, victim: usize, what: &str) {
     let error = result.as_ref().err().map(Error::to_string).unwrap_or_default();

@@ -14,6 +14,6 @@ mod bad_input;
 mod collectives;
 mod datapath;
 mod failures;
+mod guest;
 mod native;
 mod open_mpi;
-mod rig;

@@ -8,7 +8,7 @@ use allhands_core::faults::{self, Hooks};
 
 use crate::assert_fails;
 use crate::common::{Net, count};
-use crate::rig::{assert_lanes, has_device, job, job_on};
+use crate::guest::{assert_lanes, has_device, job, job_on};
 use crate::strikes::{die, meet, stop, stopped, wake};
 
 /// In elements: short, copied, longer than a packet, and zero-copy.
@@ -102,7 +102,7 @@ fn write_too_late(world: &Team) {
     world.barrier().unwrap();
 }
 
-/// Rank 0's part of the window is more than it may lock.
+/// Rank 0's part of the window exceeds its limit on locked memory.
 fn exceed_the_locked_memory(world: &Team) {
     let window = world.window::<u32>([1 << 28, 1][world.rank()]).unwrap();
     let before = count(world, "native_accesses");
@@ -144,9 +144,9 @@ fn collectives_and_atomics_on_windows_span_both_transports_until_a_rank_dies() {
         const LONG: usize = 3 * MOST;
         let (rank, window) = (world.rank() as u32, world.window::<u32>(LONG).unwrap());
         let counter = window.at(1).unwrap();
-        let drawn = [(); 20].map(|()| counter.atomic(0, Update::Add(1)).unwrap());
+        let fetched = [(); 20].map(|()| counter.atomic(0, Update::Add(1)).unwrap());
         let mut all = [0; 60];
-        world.allgather(&drawn, &mut all).unwrap();
+        world.allgather(&fetched, &mut all).unwrap();
         all.sort_unstable();
         assert!(all.into_iter().eq(0..60), "{all:?}");
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::common::Processes;
-use crate::rig::{DEVICE, LIMIT, has_device};
+use crate::guest::{DEVICE, LIMIT, has_device};
 
 #[test]
 fn libucc_serves_open_mpi_over_verbs() {

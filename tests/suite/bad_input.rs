@@ -14,7 +14,7 @@ use crate::model::{Case, Collective, Form};
 macro_rules! assert_refused {
     ($team:expr, $buffers:expr, |$name:ident| $operation:expr, $($text:expr),*) => {{
         let (mut buffers, before) = ($buffers, $buffers);
-        let $name = buffers.lend();
+        let $name = buffers.as_buffers();
         assert_refusal($team.run($operation).err(), &[$(&*$text),*]);
         assert!(buffers == before);
     }};
@@ -32,7 +32,7 @@ fn assert_refusal(error: Option<Error>, texts: &[&str]) {
 struct One<T>(Vec<T>);
 
 impl<T> One<T> {
-    fn lend(&mut self) -> &mut [T] {
+    fn as_buffers(&mut self) -> &mut [T] {
         &mut self.0
     }
 }
@@ -41,7 +41,7 @@ impl<T> One<T> {
 struct Pair(Vec<u32>, Vec<u32>);
 
 impl Pair {
-    fn lend(&mut self) -> (&[u32], &mut [u32]) {
+    fn as_buffers(&mut self) -> (&[u32], &mut [u32]) {
         (&self.0, &mut self.1)
     }
 }
@@ -186,13 +186,13 @@ fn bad_teams_and_rules_are_refused() {
         assert_fails!(world.tuned("allreduce:@knomial:radix=1"), Settings, "at least 2");
         assert_fails!(context.team_from_addresses(&[b"nonsense"]), InvalidArgument, "whole and unchanged");
 
-        let stranger = Context::builder().without_oob().build().unwrap();
-        let (ours, theirs) = (context.address(), stranger.address());
+        let outsider = Context::builder().without_oob().build().unwrap();
+        let (ours, theirs) = (context.address(), outsider.address());
         assert_fails!(context.team_from_addresses(&[ours, theirs]), InvalidArgument, "rank 1", "world");
-        assert_fails!(stranger.team_from_addresses(&[ours]), InvalidArgument, "own address");
-        assert_fails!(stranger.team_from_addresses(&[theirs, theirs]), InvalidArgument, "twice");
-        assert_fails!(stranger.team_from_addresses(&[theirs, &ours[..20]]), InvalidArgument, "rank 1");
-        assert_fails!(stranger.team_from_addresses(&[theirs; 0]), InvalidArgument);
+        assert_fails!(outsider.team_from_addresses(&[ours]), InvalidArgument, "own address");
+        assert_fails!(outsider.team_from_addresses(&[theirs, theirs]), InvalidArgument, "twice");
+        assert_fails!(outsider.team_from_addresses(&[theirs, &ours[..20]]), InvalidArgument, "rank 1");
+        assert_fails!(outsider.team_from_addresses(&[theirs; 0]), InvalidArgument);
         world.barrier().unwrap();
     });
 }
@@ -243,8 +243,8 @@ fn a_remote_peer_without_ucx_or_a_device_fails_all_ranks() {
 fn a_rendezvous_that_nobody_joins_names_who_is_missing() {
     Job::new(1, Net::Shm).run_bare(|_| {
         let limit = Duration::from_millis(200);
-        let vacant = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-        let channel = Rendezvous::new(&vacant, 0, 3).unwrap().timeout(limit);
+        let free_address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let channel = Rendezvous::new(&free_address, 0, 3).unwrap().timeout(limit);
         assert_fails!(Context::builder().oob(channel).build(), Bootstrap, "ranks 1-2", "did not join");
 
         let mut channels = Threads::group(2);

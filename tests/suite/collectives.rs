@@ -270,7 +270,7 @@ fn a_displacement_may_lie_past_two_gigabytes() {
 }
 
 #[test]
-fn a_sender_that_completes_and_then_sleeps_strands_nobody() {
+fn a_sender_that_completes_and_then_sleeps_does_not_stall_its_receiver() {
     for (net, length) in [(Net::Tcp, 8), (Net::Tcp, 3 << 20), (Net::Tcp, 32 << 20), (Net::Shm, 3 << 20)] {
         Job::new(2, net).run(|world| {
             let mut data = vec![world.rank() as u8 + 1; length];

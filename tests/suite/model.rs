@@ -44,13 +44,14 @@ impl Guarded {
         Self([&[GUARD], elements, &[GUARD]].concat())
     }
 
-    fn open(self) -> Vec<u32> {
+    /// The elements. It panics if a guard has changed.
+    fn into_elements(self) -> Vec<u32> {
         assert_eq!([self.0[0], self.0[self.0.len() - 1]], [GUARD; 2], "a guard was overwritten");
         self.elements().to_vec()
     }
 }
 
-// SAFETY: the elements are in a vector that only this value reaches.
+// SAFETY: this value owns the vector, whose elements stay in place when it moves.
 unsafe impl Buffer for Guarded {
     type Element = u32;
 
@@ -59,7 +60,7 @@ unsafe impl Buffer for Guarded {
     }
 }
 
-// SAFETY: as above.
+// SAFETY: as for `Buffer`, and only this value can read the vector.
 unsafe impl BufferMut for Guarded {
     fn elements_mut(&mut self) -> &mut [u32] {
         let end = self.0.len() - 1;
@@ -85,7 +86,7 @@ pub struct Case {
     pub ordered: bool,
 }
 
-/// Which blocks a buffer has. The block from one rank to another holds the same values on both.
+/// Where the blocks lie in an input or an output, and its length, in elements.
 struct Side {
     ranges: Vec<Range<usize>>,
     length: usize,
@@ -160,11 +161,11 @@ impl Case {
                 _ => self.run(team, (given, output), sent, received),
             }
             .map(|(given, output)| {
-                assert!(given.open() == input, "{self:?} changed its input");
+                assert!(given.into_elements() == input, "{self:?} changed its input");
                 output
             }),
         };
-        let output = outcome?.open();
+        let output = outcome?.into_elements();
         let specified = match (kind, own) {
             (ReduceScatter | ReduceScatterv, Some(own)) => own,
             _ => 0..expected.len(),
@@ -219,6 +220,7 @@ impl Case {
         }
     }
 
+    /// The elements in the block from one rank to another.
     fn length(self, from: usize, to: usize) -> usize {
         let kind = match self.collective {
             Collective::Allgatherv | Collective::Gatherv => from,
@@ -246,7 +248,7 @@ impl Case {
         Side { ranges, length: end }
     }
 
-    /// What one rank gives for another.
+    /// The block that rank `from` contributes to the result of rank `to`.
     fn block(self, from: usize, to: usize) -> Vec<u32> {
         use Collective::*;
         let is_personal = matches!(
@@ -255,7 +257,7 @@ impl Case {
         );
         let seed =
             (from as u32 + 1) << 24 ^ if is_personal { (to as u32) << 17 } else { 0 } ^ self.form as u32;
-        // An odd factor keeps `compose` from forgetting its operands.
+        // The last term makes each map's factor odd, so that a result of `compose` depends on all its operands.
         let value = |i: u32| (seed ^ i << 2).wrapping_mul(0x9e37_79b1).rotate_left(13) | 1 << 16;
         (0..self.length(from, to) as u32).map(value).collect()
     }

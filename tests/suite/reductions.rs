@@ -1,4 +1,4 @@
-//! Element types, operators, closures, and the promises about floats.
+//! Element types, operators, closures, and the guarantees about rounding.
 
 use std::fmt::Debug;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -46,7 +46,7 @@ fn noise(rank: usize, index: usize) -> u128 {
 }
 
 /// Floats of many magnitudes, whose sum depends on the order.
-fn awkward(rank: usize, index: usize) -> f32 {
+fn mixed_float(rank: usize, index: usize) -> f32 {
     let bits = noise(rank, index);
     bits as i32 as f32 * 2f32.powi((bits >> 40) as i32 % 12)
 }
@@ -160,7 +160,8 @@ fn all_ranks_get_the_same_bits_whoever_is_late() {
                 for length in [4, 30_011] {
                     let mut first = None;
                     for late in 0..5 {
-                        let mut values: Vec<f32> = (0..length).map(|i| awkward(world.rank(), i)).collect();
+                        let mut values: Vec<f32> =
+                            (0..length).map(|i| mixed_float(world.rank(), i)).collect();
                         values[0] = [33_554_432.0, 1.0, -33_554_432.0, 3.0, 0.0][world.rank()];
                         if world.rank() == late {
                             sleep(Duration::from_millis(1));
@@ -187,7 +188,7 @@ fn reproducible_sums_depend_on_nothing_but_the_values() {
             let job = Job::new(size, net).env("ALLHANDS_REPRODUCIBLE", net == Net::Tcp);
             let outcome = job.run(|world| {
                 let team = if net == Net::Tcp { world.clone() } else { world.reproducible().unwrap() };
-                let mine: Vec<f32> = (0..64).map(|i| awkward(world.rank(), i)).collect();
+                let mine: Vec<f32> = (0..64).map(|i| mixed_float(world.rank(), i)).collect();
                 let sum = |copies| team.run(Allreduce::new(mine.repeat(copies), Sum)).unwrap();
                 let alone = bits(&sum(1));
                 for copies in [100, 1 << 14] {
@@ -199,7 +200,7 @@ fn reproducible_sums_depend_on_nothing_but_the_values() {
                 assert_eq!(bits(&block), alone);
                 assert!(world.rank() != 3 || bits(&at_root) == alone);
 
-                let backward = |i| (0..size).rev().map(|rank| awkward(rank, i)).sum::<f32>().to_bits();
+                let backward = |i| (0..size).rev().map(|rank| mixed_float(rank, i)).sum::<f32>().to_bits();
                 assert!((0..64).any(|i| backward(i) != alone[i]), "these values do not show the order");
                 println!("sums: {alone:x?}");
             });

@@ -33,7 +33,7 @@ class Job:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.death, self.delay = FORK.Value("d", 0.0), FORK.Value("d", 0.0)
-        self.meeting = FORK.Barrier(self.size)
+        self.barrier = FORK.Barrier(self.size)
 
     def join(self, rank: int) -> None:
         store = dist.FileStore(str(self.folder / "store"), -1)
@@ -64,13 +64,14 @@ class Job:
 
     def meet(self) -> None:
         """A barrier that does not use the backend."""
-        self.meeting.wait(WATCHDOG)
+        self.barrier.wait(WATCHDOG)
 
     def die(self, *_: object) -> None:
         self.death.value = time.monotonic()
         os.kill(os.getpid(), signal.SIGKILL)
 
     def noticed(self) -> None:
+        """Records the longest time that a survivor took to learn of the death."""
         with self.delay.get_lock():
             self.delay.value = max(self.delay.value, time.monotonic() - self.death.value)
 

@@ -47,6 +47,7 @@ def grids(world: Any) -> list[DeviceMesh]:
 
 @pytest.fixture(scope="module")
 def lines(world: Any, gloo: Any) -> list[DeviceMesh]:
+    """One-dimensional meshes of all ranks, on allhands and on Gloo."""
     return [DeviceMesh.from_group(group, "cpu") for group in (world, gloo)]
 
 

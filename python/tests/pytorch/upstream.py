@@ -98,15 +98,15 @@ def main() -> None:
     for name in NAMES:
         _suites[name] = load(name)
     cases = args.cases or unittest.TestLoader().getTestCaseNames(_suites["allhands"])
-    counts, surprises = Counter[str](), 0
+    counts, new_failures = Counter[str](), 0
     with ProcessPoolExecutor(args.jobs, FORK) as pool:
         for case, (outcome, output) in zip(cases, pool.map(run_case, cases), strict=True):
             counts[outcome] += 1
             if outcome == "failed":
                 print(f"FAILED {case}: {KNOWN_FAILURES.get(case) or output[:6000]}", flush=True)
-                surprises += case not in KNOWN_FAILURES
+                new_failures += case not in KNOWN_FAILURES
     print(f"PyTorch {torch.__version__}, {len(cases)} cases: {dict(counts)}")
-    sys.exit(1 if surprises or not counts["passed"] else 0)
+    sys.exit(1 if new_failures or not counts["passed"] else 0)
 
 
 if __name__ == "__main__":

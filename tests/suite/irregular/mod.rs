@@ -10,7 +10,7 @@ use allhands::Team;
 
 use crate::common::{Job, Net};
 
-/// Runs `body` alone, and on each net with an uneven number of ranks.
+/// Runs `body` on one rank, and then on several over each net.
 #[track_caller]
 fn on_each_net(body: impl Fn(&Team)) {
     for (size, net) in [(1, Net::Shm), (4, Net::Shm), (3, Net::Tcp), (6, Net::Mixed)] {
@@ -18,7 +18,7 @@ fn on_each_net(body: impl Fn(&Team)) {
     }
 }
 
-/// What `from` has for `to`: so many elements, which differ from any other pair's.
+/// The `len` elements that `from` sends to `to`, which differ from any other pair's.
 fn block(from: usize, to: usize, len: usize) -> Vec<u32> {
     (0..len).map(|index| (from << 26 | to << 20 | index) as u32).collect()
 }

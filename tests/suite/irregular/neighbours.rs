@@ -114,7 +114,7 @@ fn a_prepared_exchange_is_planned_once_and_waits_only_for_neighbours() {
                     .and_then(|()| world.barrier())),
                 0
             );
-            // The barrier has the only new one.
+            // Only the barrier has built a new plan.
             assert_eq!(count(world, "plans_built"), plans + 1);
 
             sum.buffers()[0] = 1;

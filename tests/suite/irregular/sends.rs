@@ -15,7 +15,7 @@ fn a_synchronous_send_ends_only_after_its_receive_has_begun() {
         for len in [0, 1, 3000, 100_000] {
             let mut send = world.start(SendTo::new(block(rank, to, len), to, 5).synchronous()).unwrap();
             world.send(&[len], to, 5).unwrap();
-            // The message has arrived, and whatever a receiver sends back for it has too.
+            // After the probe and the barrier, the message has arrived, and so has any reply to it.
             assert_eq!(world.probe(from, 5).unwrap().count::<u32>(), len);
             world.barrier().unwrap();
             assert!(!send.test());
@@ -53,7 +53,7 @@ fn a_synchronous_send_that_nobody_receives_fails() {
 fn a_shift_leaves_out_the_side_that_has_nobody() {
     on_each_net(|world| {
         let (rank, line) = (world.rank(), world.grid([0], [false]).unwrap());
-        // This message would match, if nobody meant any rank.
+        // This message would match if `Neighbour::Nobody` were taken for a wildcard.
         world.send(&[77u32], rank, 0).unwrap();
         for len in [1, 50_000] {
             let (to, from) = (line.neighbour([1]), line.neighbour([-1]));

@@ -1,4 +1,4 @@
-//! What `allhands run` makes of a rank that returns an error, or that the others go on without.
+//! How `allhands run` reports a rank that returns an error, or that the others go on without.
 
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -33,7 +33,7 @@ fn program() -> Result<(), Box<dyn std::error::Error>> {
     world.barrier()?;
     let Ok(scenario) = env::var("TEST_SCENARIO") else { return Ok(()) };
     let chosen: usize = env::var("TEST_RANK")?.parse()?;
-    // Nobody needs the chosen rank for the first barrier any more.
+    // The chosen rank goes on only once all others have left the barrier.
     world.run(Fanin::new(chosen))?;
     match (scenario.as_str(), world.rank() == chosen) {
         ("error", true) => {
@@ -66,7 +66,7 @@ fn program() -> Result<(), Box<dyn std::error::Error>> {
             stop();
             eprintln!("wrote the results");
         }
-        // They give up on the barrier of closing, without having left anybody out.
+        // The barrier in their close times out, but they have not shrunk the team.
         ("late", false) => world.set_timeout(Some(Duration::from_millis(100))),
         _ => panic!("there is no scenario {scenario}"),
     }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `TEST_TIMEOUT` | Seconds to wait for the others |
 //! | `TEST_KILL` | This rank kills itself after the first allgather |
-//! | `TEST_HOLD` | Rank 0 holds these ports and says nothing on them |
+//! | `TEST_HOLD` | Rank 0 listens on these ports and never answers |
 //! | `TEST_MPI`, `TEST_ORDER` | An MPI library, and when to `init` and `finalize` it and to `meet` |
 
 use std::ffi::{c_int, c_void};
@@ -49,6 +49,7 @@ fn say(line: &str) {
     rustix::io::write(io::stdout(), format!("{line}\n").as_bytes()).unwrap();
 }
 
+/// Runs allgathers on channels from the launcher, and an allreduce on a context. Returns the rank and the size.
 fn meet() -> io::Result<(usize, usize)> {
     let timeout =
         Duration::from_secs(env::var("TEST_TIMEOUT").map_or(60, |seconds| seconds.parse().unwrap()));

@@ -67,15 +67,16 @@ impl Shell {
             .stdout(writer.try_clone().unwrap())
             .stderr(writer)
             .process_group(0);
-        let heed_signals = || {
+        // Tests that run in the background inherit SIG_IGN for these, and would pass it on.
+        let reset_signals = || {
             for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
                 // SAFETY: the default action needs no handler.
                 unsafe { libc::signal(signal, libc::SIG_DFL) };
             }
             Ok(())
         };
-        // SAFETY: `signal` may be called between fork and exec. Tests run in the background inherit SIG_IGN.
-        let child = unsafe { command.pre_exec(heed_signals) }.spawn().unwrap();
+        // SAFETY: the closure calls only `signal`, which is async-signal-safe.
+        let child = unsafe { command.pre_exec(reset_signals) }.spawn().unwrap();
         let (sender, lines) = mpsc::channel();
         thread::spawn(move || {
             BufReader::new(reader).lines().map_while(Result::ok).try_for_each(|l| sender.send(l))
@@ -124,7 +125,7 @@ impl Shell {
 impl Drop for Shell {
     fn drop(&mut self) {
         if let Ok(None) = self.child.try_wait() {
-            // MPI launchers put ranks in other groups, and end them only if asked nicely.
+            // MPI launchers put ranks in other groups, and end them on SIGTERM, but cannot on SIGKILL.
             let _ = kill_process_group(self.pid(), Signal::TERM);
             thread::sleep(Duration::from_secs(2));
             let _ = kill_process_group(self.pid(), Signal::KILL);

@@ -8,7 +8,7 @@ mod info;
 mod shell;
 mod tune;
 
-/// The JSON that a script prints before it exits with `status`. Its standard error is shown only after a surprise.
+/// The JSON that a script prints before it exits with `status`. Its standard error is shown only on another status.
 #[track_caller]
 fn json(script: &str, status: i32) -> serde_json::Value {
     let script =

@@ -126,7 +126,7 @@ static bool compare(const char *how, double a, double b) {
 
 /* A GPU faults on memory that is not its own, or is not aligned. */
 static char *global(Address address, Type type) {
-    char *bytes = range_of(address) && address % (type.bits / 8) == 0 ? reach(address, type.bits / 8) : NULL;
+    char *bytes = range_of(address) && address % (type.bits / 8) == 0 ? backing(address, type.bits / 8) : NULL;
     if (!bytes) fputs("a kernel has touched a bad address\n", stderr), abort();
     return bytes;
 }

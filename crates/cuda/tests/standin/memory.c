@@ -18,7 +18,7 @@ Range *range_of(Address address) {
     return range;
 }
 
-char *reach(Address address, size_t len) {
+char *backing(Address address, size_t len) {
     Range *range = range_of(address);
     if (!range) return (char *)address;
     return len <= range->start + range->len - address ? range->bytes + (address - range->start) : NULL;

@@ -41,7 +41,7 @@ typedef struct Range {
     struct Range *next;
     Address start;
     size_t len;
-    /* Where the driver reaches the bytes. */
+    /* The mapping through which the driver reads and writes it. */
     char *bytes;
     Kind kind;
     Context *context;
@@ -66,11 +66,11 @@ void count(const char *name, long amount);
 
 /* The range that holds an address, or null. */
 Range *range_of(Address address);
-/* Where the driver reaches so many bytes. Null if they begin in a range and leave it. */
-char *reach(Address address, size_t len);
+/* The driver's own mapping of `len` bytes. Null if they begin in a range and run past its end. */
+char *backing(Address address, size_t len);
 
-/* Has a stream call `run`, which then owns the data, once its earlier work is done. It may return false to be called
- * again later. Returns the work's place in the stream. */
+/* Has a stream call `run` once its earlier work is done, and again later while that returns false. The stream then
+ * frees the data. Returns the work's place in the stream, counted from 1. */
 uint64_t enqueue(Stream *stream, bool (*run)(void *), void *data);
 Stream *new_stream(Context *context);
 /* Null if the stream is not of the current context. */

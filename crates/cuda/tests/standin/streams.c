@@ -19,7 +19,7 @@ struct Stream {
     Stream *next;
     Context *context;
     Work *first, **end;
-    /* Places in its work. `seen` is how far the program has learnt that it is done. */
+    /* How much work has been queued, how much is done, and how much a query or a wait has reported as done. */
     uint64_t queued, done, seen;
 };
 
@@ -123,7 +123,7 @@ int cuStreamWaitValue32_v2(Stream *stream, Address word, uint32_t value, unsigne
     if (!(stream = resolve(stream))) return INVALID_HANDLE;
     if (flags || !range_of(word)) return INVALID_VALUE;
     Wait *wait = malloc(sizeof *wait);
-    *wait = (Wait){(uint32_t *)reach(word, sizeof value), value};
+    *wait = (Wait){(uint32_t *)backing(word, sizeof value), value};
     enqueue(stream, has_reached, wait);
     return SUCCESS;
 }
@@ -183,7 +183,7 @@ static bool copy(void *data) {
 int cuMemcpyAsync(Address into, Address from, size_t len, Stream *stream) {
     ENTER(true);
     if (!(stream = resolve(stream))) return INVALID_HANDLE;
-    char *target = reach(into, len), *source = reach(from, len);
+    char *target = backing(into, len), *source = backing(from, len);
     if (!target || !source) return INVALID_VALUE;
     bool reads_pageable = !range_of(from), writes_pageable = !range_of(into);
     Copy *work = malloc(sizeof *work + (reads_pageable ? len : 0));

@@ -4,8 +4,6 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#define WORLD MPI_COMM_WORLD
-
 /* In each part, rank 1 can enter the collective only after rank 0's MPI has done some work inside it. */
 void progress(void) {
     enum { INTS = 1 << 21 };
@@ -50,11 +48,10 @@ static void check_and_free(MPI_Comm *comm) {
     MPI_Comm_free(comm);
 }
 
-/* Each is freed before the next is made, so handles come back with other members. */
+/* Each is freed before the next is made, so the MPI reuses handles for other groups. */
 void constructors(void) {
     MPI_Comm comm, other;
     MPI_Group all, backwards, pair;
-    MPI_Request request;
     int next = (rank + 1) % size, previous = (rank + size - 1) % size, index[MOST_RANKS], edges[MOST_RANKS];
     MPI_Comm_group(WORLD, &all);
     MPI_Group_range_incl(all, 1, (int[][3]){{size - 1, 0, -1}}, &backwards);
@@ -83,7 +80,7 @@ void constructors(void) {
     if (rank % 2) MPI_Comm_idup(WORLD, &first, &requests[0]);
     MPI_Comm_idup(other, &second, &requests[1]);
     if (rank % 2 == 0) MPI_Comm_idup(WORLD, &first, &requests[0]);
-    for (int at = 0; at < 2; at++) request = requests[at], MPI_Wait(&request, MPI_STATUS_IGNORE);
+    for (int at = 0; at < 2; at++) MPI_Wait(&requests[at], MPI_STATUS_IGNORE);
     check_and_free(&first), check_and_free(&second), check_and_free(&other);
     MPI_Group_free(&all), MPI_Group_free(&backwards), MPI_Group_free(&pair);
 }

@@ -7,8 +7,6 @@
 #include <mpi-ext.h>
 #endif
 
-#define WORLD MPI_COMM_WORLD
-
 /* MPICH returns success once a handler of the program has run, so the handler keeps the code. */
 static int raised, latest;
 

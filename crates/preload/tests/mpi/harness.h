@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define WORLD MPI_COMM_WORLD
+
 extern int rank, size;
 extern char *program;
 

@@ -3,9 +3,9 @@
 
 #include <limits.h>
 
-/* A unit is four ints. `count` elements of `type` hold one, and span `span` bytes. */
+/* A unit is four ints. `count` elements of `type` hold one, and span `span` bytes, at most WIDEST_SPAN. */
 typedef struct { MPI_Datatype type; int count; MPI_Aint span; } shape;
-enum { SHAPES = 11, INTS = 4, MARGIN = 256 };
+enum { SHAPES = 11, INTS = 4, WIDEST_SPAN = 48, MARGIN = 256 };
 static shape shapes[SHAPES];
 
 static void make_shapes(void) {
@@ -40,7 +40,7 @@ typedef struct { shape shape; size_t bytes; char *got, *wanted, *at; } side;
 enum { BEFORE = 1, AFTER = 2, ALWAYS = 3 };
 
 static side new_side(int shape, int units) {
-    size_t half = (size_t)(units + 2) * size * 48 + MARGIN;
+    size_t half = (size_t)(units + 2) * size * WIDEST_SPAN + MARGIN;
     side side = {shapes[shape % SHAPES], 2 * half, malloc(2 * half), malloc(2 * half), NULL};
     side.at = side.got + half;
     memset(side.got, 0x5a, side.bytes);
@@ -70,7 +70,6 @@ typedef struct { int round, units, in_place, vector, large, root; } variant;
 #define CALL(name, small, large_form) \
     CHECK((expect_served(#name), v.large ? MPI_##name##_c large_form : MPI_##name small) == MPI_SUCCESS)
 #define WIDE(count) ((MPI_Count)(count))
-#define WORLD MPI_COMM_WORLD
 
 /* In a v-collective some blocks are empty, and they lie backwards, with gaps, on both sides of the address. */
 static int length(variant v, int a, int b) { return v.vector && (a + b + v.round) % 3 == 0 ? 0 : v.units + v.vector * (a + b) % 2; }
@@ -98,7 +97,7 @@ static void gather_or_scatter(variant v, enum kind kind) {
     }
     if (!in_place) put(&own, kind == SCATTER ? AFTER : ALWAYS, own.shape, 0, length(v, rank, 0), rank, 0);
 
-    /* What is not significant is garbage. */
+    /* Arguments that MPI does not treat as significant on this rank get invalid values. */
     void *mine = in_place ? MPI_IN_PLACE : own.at, *theirs = has_all ? all.at : NULL;
     int count = in_place ? -1 : length(v, rank, 0) * own.shape.count, each = has_all ? v.units * all.shape.count : -1;
     MPI_Datatype type = in_place ? MPI_DATATYPE_NULL : own.shape.type, all_type = has_all ? all.shape.type : MPI_DATATYPE_NULL;
@@ -126,7 +125,7 @@ static void alltoall(variant v, int each_typed) {
     for (int which = 0; which < 2; which++) {
         for (int peer = 0; peer < size; peer++) {
             shape shape = each_typed ? shapes[(v.round + which + rank + 2 * peer) % SHAPES] : sides[which].shape;
-            long offset = position(v, peer) * (each_typed ? 48 : shape.span);
+            long offset = position(v, peer) * (each_typed ? WIDEST_SPAN : shape.span);
             int units = length(v, rank, peer);
             if (which == 0 || v.in_place) put(&sides[which], which ? BEFORE : ALWAYS, shape, offset, units, rank, peer);
             if (which == 1) put(&sides[1], AFTER, shape, offset, units, peer, rank);

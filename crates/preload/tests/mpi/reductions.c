@@ -130,7 +130,7 @@ void reductions(void) {
         }
     }
 
-    /* Where the MPIs are no reference: the order of unsigned numbers, and the padding of a pair. */
+    /* Checked against known results, not against the MPI: the order of unsigned numbers, and the padding of a pair. */
     unsigned long own = rank ? -1UL : 1, most;
     SERVED(Allreduce, &own, &most, 1, MPI_UNSIGNED_LONG, MPI_MAX, MPI_COMM_WORLD);
     CHECK(most == -1UL);
@@ -150,7 +150,7 @@ static void add_with_offset(void *in, void *inout, int *count, MPI_Datatype *typ
     for (int at = 0; at < *count; at++) ((int *)inout)[at] += 1000 + ((int *)in)[at];
 }
 
-/* What goes to the MPI, between calls that do not. */
+/* Calls that the preload passes on to the MPI, mixed with calls that it serves. */
 void unserved(void) {
     int one = 1, sum, all[MOST_RANKS];
     MPI_Op op;

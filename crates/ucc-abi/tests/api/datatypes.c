@@ -7,14 +7,14 @@ enum kind { INTEGER, REAL, COMPLEX };
 typedef long double complex number;
 
 /* The two 16-bit formats hold the tests' small positive numbers exactly, or round them by one place. */
-static uint16_t to_half(float value, bool brain) {
+static uint16_t to_half(float value, bool is_bfloat) {
     uint32_t bits;
     memcpy(&bits, &value, 4);
-    return brain ? bits >> 16 : value ? (bits >> 13) - (112 << 10) : 0;
+    return is_bfloat ? bits >> 16 : value ? (bits >> 13) - (112 << 10) : 0;
 }
 
-static float from_half(uint16_t half, bool brain) {
-    uint32_t bits = brain ? (uint32_t)half << 16 : half ? (half + (112u << 10)) << 13 : 0;
+static float from_half(uint16_t half, bool is_bfloat) {
+    uint32_t bits = is_bfloat ? (uint32_t)half << 16 : half ? (half + (112u << 10)) << 13 : 0;
     float value;
     memcpy(&value, &bits, 4);
     return value;

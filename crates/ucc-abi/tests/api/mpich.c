@@ -13,7 +13,7 @@ static void check_sum(ucc_team_h team, int value) {
     EXPECT(mpich_collective(sum_in_place(&sum, 1), team) && sum == value * size);
 }
 
-/* Rank 0 has a datatype that MPICH cannot pack, so it does not ask. */
+/* Rank 0 has a datatype that MPICH cannot pack, so MPICH does not call the library there. */
 static void expect_fallback(ucc_coll_args_t args) {
     EXPECT(rank == 0 || !mpich_collective(args, world));
     check_sum(world, 5);
@@ -28,7 +28,7 @@ static ucc_coll_args_t from_root(ucc_coll_type_t type, int *all, int count, int 
 CASE(mpich_keeps_the_calls_that_ucc_leaves_to_it) {
     int all[MAX_RANKS] = {0}, mine;
     setenv("UCC_TL_UCP_TUNE", "bcast:1k-inf:0", 1);
-    /* The promise counts only if all ranks make it. */
+    /* This setting takes effect only if all ranks have it. */
     if (rank == 1) setenv("ALLHANDS_MPI_DATATYPES", "uniform", 1);
     init_mpich();
     ucc_coll_args_t args = from_root(UCC_COLL_TYPE_SCATTER, all, size, &mine);

@@ -96,7 +96,7 @@ CASE(a_failure_of_the_team_reaches_its_persistent_requests) {
 CASE(a_failure_of_the_team_reaches_requests_that_come_later) {
     open_world();
     if (rank == 0) EXPECT(run(barrier_within(0.05), world) == UCC_ERR_TIMED_OUT);
-    /* News of the failure is ahead of this message, which a tag keeps out of the failed team's order. */
+    /* A tagged call is not affected by the failure. Once it completes, rank 0's revocation has arrived too. */
     ucc_coll_args_t args = args_for(UCC_COLL_TYPE_BARRIER);
     args.mask = UCC_COLL_ARGS_FIELD_TAG, args.tag = 1;
     OK(run(args, world));

@@ -242,7 +242,7 @@ void *malloc(size_t bytes) { return allocations++, __libc_malloc(bytes); }
 void *calloc(size_t count, size_t bytes) { return allocations++, __libc_calloc(count, bytes); }
 void *realloc(void *old, size_t bytes) { return allocations++, __libc_realloc(old, bytes); }
 
-/* Queues grow the first time that a rank runs ahead, so the test is that most stretches need nothing. */
+/* Queues grow the first time that a rank runs ahead, so only most stretches of calls must allocate nothing. */
 CASE(repeated_calls_allocate_nothing) {
     int value = 0, clean = 0;
     open_world();

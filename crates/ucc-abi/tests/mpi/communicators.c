@@ -1,4 +1,4 @@
-/* Communicators of the same ranks must stay apart, however the ranks come by them. */
+/* Communicators of the same ranks must stay apart, however they are created. */
 #include "expect.h"
 
 #include <pthread.h>

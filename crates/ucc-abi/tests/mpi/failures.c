@@ -15,7 +15,7 @@ int main(int argc, char **argv) {
     int count = rank == 1 ? 1 : 2;
     if (rank == 1 && !strcmp(argv[1], "killed")) raise(SIGKILL);
     if (strstr(argv[1], "datatypes")) {
-        /* Legal, but Open MPI keeps the call from the library on the root alone. */
+        /* Legal, but Open MPI passes the call to the library on all ranks except the root. */
         MPI_Datatype pair;
         MPI_Type_contiguous(2, MPI_INT, &pair);
         MPI_Type_commit(&pair);

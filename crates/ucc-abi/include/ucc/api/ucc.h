@@ -199,7 +199,7 @@ static inline ucc_status_t ucc_init(const ucc_lib_params_t *params, const ucc_li
 
 /* ---- Contexts ---- */
 
-/* The application's own non-blocking allgather, over which the ranks first meet. */
+/* The application's own non-blocking allgather, over which the ranks exchange their addresses. */
 typedef struct ucc_oob_coll {
     ucc_status_t (*allgather)(void *mine, void *all, size_t bytes, void *coll_info, void **request);
     ucc_status_t (*req_test)(void *request);
@@ -525,7 +525,7 @@ ucc_status_t ucc_collective_post(ucc_coll_req_h request);
 ucc_status_t ucc_collective_init_and_post(ucc_coll_args_t *args, ucc_coll_req_h *request, ucc_team_h team);
 ucc_status_t ucc_collective_finalize(ucc_coll_req_h request);
 
-/* Only looks: ucc_context_progress does the work. */
+/* Only reads the status: ucc_context_progress advances the request. */
 static inline ucc_status_t ucc_collective_test(ucc_coll_req_h request) {
     return (ucc_status_t)__atomic_load_n((const int *)&request->status, __ATOMIC_ACQUIRE);
 }
