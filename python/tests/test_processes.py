@@ -15,8 +15,8 @@ import allhands
 from jobs import execute, processes, run
 
 
-def interrupt_soon():
-    """Sends SIGINT from another thread, which can only run if the wait has released the interpreter's lock."""
+def interrupt_soon(number=signal.SIGINT):
+    """Sends a signal from another thread, which can only run if the wait has released the interpreter's lock."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.setswitchinterval(1000)
     calling = threading.Lock()
@@ -24,7 +24,7 @@ def interrupt_soon():
 
     def interrupt():
         calling.acquire()
-        os.kill(os.getpid(), signal.SIGINT)
+        os.kill(os.getpid(), number)
 
     threading.Thread(target=interrupt).start()
     calling.release()
@@ -60,7 +60,7 @@ def test_a_signal_handler_that_returns_lets_the_wait_go_on(world):
     signals = world.duplicate()
     if world.rank == 0:
         signal.signal(signal.SIGUSR1, lambda *_: signals.barrier())
-        threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+        interrupt_soon(signal.SIGUSR1)
     else:
         signals.barrier()
     assert world.allreduce_object(1) == 2

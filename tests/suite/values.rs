@@ -106,6 +106,7 @@ fn a_scope_returns_the_programs_own_error() {
         let (mut value, team) = (1, world.duplicate().unwrap());
         let sum = team.try_scope(|s| Ok::<_, Training>(*s.start(Allreduce::new(&mut value, Sum))?.wait()?));
         assert_eq!(sum.unwrap(), 2);
+        world.barrier().unwrap();
 
         let result = team.try_scope(|s| match team.rank() {
             0 => {

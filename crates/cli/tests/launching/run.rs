@@ -177,11 +177,11 @@ fn a_stalled_reader_does_not_keep_the_ranks_alive() {
 fn ranks_get_cores_of_their_own_when_there_are_enough() {
     let cpus = rustix::thread::sched_getaffinity(None).unwrap().count();
     let usable = |options: String| sh(&format!("allhands run {options} nproc")).exits(0).lines;
-    assert!(usable(format!("-n {cpus}")).iter().all(|count| count == "1"));
+    assert_eq!(usable(format!("-n {cpus}")), vec!["1"; cpus as usize]);
     let lists = sh(&format!("allhands run -n {cpus} grep Cpus_allowed_list /proc/self/status")).sorted();
     assert!(lists.len() == cpus as usize && lists.windows(2).all(|pair| pair[0] != pair[1]), "{lists:?}");
-    for options in [format!("-n {cpus} --no-bind"), format!("-n {}", cpus + 1)] {
-        assert!(usable(options).iter().all(|count| *count == cpus.to_string()));
+    for (ranks, options) in [(cpus, "--no-bind"), (cpus + 1, "")] {
+        assert_eq!(usable(format!("-n {ranks} {options}")), vec![cpus.to_string(); ranks as usize]);
     }
 }
 

@@ -104,6 +104,12 @@ void killed(void) {
     _exit(0);
 }
 
+/* Holds `root` back until all other ranks have left their earlier calls. It makes no collective call. */
+static void check_in_with(int root) {
+    if (rank != root) MPI_Send(NULL, 0, MPI_INT, root, 0, WORLD);
+    for (int i = 1; rank == root && i < size; i++) MPI_Recv(NULL, 0, MPI_INT, MPI_ANY_SOURCE, 0, WORLD, MPI_STATUS_IGNORE);
+}
+
 /* Open MPI's fault tolerance: a revocation ends a wait, and survivors go on in a shrunk communicator. */
 void recovery(void) {
 #ifdef MPIX_ERR_REVOKED
@@ -111,11 +117,13 @@ void recovery(void) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     MPI_Comm_dup(WORLD, &comm);
     check_sum(comm);
+    check_in_with(0);
     if (rank == 0) usleep(200000), MPIX_Comm_revoke(comm);
     CHECK(class_of(MPI_Barrier(comm)) == MPIX_ERR_REVOKED);
     MPI_Comm_free(&comm);
 
     check_sum(WORLD);
+    check_in_with(size - 1);
     if (rank == size - 1) usleep(200000), raise(SIGKILL);
     int class = class_of(MPI_Barrier(WORLD));
     CHECK(class == MPIX_ERR_PROC_FAILED || class == MPIX_ERR_REVOKED);
@@ -131,6 +139,7 @@ void recovery(void) {
 void late(void) {
     MPI_Comm comm;
     MPI_Comm_dup(WORLD, &comm);
+    check_in_with(1);
     if (rank == 1) sleep(1);
     SERVED(Barrier, comm);
     MPI_Comm_free(&comm);

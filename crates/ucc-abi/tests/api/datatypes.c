@@ -138,6 +138,7 @@ CASE(generic_datatypes) {
     for (int p = 0; p < size; p++) EXPECT(spans[p].sum == -p);
     EXPECT(run(on_spans(spans, 1, REDUCE, NULL), world) == UCC_ERR_NOT_SUPPORTED);
 
+    plain_barrier();
     outcome = UCC_ERR_NO_MEMORY;
     EXPECT(run(on_spans(spans, 1, CONTIG | REDUCE, &outcome), world) < 0);
 }

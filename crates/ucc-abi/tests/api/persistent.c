@@ -85,6 +85,7 @@ CASE(many_persistent_requests_take_bounded_memory) {
 
 CASE(a_failure_of_the_team_reaches_its_persistent_requests) {
     open_world();
+    plain_barrier();
     ucc_coll_req_h request = persistent(args_for(UCC_COLL_TYPE_BARRIER));
     if (rank == 0) EXPECT(run(barrier_within(0.05), world) == UCC_ERR_TIMED_OUT);
     else EXPECT(rerun(request) < 0);
@@ -95,6 +96,7 @@ CASE(a_failure_of_the_team_reaches_its_persistent_requests) {
 
 CASE(a_failure_of_the_team_reaches_requests_that_come_later) {
     open_world();
+    plain_barrier();
     if (rank == 0) EXPECT(run(barrier_within(0.05), world) == UCC_ERR_TIMED_OUT);
     /* A tagged call is not affected by the failure. Once it completes, rank 0's revocation has arrived too. */
     ucc_coll_args_t args = args_for(UCC_COLL_TYPE_BARRIER);
@@ -110,6 +112,7 @@ CASE(a_failure_of_the_team_reaches_requests_that_come_later) {
 
 CASE(a_failure_of_a_persistent_request_reaches_its_team) {
     open_world();
+    plain_barrier();
     ucc_coll_req_h request = persistent(barrier_within(0.05));
     if (rank == 0) EXPECT(rerun(request) == UCC_ERR_TIMED_OUT);
     else EXPECT(run(args_for(UCC_COLL_TYPE_BARRIER), world) < 0);
