@@ -30,6 +30,8 @@ mod team;
 mod world;
 
 use std::ops::Range;
+use std::sync::Mutex;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -94,17 +96,25 @@ fn random_programs_survive_random_faults() {
         Some(&[first, ..]) => first..if wanted.is_some() { u64::MAX } else { first + 1 },
         _ => SEEDS.start..if wanted.is_some() { u64::MAX } else { SEEDS.end },
     };
-    let (start, mut counts) = (Instant::now(), Counts::new());
+    let (start, counts) = (Instant::now(), Mutex::new(Counts::new()));
     let faults =
         |counts: &Counts| Fault::ALL.iter().filter_map(|fault| counts.get(fault.name())).sum::<u64>();
-    for seed in seeds.clone().chain(REGRESSIONS.iter().copied().filter(|_| seeds == SEEDS)) {
-        for (what, count) in run_seed(seed).counts.into_iter().chain([("runs", 1)]) {
-            *counts.entry(what).or_default() += count;
+    let threads = thread::available_parallelism().unwrap().get();
+    let run_share = |first| {
+        let all = seeds.clone().chain(REGRESSIONS.iter().copied().filter(|_| seeds == SEEDS));
+        for seed in all.skip(first).step_by(threads) {
+            let run = run_seed(seed);
+            let mut counts = counts.lock().unwrap();
+            for (what, count) in run.counts.into_iter().chain([("runs", 1)]) {
+                *counts.entry(what).or_default() += count;
+            }
+            if wanted.is_some_and(|wanted| faults(&counts) >= wanted) {
+                break;
+            }
         }
-        if wanted.is_some_and(|wanted| faults(&counts) >= wanted) {
-            break;
-        }
-    }
+    };
+    thread::scope(|scope| (0..threads).for_each(|first| drop(scope.spawn(move || run_share(first)))));
+    let counts = counts.into_inner().unwrap();
     println!("{} simulated faults in {:.0?}: {counts:#?}", faults(&counts), start.elapsed());
     for what in COVERED.iter().copied().chain(Fault::ALL.map(Fault::name)).filter(|_| seeds == SEEDS) {
         assert!(counts.contains_key(what), "no run had {what}");
@@ -131,7 +141,7 @@ fn on_a_farm_only_what_needs_a_lost_rank_fails() {
 fn a_seed_replays_its_run_exactly() {
     let digests = || (0..60).map(|seed| run_seed(seed).digest).collect::<Vec<_>>();
     // Another thread has other addresses, another start of time and other keys for std's hash tables.
-    let (mut first, second) = (digests(), std::thread::spawn(digests).join().unwrap());
+    let (mut first, second) = (digests(), thread::spawn(digests).join().unwrap());
     assert_eq!(first, second);
     first.sort_unstable();
     first.dedup();
