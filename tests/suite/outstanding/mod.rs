@@ -25,6 +25,11 @@ fn job(size: usize, net: Net) -> Job {
     Job::new(size, net).limit(Duration::from_secs(60))
 }
 
+/// Each message beyond the window needs a round trip for credit, which takes a time slice on a busy machine.
+fn job_beyond_the_window(net: Net) -> Job {
+    Job::new(2, net).limit(Duration::from_secs(240))
+}
+
 #[test]
 fn thousands_of_collectives_wait_for_a_late_rank_and_log_one_line() {
     let body = |world: &Team| {
@@ -52,7 +57,8 @@ fn thousands_of_collectives_wait_for_a_late_rank_and_log_one_line() {
 #[test]
 fn collectives_far_beyond_the_window_end_in_either_order() {
     for (net, order) in PAIRS.into_iter().zip([Order::Reversed, Order::Forward]) {
-        job(2, net).run(|world| loads::collectives(world, &duplicates(world, 1), MANY as usize, order));
+        job_beyond_the_window(net)
+            .run(|world| loads::collectives(world, &duplicates(world, 1), MANY as usize, order));
     }
 }
 
@@ -198,7 +204,7 @@ fn thirty_thousand_long_messages_are_outstanding_at_once() {
 
 #[test]
 fn dropped_requests_take_no_message_and_run_on() {
-    job(2, Net::Shm).run(|world| {
+    job_beyond_the_window(Net::Shm).run(|world| {
         if world.rank() == 0 {
             for order in [Order::Forward, Order::Reversed] {
                 order.of(start_receives(world, 0..MANY, 1)).for_each(drop);
@@ -224,9 +230,7 @@ fn a_blocked_rank_is_idle_however_much_is_pending() {
         let share = loads::blocked_with_work_pending(world, &teams, MANY as usize, Duration::from_secs(2));
         assert!(share.is_none_or(|it| it < 0.05), "it used {share:?} of a core");
     };
-    // Most of the sends need a round trip for credit, which takes a time slice on a busy machine.
-    let job = |&net: &Net| job(2, net).limit(Duration::from_secs(240));
-    Job::all_at_once(&PAIRS, job, |_, world| body(world));
+    Job::all_at_once(&PAIRS, |&net| job_beyond_the_window(net), |_, world| body(world));
 }
 
 /// What a context holds once all its peers have gone: address space in KiB, segments and descriptors.
